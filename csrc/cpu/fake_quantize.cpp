@@ -1,0 +1,200 @@
+// The default grid, bit for bit as torchsparse_ext/backends/reference/fake_quantize.py defines it.
+//
+// A group is read twice, for its range and then to round it, and the second read hits L1: memory
+// sees one pass, mask included. Division is the real one; a reciprocal would change some codes,
+// and the divider still keeps up with memory.
+#include <cmath>
+#include <limits>
+
+#include "kernels.h"
+#include "parallel.h"
+#include "simd.h"
+
+namespace tsx::cpu::TSX_ISA {
+namespace {
+
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+template <class T>
+struct Group {
+  const T* x;
+  const uint8_t* mask;  // or null
+  int64_t size;
+
+  TSX_INLINE Floats masked(Floats value, int64_t at, int64_t count) const {
+    return mask ? (load_bytes(mask + at, count) != 0 ? value : Floats{}) : value;
+  }
+  TSX_INLINE Floats read(int64_t at, int64_t count) const {
+    return masked(load_floats(x + at, count), at, count);
+  }
+};
+
+// Half to even, for |value| < 2^22: the sum has no bits left for a fraction. Turns -0 into +0.
+template <class V>
+TSX_INLINE V round_even(V value) {
+  return value + 0x1.8p23f - 0x1.8p23f;
+}
+
+// The next bfloat16 at or above a scale, short of infinity.
+TSX_INLINE float round_scale_up(float scale) {
+  const uint32_t bits = (bit_cast<uint32_t>(scale) + 0xffff) & 0xffff0000;
+  return bit_cast<float>(std::min(bits, bit_cast<uint32_t>(largest(BFloat16{}))));
+}
+
+TSX_INLINE Floats magnitude(Floats value) { return Floats(Ints(value) & kMagnitudeBits); }
+
+// A grid maps weights to whole `levels`; level * scale is the result and level + zero the code.
+// Ranges are taken on the bits, where NaN is larger than infinity and cannot get lost.
+
+struct UniformGrid {
+  float scale, zero, lowest, highest;
+
+  TSX_INLINE Floats levels(Floats value) const {
+    const Floats ratio = value / (scale > 0 ? scale : 1.0f);
+    return round_even(min(max(ratio, splat(lowest)), splat(highest)));
+  }
+};
+
+struct FitSymmetric {
+  int bits;
+
+  template <class T>
+  TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
+    Ints widest{};
+    for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      widest = max(widest, Ints(magnitude(group.read(at, count))));
+    });
+    const int32_t range = reduce_max(widest);
+    const float top = (1 << (bits - 1)) - 1;
+    const float scale = range < kInfinityBits ? round_scale_up(bit_cast<float>(range) / top) : kNaN;
+    return {scale, top + 1, -top, top};
+  }
+};
+
+struct FitAsymmetric {
+  int bits;
+
+  template <class T>
+  TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
+    // As signed integers the largest positive float wins; as unsigned, the most negative one.
+    Ints positive{};
+    Words negative = Words(splat(-0.0f));
+    for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      const Floats value = group.read(at, count);
+      positive = max(positive, Ints(value));
+      negative = max(negative, Words(value));
+    });
+    const float high = bit_cast<float>(reduce_max(positive));
+    const float low = bit_cast<float>(reduce_max(negative));
+    if (!std::isfinite(high) || !std::isfinite(low)) return {kNaN, 0, 0, 0};
+    const float top = (1 << bits) - 1;
+    const float step = std::isinf(high - low) ? high / top - low / top : (high - low) / top;
+    const float scale = round_scale_up(std::abs(step));
+    const float zero = std::min(round_even(-low / (scale > 0 ? scale : 1.0f)), top);
+    return {scale, zero, -zero, top - zero};
+  }
+};
+
+// Ternary and binary: the sign of each weight whose magnitude is above `cutoff`.
+struct SignGrid {
+  float scale, zero, cutoff;
+
+  TSX_INLINE Floats levels(Floats value) const {
+    return value > cutoff ? splat(1.0f) : value < -cutoff ? splat(-1.0f) : Floats{};
+  }
+};
+
+struct FitSigns {
+  int bits;
+
+  // The mean magnitude of the kept weights that are not at or below `cutoff`. Summing in double
+  // makes the order of the additions, and so the vector width, all but irrelevant.
+  template <class T>
+  static float mean_above(const Group<T>& group, float cutoff) {
+    using Doubles = double __attribute__((vector_size(8 * kLanes)));
+    Doubles sums{};
+    Ints counts{};
+    for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      const Floats value = magnitude(group.read(at, count));
+      const Ints present = lane_numbers() < int32_t(count);
+      const Ints counted = Ints(group.masked(Floats(present), at, count)) & ~(value <= cutoff);
+      sums += __builtin_convertvector(Floats(Ints(value) & counted), Doubles);
+      counts -= counted;
+    });
+    double sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    return float(sum / std::max(reduce_add(counts), 1));
+  }
+
+  template <class T>
+  TSX_INLINE SignGrid operator()(const Group<T>& group) const {
+    const float mean = mean_above(group, -1.0f);
+    if (!std::isfinite(mean)) return {kNaN, 2, 0};
+    if (bits == 1) return {round_scale_up(mean), 2, 0};
+    return {round_scale_up(mean_above(group, 0.7f * mean)), 2, 0.7f * mean};
+  }
+};
+
+// Calls emit(group, its grid, its first element's index, its own index) for every group.
+template <class T, class Emit>
+void for_each_group(const T* x, const uint8_t* mask, int64_t rows, int64_t cols, int bits,
+                    int64_t group_size, bool symmetric, int threads, const Emit& emit) {
+  const int64_t groups = ceil_div(cols, group_size);
+  const auto run = [&](auto fit) {
+    parallel_for(rows * groups, threads_for(rows * cols, threads), [=](int64_t begin, int64_t end) {
+      int64_t column = begin % groups * group_size;
+      int64_t start = begin / groups * cols + column;
+      for (int64_t index = begin; index < end; ++index) {
+        const int64_t size = std::min(group_size, cols - column);
+        const Group<T> group{x + start, mask ? mask + start : nullptr, size};
+        emit(group, fit(group), start, index);
+        start += size;
+        column = column + size < cols ? column + size : 0;
+      }
+    });
+  };
+  if (!symmetric) return run(FitAsymmetric{bits});
+  if (bits <= 2) return run(FitSigns{bits});
+  run(FitSymmetric{bits});
+}
+
+}  // namespace
+
+void fake_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
+                   int bits, int64_t group_size, bool symmetric, void* out, int threads) {
+  with_dtype(dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto emit = [out](const Group<T> group, auto grid, int64_t start, int64_t) TSX_LAMBDA {
+      T* const target = static_cast<T*>(out) + start;
+      // Only a scale that is huge or NaN needs saturating, or masking a second time.
+      const bool ordinary = grid.scale < largest(T{}) / 256;
+      for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+        Floats value = grid.levels(group.read(at, count)) * grid.scale;
+        if (__builtin_expect(!ordinary, 0)) value = group.masked(saturate<T>(value), at, count);
+        store_floats(target + at, value, count);
+      });
+    };
+    for_each_group(static_cast<const T*>(x), mask, rows, cols, bits, group_size, symmetric, threads,
+                   emit);
+  });
+}
+
+void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols, int bits,
+              int64_t group_size, bool symmetric, uint8_t* codes, BFloat16* scales,
+              uint8_t* zero_points, int threads) {
+  with_dtype(dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto emit = [=](const Group<T> group, auto grid, int64_t start, int64_t index) {
+      scales[index].bits = bit_cast<uint32_t>(grid.scale) >> 16;
+      if (zero_points) zero_points[index] = uint8_t(grid.zero);
+      for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+        const Floats code = grid.levels(group.read(at, count)) + grid.zero;
+        store_bytes(codes + start + at, __builtin_convertvector(code, Ints), count);
+      });
+    };
+    for_each_group(static_cast<const T*>(x), mask, rows, cols, bits, group_size, symmetric, threads,
+                   emit);
+  });
+}
+
+}  // namespace tsx::cpu::TSX_ISA

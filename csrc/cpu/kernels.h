@@ -1,0 +1,114 @@
+// The CPU kernels' interface. Every kernel source is compiled once per instruction set, into the
+// namespace that TSX_ISA names, and reached through that build's `Kernels` table.
+//
+// Kernels trust their arguments: Python has checked dtypes, shapes, devices and contiguity. A mask
+// is one byte an element. `threads` is an upper limit, and no result depends on it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../dtype.h"
+
+namespace tsx::cpu {
+
+// How a packed [rows, cols] weight stores its numbers: weight = (code - zero point) * scale.
+struct Encoding {
+  int64_t rows, cols;
+  int64_t group_size;
+  int code_bits;  // 4 or 8; 0 when the values are floats of `dtype`
+  int zero_code;  // every group's zero point, or -1 when each group stores its own
+  Dtype dtype;
+};
+
+// Sorted slices, drawn in torchsparse_ext/formats/slices.py. `*_at` are byte offsets in the buffer.
+struct Slices {
+  Encoding encoding;
+  int64_t panels, panel_rows, tiles, tile_groups;
+  int64_t edges_at, offsets_at, lengths_at, rows_at, scales_at, zero_points_at, columns_at;
+};
+
+// Dense codes in panels of 16 rows, drawn in torchsparse_ext/formats/panels.py.
+struct Panels {
+  Encoding encoding;
+  int64_t panels, groups, group_words, row_words;
+  int64_t words_at, scales_at, zero_points_at;
+};
+
+// mask[rows, cols] = the k highest scores of each row; see keys.h for the order and for `prefer`.
+using TopkMask = void(const void* scores, Dtype dtype, int64_t rows, int64_t cols, int64_t k,
+                      bool absolute, const uint8_t* prefer, uint8_t* mask, int threads);
+
+// out = mask ? x : 0, for elements of 2 or 4 bytes. `out` may be `x`.
+using ApplyMask = void(const void* x, int itemsize, const uint8_t* mask, int64_t count, void* out,
+                       int threads);
+
+// out[rows, cols] = x on the default grid, zero where the optional mask is.
+using FakeQuantize = void(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows,
+                          int64_t cols, int bits, int64_t group_size, bool symmetric, void* out,
+                          int threads);
+
+// The same grid as codes[rows, cols], and scales and (if asymmetric) zero_points[rows, groups].
+using Quantize = void(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
+                      int bits, int64_t group_size, bool symmetric, uint8_t* codes,
+                      BFloat16* scales, uint8_t* zero_points, int threads);
+
+// Fills in the offsets, lengths and rows of a zeroed buffer that has its edges; returns its steps.
+using PlanSlices = int64_t(const Slices& layout, const uint8_t* bitmask, uint8_t* data,
+                           int threads);
+
+// Writes everything else into a planned, otherwise zeroed buffer. `values` has one per set bit.
+using FillSlices = void(const Slices& layout, const uint8_t* bitmask, const void* values,
+                        const BFloat16* scales, const uint8_t* zero_points, uint8_t* data,
+                        int threads);
+
+// Writes codes[rows, cols] and their groups' parameters into a zeroed buffer.
+using FillPanels = void(const Panels& layout, const uint8_t* codes, const BFloat16* scales,
+                        const uint8_t* zero_points, uint8_t* data, int threads);
+
+// y[tokens, rows] = x[tokens, cols] * weight^T + bias, all of `dtype`, accumulated in float.
+template <class Layout>
+using Linear = void(const Layout& layout, const uint8_t* data, const void* x, const void* bias,
+                    Dtype dtype, int64_t tokens, void* y, int threads);
+
+// out[count, cols] = weight[indices], in the encoding's dtype.
+template <class Layout>
+using Lookup = void(const Layout& layout, const uint8_t* data, const int64_t* indices,
+                    int64_t count, void* out, int threads);
+
+struct Kernels {
+  TopkMask* topk_mask;
+  ApplyMask* apply_mask;
+  FakeQuantize* fake_quantize;
+  Quantize* quantize;
+  PlanSlices* plan_slices;
+  FillSlices* fill_slices;
+  Linear<Slices>* slices_linear;
+  Lookup<Slices>* slices_lookup;
+  FillPanels* fill_panels;
+  Linear<Panels>* panels_linear;
+  Lookup<Panels>* panels_lookup;
+};
+
+// The builds that this processor can run, by name, slowest first.
+std::vector<std::pair<std::string, const Kernels*>> supported_kernels();
+
+#ifdef TSX_ISA
+namespace TSX_ISA {
+TopkMask topk_mask;
+ApplyMask apply_mask;
+FakeQuantize fake_quantize;
+Quantize quantize;
+PlanSlices plan_slices;
+FillSlices fill_slices;
+Linear<Slices> slices_linear;
+Lookup<Slices> slices_lookup;
+FillPanels fill_panels;
+Linear<Panels> panels_linear;
+Lookup<Panels> panels_lookup;
+}  // namespace TSX_ISA
+#endif
+
+}  // namespace tsx::cpu

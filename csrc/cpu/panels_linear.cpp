@@ -1,0 +1,259 @@
+// y[M, N] = x[M, K] * weight[N, K]^T + bias, for dense codes in panels, accumulated in float.
+// The lanes are rows of the weight, and a unit of work is one block of rows.
+//
+// Few tokens are bound by decoding, so codes are multiplied as they are, and each group's scale and
+// zero point are applied once:  sum(weight * x) = scale * (sum(code * x) - zero * sum(x)).
+//
+// Many tokens are bound by arithmetic: a stretch of the block is decoded into cache once, and an
+// ordinary register-tiled product runs over it.
+#include "panels.h"
+
+namespace tsx::cpu::TSX_ISA {
+namespace {
+
+// The register tile: its sums, one row of weights and a broadcast fill the register file.
+constexpr int kBlockVectors = kRegisters == 32 ? 4 : 2;
+constexpr int kBlockRows = kBlockVectors * kLanes;
+constexpr int kTileTokens = 6;
+
+constexpr int kFewTokens = 4;
+constexpr int64_t kBlockTokens = 32 * kTileTokens;   // decoding is then 2% of the arithmetic
+constexpr int64_t kStretch = 4096 / kBlockRows * 2;  // columns decoded at once
+
+struct Block {
+  PanelRow vectors[kBlockVectors];
+
+  // A vector past the last panel repeats that panel; its results are never stored.
+  Block(const Panels& layout, const uint8_t* data, int64_t block) {
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const int64_t row = block * kBlockRows + v * kLanes;
+      vectors[v] = PanelRow(layout, data, std::min(row, layout.panels * kPanelHeight - kLanes));
+    }
+  }
+};
+
+// One token of x as floats, with each group padded by zeros to whole words. Writes up to a vector
+// past the end.
+template <class T>
+void pad_groups(const Panels& layout, const T* x, float* padded) {
+  const int codes = 32 / layout.encoding.code_bits;
+  for (int64_t group = 0; group < layout.groups; ++group) {
+    const GroupSpan span(layout, group);
+    float* const target = padded + span.first_word * codes;
+    std::fill(target + span.columns, target + span.words * codes, 0.0f);
+    for_each_vector(span.columns, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      store(target + at, load_floats(x + span.first_column + at, count));
+    });
+  }
+}
+
+// y[token][block's rows] = sums[token][kBlockRows] + bias
+template <class T>
+void write_block(const float* sums, int64_t tokens, int64_t block, int64_t rows, const T* bias,
+                 T* y) {
+  const int64_t first = block * kBlockRows;
+  for (int64_t token = 0; token < tokens; ++token) {
+    for_each_vector(std::min<int64_t>(kBlockRows, rows - first), [&](int64_t at, int64_t count) {
+      const Floats shift = bias ? load_floats(bias + first + at, count) : Floats{};
+      store_floats(y + token * rows + first + at,
+                   load_floats(sums + token * kBlockRows + at) + shift, count);
+    });
+  }
+}
+
+// ---- Few tokens ---------------------------------------------------------------------------------
+
+// Codes are masked where they lie in their half of the word, which saves a shift for each but
+// leaves code i multiplied by 2^shift_in_half(i). The activations are divided by that beforehand.
+constexpr int shift_in_half(int code, int bits) { return code * bits % 16; }
+
+// The activations of a token are its padded columns, then the sum of each group.
+void prepare_token(const Panels& layout, float* token) {
+  const int bits = layout.encoding.code_bits, codes = 32 / bits;
+  const Floats factors =
+      from_lanes<Floats>([&](int lane) { return 1.0f / float(1 << shift_in_half(lane, bits)); });
+  for (int64_t group = 0; group < layout.groups; ++group) {
+    const GroupSpan span(layout, group);
+    float* const x = token + span.first_word * codes;
+    Floats sum{};
+    for_each_vector(span.words * codes, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      const Floats value = load_floats(x + at, count);
+      sum += value;
+      store_floats(x + at, value * factors, count);
+    });
+    token[layout.row_words * codes + group] = reduce_add(sum);
+  }
+}
+
+template <int kBits, int kTokens>
+void multiply_codes(const Panels& layout, const Block& block, const float* x, int64_t x_stride,
+                    float* __restrict sums) {
+  constexpr int kCodes = 32 / kBits;
+  constexpr int kChains = kTokens == 1 ? 2 : 1;  // one token's sums alone would wait on latency
+  std::fill_n(sums, kTokens * kBlockRows, 0.0f);
+  for (int64_t group = 0; group < layout.groups; ++group) {
+    const GroupSpan span(layout, group);
+    Floats dot[kTokens][kBlockVectors][kChains] = {};
+    for (int64_t word = span.first_word; word < span.first_word + span.words; ++word) {
+      Words words[kBlockVectors];
+      unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+        words[v] = block.vectors[v].word_vector(word);
+        __builtin_prefetch(block.vectors[v].words + (word + 16) * kPanelHeight);
+      });
+      unroll<kCodes>([&](auto i) TSX_LAMBDA {
+        unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+          if (i == kCodes / 2) words[v] >>= 16;
+          constexpr uint32_t kField = ((1 << kBits) - 1) << shift_in_half(i, kBits);
+          const Floats code = to_floats(Ints(words[v] & kField));
+          unroll<kTokens>([&](auto t) TSX_LAMBDA {
+            dot[t][v][i % kChains] += code * x[t * x_stride + word * kCodes + i];
+          });
+        });
+      });
+    }
+    unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+      const Floats scale = block.vectors[v].scale_vector(group);
+      const Floats zero = block.vectors[v].zero_vector(group);
+      unroll<kTokens>([&](auto t) TSX_LAMBDA {
+        Floats total = -zero * x[t * x_stride + layout.row_words * kCodes + group];
+        unroll<kChains>([&](auto chain) TSX_LAMBDA { total += dot[t][v][chain]; });
+        float* const sum = sums + t * kBlockRows + v * kLanes;
+        store(sum, load_floats(sum) + scale * total);
+      });
+    });
+  }
+}
+
+template <class T>
+void few_tokens(const Panels& layout, const uint8_t* data, const T* x, const T* bias,
+                int64_t tokens, T* y, int threads) {
+  const Encoding& encoding = layout.encoding;
+  const int64_t stride = layout.row_words * (32 / encoding.code_bits) + layout.groups + kLanes;
+  parallel_for(ceil_div(encoding.rows, kBlockRows), threads, [&](int64_t begin, int64_t end) {
+    float* const activations = scratch<float>(tokens * stride);
+    for (int64_t token = 0; token < tokens; ++token) {
+      pad_groups(layout, x + token * encoding.cols, activations + token * stride);
+      prepare_token(layout, activations + token * stride);
+    }
+    for (int64_t block = begin; block < end; ++block) {
+      alignas(64) float sums[kFewTokens * kBlockRows];
+      with_code_bits(encoding, [&](auto kBits) {
+        with_constant<kFewTokens>(tokens, [&](auto kTokens) {
+          multiply_codes<kBits, kTokens>(layout, Block(layout, data, block), activations, stride,
+                                         sums);
+        });
+      });
+      write_block(sums, tokens, block, encoding.rows, bias, y);
+    }
+  });
+}
+
+// ---- Many tokens --------------------------------------------------------------------------------
+
+// weights[column][kBlockRows] for words [begin, end) of a block.
+template <int kBits>
+void decode_stretch(const Panels& layout, const Block& block, int64_t begin, int64_t end,
+                    float* __restrict weights) {
+  constexpr int kCodes = 32 / kBits;
+  for (int64_t word = begin, group = begin / layout.group_words; word < end; ++group) {
+    const int64_t stop = std::min(end, (group + 1) * layout.group_words);
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const PanelRow rows = block.vectors[v];
+      const Floats scale = rows.scale_vector(group);
+      const Floats offset = rows.zero_vector(group) * scale;
+      for (int64_t at = word; at < stop; ++at) {
+        const Words words = rows.word_vector(at);
+        __builtin_prefetch(rows.words + (at + end - begin) * kPanelHeight, 0, 2);
+        float* const target = weights + (at - begin) * kCodes * kBlockRows + v * kLanes;
+        unroll<kCodes>([&](auto i) TSX_LAMBDA {
+          const Ints code = Ints(words >> (i * kBits)) & ((1 << kBits) - 1);
+          store(target + i * kBlockRows, to_floats(code) * scale - offset);
+        });
+      }
+    }
+    word = stop;
+  }
+}
+
+// sums[kTokens][kBlockRows] += x[kTokens][kStretch] * weights[columns][kBlockRows]
+template <int kTokens>
+void multiply_tile(const float* weights, const float* x, int64_t columns, float* sums) {
+  Floats sum[kTokens][kBlockVectors];
+  const auto for_each_sum = [&](const auto& body) TSX_LAMBDA {
+    unroll<kTokens>(
+        [&](auto t) TSX_LAMBDA { unroll<kBlockVectors>([&](auto v) TSX_LAMBDA { body(t, v); }); });
+  };
+  for_each_sum([&](int t, int v)
+                   TSX_LAMBDA { sum[t][v] = load_floats(sums + t * kBlockRows + v * kLanes); });
+  int64_t column = 0;
+  do {
+    Floats weight[kBlockVectors];
+    unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+      weight[v] = load_floats(weights + column * kBlockRows + v * kLanes);
+    });
+    __builtin_prefetch(x + kTileTokens * (kStretch + column));  // the next tile
+    for_each_sum([&](int t, int v)
+                     TSX_LAMBDA { sum[t][v] += weight[v] * x[t * kStretch + column]; });
+  } while (++column < columns);
+  for_each_sum([&](int t, int v)
+                   TSX_LAMBDA { store(sums + t * kBlockRows + v * kLanes, sum[t][v]); });
+}
+
+template <class T>
+void many_tokens(const Panels& layout, const uint8_t* data, const T* x, const T* bias,
+                 int64_t tokens, T* y, int threads) {
+  const Encoding& encoding = layout.encoding;
+  const int codes = 32 / encoding.code_bits;
+  const int64_t columns = layout.row_words * codes, padded = round_up(columns, kStretch);
+  const int64_t blocks = ceil_div(encoding.rows, kBlockRows);
+  const int64_t batch = round_up(ceil_div(tokens, ceil_div(tokens, kBlockTokens)), kTileTokens);
+  parallel_for(ceil_div(tokens, batch) * blocks, threads, [&](int64_t begin, int64_t end) {
+    float* const weights =
+        scratch<float>((kStretch + batch) * kBlockRows + (batch + 1) * padded + kLanes);
+    float* const sums = weights + kStretch * kBlockRows;
+    float* const activations = sums + batch * kBlockRows;  // [stretch][token][kStretch]
+    float* const one_token = activations + batch * padded;
+    for (int64_t unit = begin; unit < end; ++unit) {
+      const int64_t first = unit / blocks * batch, count = std::min(batch, tokens - first);
+      for (int64_t token = 0; (unit == begin || unit % blocks == 0) && token < count; ++token) {
+        pad_groups(layout, x + (first + token) * encoding.cols, one_token);
+        for (int64_t at = 0; at < columns; at += kStretch) {
+          std::copy_n(one_token + at, kStretch, activations + at * count + token * kStretch);
+        }
+      }
+      const Block block(layout, data, unit % blocks);
+      std::fill_n(sums, count * kBlockRows, 0.0f);
+      for (int64_t at = 0; at < columns; at += kStretch) {
+        const int64_t size = std::min(kStretch, columns - at);
+        with_code_bits(encoding, [&](auto kBits) {
+          decode_stretch<kBits>(layout, block, at / codes, (at + size) / codes, weights);
+        });
+        for (int64_t token = 0; token < count; token += kTileTokens) {
+          with_constant<kTileTokens>(
+              std::min<int64_t>(kTileTokens, count - token), [&](auto kTokens) {
+                multiply_tile<kTokens>(weights, activations + at * count + token * kStretch, size,
+                                       sums + token * kBlockRows);
+              });
+        }
+      }
+      write_block(sums, count, unit % blocks, encoding.rows, bias, y + first * encoding.rows);
+    }
+  });
+}
+
+}  // namespace
+
+void panels_linear(const Panels& layout, const uint8_t* data, const void* x, const void* bias,
+                   Dtype dtype, int64_t tokens, void* y, int threads) {
+  if (tokens == 0) return;
+  const int64_t work = layout.encoding.rows * layout.row_words * tokens;
+  with_dtype(dtype, [&](auto type) {
+    using T = decltype(type);
+    (tokens <= kFewTokens ? few_tokens<T> : many_tokens<T>)(layout, data, static_cast<const T*>(x),
+                                                            static_cast<const T*>(bias), tokens,
+                                                            static_cast<T*>(y),
+                                                            threads_for(work, threads));
+  });
+}
+
+}  // namespace tsx::cpu::TSX_ISA

@@ -1,0 +1,86 @@
+// Into and out of the dense panels layout: packing a matrix of codes, and looking rows up.
+#include "panels.h"
+
+namespace tsx::cpu::TSX_ISA {
+namespace {
+
+// One word from the next `count` codes (or as many as fit), the first in the lowest bits.
+template <int kBits>
+TSX_INLINE uint32_t pack_word(const uint8_t* codes, int64_t count) {
+  constexpr int kCodes = 32 / kBits;
+  uint64_t bytes = 0;
+  if (count >= kCodes) {
+    std::memcpy(&bytes, codes, kCodes);
+  } else {
+    std::memcpy(&bytes, codes, count);
+  }
+  if constexpr (kBits == 4) {  // close the gaps between nibbles, then bytes, then halves
+    bytes = (bytes | bytes >> 4) & 0x00ff00ff00ff00ff;
+    bytes = (bytes | bytes >> 8) & 0x0000ffff0000ffff;
+    bytes |= bytes >> 16;
+  }
+  return uint32_t(bytes);
+}
+
+template <int kBits, class T>
+void decode_row(const Panels& layout, const PanelRow row, T* out) {
+  constexpr int kCodes = 32 / kBits;
+  for (int64_t group = 0; group < layout.groups; ++group) {
+    const GroupSpan span(layout, group);
+    const float scale = bit_cast<float>(uint32_t{row.scales[group * kPanelHeight].bits} << 16);
+    const int zero = row.zero_points ? row.zero_points[group * kPanelHeight] : row.zero_code;
+    for_each_vector(span.columns, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      const Words words = from_lanes<Words>([&](int lane) TSX_LAMBDA {
+        const int64_t word = at / kCodes + lane / kCodes;
+        return row.words[(span.first_word + std::min(word, span.words - 1)) * kPanelHeight];
+      });
+      const Words shifts = Words((lane_numbers() + int32_t(at % kCodes)) % kCodes * kBits);
+      const Ints codes = Ints(words >> shifts) & ((1 << kBits) - 1);
+      store_floats(out + span.first_column + at, saturate<T>(to_floats(codes - zero) * scale),
+                   count);
+    });
+  }
+}
+
+}  // namespace
+
+void fill_panels(const Panels& layout, const uint8_t* codes, const BFloat16* scales,
+                 const uint8_t* zero_points, uint8_t* data, int threads) {
+  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
+  with_code_bits(layout.encoding, [&](auto kBits) {
+    constexpr int kCodes = 32 / kBits;
+    parallel_for(layout.panels, threads_for(rows * cols, threads), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin * kPanelHeight; row < std::min(end * kPanelHeight, rows); ++row) {
+        const PanelRow target(layout, data, row);
+        for (int64_t group = 0; group < layout.groups; ++group) {
+          const GroupSpan span(layout, group);
+          const int64_t from = row * layout.groups + group, to = group * kPanelHeight;
+          const_cast<BFloat16*>(target.scales)[to] = scales[from];
+          if (zero_points) const_cast<uint8_t*>(target.zero_points)[to] = zero_points[from];
+          const uint8_t* const source = codes + row * cols + span.first_column;
+          for (int64_t word = 0; word < span.words; ++word) {
+            const_cast<uint32_t*>(target.words)[(span.first_word + word) * kPanelHeight] =
+                pack_word<kBits>(source + word * kCodes, span.columns - word * kCodes);
+          }
+        }
+      }
+    });
+  });
+}
+
+void panels_lookup(const Panels& layout, const uint8_t* data, const int64_t* indices, int64_t count,
+                   void* out, int threads) {
+  const int64_t cols = layout.encoding.cols;
+  parallel_for(count, threads_for(count * cols, threads), [&](int64_t begin, int64_t end) {
+    with_code_bits(layout.encoding, [&](auto kBits) {
+      with_dtype(layout.encoding.dtype, [&](auto type) {
+        for (int64_t i = begin; i < end; ++i) {
+          decode_row<kBits>(layout, PanelRow(layout, data, indices[i]),
+                            static_cast<decltype(type)*>(out) + i * cols);
+        }
+      });
+    });
+  });
+}
+
+}  // namespace tsx::cpu::TSX_ISA

@@ -1,0 +1,72 @@
+// Threads and scratch memory. The OpenMP runtime is the one that torch has loaded, so kernels and
+// torch ops share one pool and neither waits for the other's threads to stop spinning.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+#include <memory>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace tsx::cpu::TSX_ISA {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// As many threads as `elements` of streaming work can pay for: waking one costs a few microseconds.
+inline int threads_for(int64_t elements, int threads) {
+  constexpr int64_t kGrain = 1 << 14;
+  return int(std::clamp<int64_t>(elements / kGrain, 1, threads));
+}
+
+// Calls body(begin, end) once in each thread, on even shares of [0, count).
+template <class Body>
+void parallel_for(int64_t count, [[maybe_unused]] int threads, const Body& body) {
+#ifdef _OPENMP
+  // One thread never enters the runtime, whose pool does not survive a fork.
+  if (threads > 1 && count > 1) {
+    std::exception_ptr failure;
+    // The team keeps its full size even when some threads get no share: libgomp ends the threads
+    // that a smaller team leaves out, and torch's next op would have to start them again.
+#pragma omp parallel num_threads(std::max(threads, omp_get_max_threads()))
+    {
+      const int64_t shares = std::min<int64_t>({count, threads, omp_get_num_threads()});
+      const int64_t share = omp_get_thread_num();
+      try {
+        if (share < shares) body(count * share / shares, count * (share + 1) / shares);
+      } catch (...) {
+#pragma omp critical
+        failure = std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
+    return;
+  }
+#endif
+  if (count > 0) body(int64_t{0}, count);
+}
+
+// Uninitialized, cache-line-aligned memory of this thread, valid until the thread next asks for
+// some. It is kept between calls, as faulting in fresh pages costs more than a small product.
+inline void* scratch_bytes(size_t nbytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::unique_ptr<Line[]> lines;
+  thread_local size_t capacity = 0;
+  if (nbytes > capacity) {
+    lines.reset(new Line[ceil_div(nbytes, sizeof(Line))]);
+    capacity = nbytes;
+  }
+  return lines.get();
+}
+
+template <class T>
+T* scratch(int64_t count) {
+  return static_cast<T*>(scratch_bytes(count * sizeof(T)));
+}
+
+}  // namespace tsx::cpu::TSX_ISA

@@ -1,0 +1,407 @@
+// Native-width vectors. Arithmetic is written once in GCC/Clang vector extensions; intrinsics
+// appear only in this file, for what compilers do badly from the portable form (widening,
+// narrowing and turning comparisons into bits run 5 to 11 times slower under GCC 12).
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "../dtype.h"
+
+#if defined(TSX_AVX512) || defined(TSX_AVX2)
+#include <immintrin.h>
+#elif defined(TSX_NEON)
+#include <arm_neon.h>
+#endif
+
+#define TSX_INLINE inline __attribute__((always_inline))
+#define TSX_LAMBDA __attribute__((always_inline))
+
+namespace tsx::cpu::TSX_ISA {
+
+#if defined(TSX_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(TSX_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(TSX_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+constexpr int32_t kMagnitudeBits = 0x7fffffff;
+constexpr int32_t kInfinityBits = 0x7f800000;
+
+// ---- Compile-time loops -------------------------------------------------------------------------
+
+// body(0) ... body(kCount - 1) with constant indices, so that arrays of vectors stay in registers.
+template <class Body, int... kIndex>
+TSX_INLINE void unroll(const Body& body, std::integer_sequence<int, kIndex...>) {
+  (body(std::integral_constant<int, kIndex>{}), ...);
+}
+template <int kCount, class Body>
+TSX_INLINE void unroll(const Body& body) {
+  unroll(body, std::make_integer_sequence<int, kCount>{});
+}
+
+// Calls body with `value`, which lies in 1 ... kMost, as a compile-time constant.
+template <int kMost, class Body>
+TSX_INLINE void with_constant(int64_t value, const Body& body) {
+  unroll<kMost>([&](auto i) TSX_LAMBDA {
+    if (value == i + 1) body(std::integral_constant<int, i + 1>{});
+  });
+}
+
+// ---- Making and moving vectors ------------------------------------------------------------------
+
+template <class V>
+TSX_INLINE V load(const void* source) {
+  V value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class V>
+TSX_INLINE void store(void* target, V value) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+template <class To, class From>
+TSX_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&value);
+}
+
+// {lane(0), lane(1), ...}
+template <class V, class Lane, int... kLane>
+TSX_INLINE V from_lanes(const Lane& lane, std::integer_sequence<int, kLane...>) {
+  return V{lane(kLane)...};
+}
+template <class V, class Lane>
+TSX_INLINE V from_lanes(const Lane& lane) {
+  return from_lanes<V>(lane, std::make_integer_sequence<int, kLanes>{});
+}
+
+TSX_INLINE Floats splat(float value) { return value - Floats{}; }
+TSX_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+TSX_INLINE Ints lane_numbers() {
+  return from_lanes<Ints>([](int lane) { return lane; });
+}
+TSX_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+template <class V>
+TSX_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+template <class V>
+TSX_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+// Lane i of the result is lane Pick::lane(i) of the concatenation of a and b.
+template <class Pick, class V, int... kLane>
+TSX_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::lane(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::lane(kLane)...});
+#endif
+}
+template <class Pick, class V>
+TSX_INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int kDistance>
+struct Exchange {
+  static constexpr int lane(int i) { return i ^ kDistance; }
+};
+
+// Folds all lanes together with `combine`.
+template <int kDistance = kLanes / 2, class V, class Combine>
+TSX_INLINE auto reduce(V value, const Combine& combine) {
+  value = combine(value, shuffle<Exchange<kDistance>>(value, value));
+  if constexpr (kDistance > 1) {
+    return reduce<kDistance / 2>(value, combine);
+  } else {
+    return +value[0];
+  }
+}
+template <class V>
+TSX_INLINE auto reduce_max(V value) {
+  return reduce(value, [](V a, V b) { return max(a, b); });
+}
+template <class V>
+TSX_INLINE auto reduce_min(V value) {
+  return reduce(value, [](V a, V b) { return min(a, b); });
+}
+template <class V>
+TSX_INLINE auto reduce_add(V value) {
+  return reduce(value, [](V a, V b) { return a + b; });
+}
+
+// One half of the swap of the off-diagonal kSide x kSide blocks between two rows.
+template <int kSide, bool kUpper>
+struct SwapBlocks {
+  static constexpr int lane(int i) {
+    return (i & kSide ? kLanes + i - kSide : i) + (kUpper ? kSide : 0);
+  }
+};
+
+// Transposes a square of floats in registers, by swapping ever smaller blocks.
+template <int kSide = kLanes / 2>
+TSX_INLINE void transpose(Floats (&square)[kLanes]) {
+  unroll<kLanes>([&](auto row) TSX_LAMBDA {
+    if constexpr (!(row & kSide)) {
+      const Floats a = square[row], b = square[row + kSide];
+      square[row] = shuffle<SwapBlocks<kSide, false>>(a, b);
+      square[row + kSide] = shuffle<SwapBlocks<kSide, true>>(a, b);
+    }
+  });
+  if constexpr (kSide > 1) transpose<kSide / 2>(square);
+}
+
+// ---- Widening and narrowing ---------------------------------------------------------------------
+
+TSX_INLINE Ints widen(Bytes value) {
+#if defined(TSX_AVX512)
+  return Ints(_mm512_cvtepu8_epi32(__m128i(value)));
+#elif defined(TSX_AVX2)
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(value))));
+#elif defined(TSX_NEON)
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bit_cast<uint32_t>(value))))));
+#else
+  return __builtin_convertvector(value, Ints);
+#endif
+}
+
+TSX_INLINE Words widen(Halves value) {
+#if defined(TSX_AVX512)
+  return Words(_mm512_cvtepu16_epi32(__m256i(value)));
+#elif defined(TSX_AVX2)
+  return Words(_mm256_cvtepu16_epi32(__m128i(value)));
+#elif defined(TSX_NEON)
+  return Words(vmovl_u16(uint16x4_t(value)));
+#else
+  return __builtin_convertvector(value, Words);
+#endif
+}
+
+// Each lane must fit in the narrower type.
+TSX_INLINE Halves to_halves(Words value) {
+#if defined(TSX_AVX2)
+  const __m256i wide = __m256i(value);
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+#else
+  return __builtin_convertvector(value, Halves);
+#endif
+}
+
+TSX_INLINE Bytes to_bytes(Ints value) {
+#if defined(TSX_AVX512)
+  return Bytes(_mm512_cvtepi32_epi8(__m512i(value)));
+#elif defined(TSX_AVX2)
+  const __m128i halves = __m128i(to_halves(Words(value)));
+  return bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#else
+  return __builtin_convertvector(value, Bytes);
+#endif
+}
+
+// ---- Loading and storing as float ---------------------------------------------------------------
+
+TSX_INLINE Floats load_floats(const float* source) { return load<Floats>(source); }
+TSX_INLINE void store_floats(float* target, Floats value) { store(target, value); }
+
+TSX_INLINE Floats load_floats(const BFloat16* source) {
+  return Floats(widen(load<Halves>(source)) << 16);
+}
+
+TSX_INLINE void store_floats(BFloat16* target, Floats value) {
+  const Words bits = Words(value);
+  const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store(target, to_halves(value == value ? nearest_even : Words{} + 0x7fc0));
+}
+
+TSX_INLINE Floats load_floats(const Float16* source) {
+  const Halves half = load<Halves>(source);
+#if defined(TSX_AVX512)
+  return _mm512_cvtph_ps(__m256i(half));
+#elif defined(TSX_AVX2)
+  return _mm256_cvtph_ps(__m128i(half));
+#elif defined(TSX_NEON)
+  return Floats(vcvt_f32_f16(float16x4_t(half)));
+#else
+  const Words bits = widen(half);
+  const Ints magnitude = Ints(bits & 0x7fff);
+  const Ints normal = (magnitude << 13) + ((127 - 15) << 23);
+  const Ints subnormal = Ints(to_floats(magnitude) * 0x1p-24f);
+  const Ints finite = magnitude < 0x0400 ? subnormal : normal;
+  return Floats(Words(magnitude < 0x7c00 ? finite : normal | kInfinityBits) | bits >> 15 << 31);
+#endif
+}
+
+TSX_INLINE void store_floats(Float16* target, Floats value) {
+#if defined(TSX_AVX512)
+  store(target, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(TSX_AVX2)
+  store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(TSX_NEON)
+  store(target, vcvt_f16_f32(float32x4_t(value)));
+#else
+  const Ints magnitude = Ints(value) & kMagnitudeBits;
+  const Ints normal = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Floats near 0.5 are 2^-24 apart, as float16's subnormals are, so this addition rounds to one.
+  const Ints subnormal = Ints(Floats(magnitude) + 0.5f) - Ints(splat(0.5f));
+  const Ints half = magnitude < (127 - 14) << 23 ? subnormal : min(normal, splat(0x7c00));
+  const Words unsigned_half = Words(magnitude > kInfinityBits ? splat(0x7e00) : half);
+  store(target, to_halves(unsigned_half | Words(value) >> 31 << 15));
+#endif
+}
+
+TSX_INLINE Ints load_bytes(const uint8_t* source) { return widen(load<Bytes>(source)); }
+
+// The ragged forms touch only the first `count` elements (any number above zero); missing lanes
+// load as zero. A count that is constant at the call leaves no branch behind.
+template <class T, class Load>
+TSX_INLINE auto load_ragged(const T* source, int64_t count, const Load& load_whole) {
+  if (__builtin_expect(count >= kLanes, 1)) return load_whole(source);
+  T padded[kLanes] = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) padded[lane] = source[lane];
+  }
+  return load_whole(padded);
+}
+
+template <class T, class Store>
+TSX_INLINE void store_ragged(T* target, int64_t count, const Store& store_whole) {
+  if (__builtin_expect(count >= kLanes, 1)) return store_whole(target);
+  T padded[kLanes];
+  store_whole(padded);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) target[lane] = padded[lane];
+  }
+}
+
+template <class T>
+TSX_INLINE Floats load_floats(const T* source, int64_t count) {
+  return load_ragged(source, count, [](const T* from) TSX_LAMBDA { return load_floats(from); });
+}
+TSX_INLINE Ints load_bytes(const uint8_t* source, int64_t count) {
+  return load_ragged(source, count,
+                     [](const uint8_t* from) TSX_LAMBDA { return load_bytes(from); });
+}
+template <class T>
+TSX_INLINE void store_floats(T* target, Floats value, int64_t count) {
+  store_ragged(target, count, [&](T* to) TSX_LAMBDA { store_floats(to, value); });
+}
+TSX_INLINE void store_bytes(uint8_t* target, Ints value, int64_t count) {
+  store_ragged(target, count, [&](uint8_t* to) TSX_LAMBDA { store(to, to_bytes(value)); });
+}
+
+// body(offset, count) for each vector of [0, size): whole ones in a loop, then the ragged one.
+template <class Body>
+TSX_INLINE void for_each_vector(int64_t size, const Body& body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) body(offset, kLanes);
+  if (offset < size) body(offset, size - offset);
+}
+
+// The largest finite value of each storage type, and `value` brought within it. NaN stays NaN.
+constexpr float largest(float) { return 0x1.fffffep127f; }
+constexpr float largest(BFloat16) { return 0x1.fep127f; }
+constexpr float largest(Float16) { return 65504.0f; }
+
+template <class T>
+TSX_INLINE Floats saturate(Floats value) {
+  return max(splat(-largest(T{})), min(splat(largest(T{})), value));
+}
+
+// ---- Comparisons as bits ------------------------------------------------------------------------
+
+// Bit i is a[i] > b[i].
+TSX_INLINE uint64_t greater_bits(Ints a, Ints b) {
+#if defined(TSX_AVX512)
+  return _mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b));
+#elif defined(TSX_AVX2)
+  return unsigned(_mm256_movemask_ps(__m256(a > b)));
+#elif defined(TSX_NEON)
+  return vaddvq_u32(uint32x4_t((a > b) & Ints{1, 2, 4, 8}));
+#else
+  return reduce_add((a > b) & Ints{1, 2, 4, 8});
+#endif
+}
+
+// Writes 64 bits as 64 bytes of 0 or 1.
+TSX_INLINE void store_bits(uint8_t* target, uint64_t bits) {
+#if defined(TSX_AVX512)
+  store(target, _mm512_maskz_set1_epi8(bits, 1));
+#elif defined(TSX_AVX2)
+  constexpr int64_t kEach = 0x0101010101010101;
+  const __m256i source_byte = _mm256_setr_epi64x(0, kEach, 2 * kEach, 3 * kEach);
+  const __m256i own_bit = _mm256_set1_epi64x(0x8040201008040201);
+  for (int half = 0; half < 2; ++half) {
+    const __m256i spread = _mm256_shuffle_epi8(_mm256_set1_epi32(bits >> 32 * half), source_byte);
+    store(target + 32 * half, _mm256_min_epu8(spread & own_bit, _mm256_set1_epi8(1)));
+  }
+#else
+  // Copy each byte eight times, keep bit i in copy i, and carry it up to that byte's top bit.
+  constexpr uint64_t kEach = 0x0101010101010101;
+  for (int byte = 0; byte < 8; ++byte) {
+    const uint64_t spread = (bits >> 8 * byte & 0xff) * kEach & 0x8040201008040201;
+    store(target + 8 * byte, (spread + 0x7f * kEach) >> 7 & kEach);
+  }
+#endif
+}
+
+// ---- Gathering ----------------------------------------------------------------------------------
+
+// Looks lanes up in 128 consecutive floats. Hardware gathers lose to both forms below.
+class Table128 {
+ public:
+#if defined(TSX_AVX512)
+  // The table fits in eight registers: four two-register permutes, then bits 5 and 6 pick one.
+  TSX_INLINE explicit Table128(const float* table) {
+    unroll<8>([&](auto i) TSX_LAMBDA { parts_[i] = load<Floats>(table + i * kLanes); });
+  }
+  TSX_INLINE Floats operator[](const uint8_t* indices) const {
+    const Ints index = load_bytes(indices);
+    const auto quarter = [&](int i) TSX_LAMBDA {
+      return Floats(_mm512_permutex2var_ps(parts_[2 * i], __m512i(index), parts_[2 * i + 1]));
+    };
+    const __mmask16 odd = _mm512_movepi32_mask(__m512i(index << 26));
+    const __mmask16 upper = _mm512_movepi32_mask(__m512i(index << 25));
+    return _mm512_mask_blend_ps(upper, _mm512_mask_blend_ps(odd, quarter(0), quarter(1)),
+                                _mm512_mask_blend_ps(odd, quarter(2), quarter(3)));
+  }
+
+ private:
+  Floats parts_[8];
+#else
+  TSX_INLINE explicit Table128(const float* table) : table_(table) {}
+  TSX_INLINE Floats operator[](const uint8_t* indices) const {
+#if defined(TSX_AVX2)
+    // A broadcast from memory needs only a load port, and a blend runs on any vector port.
+    const auto at = [&](int i) TSX_LAMBDA { return _mm256_broadcast_ss(table_ + indices[i]); };
+    const auto pair = [&](int i) TSX_LAMBDA { return _mm256_blend_ps(at(i), at(i + 1), 0xaa); };
+    const auto four = [&](int i) TSX_LAMBDA { return _mm256_blend_ps(pair(i), pair(i + 2), 0xcc); };
+    return _mm256_blend_ps(four(0), four(4), 0xf0);
+#else
+    return from_lanes<Floats>([&](int lane) TSX_LAMBDA { return table_[indices[lane]]; });
+#endif
+  }
+
+ private:
+  const float* table_;
+#endif
+};
+
+}  // namespace tsx::cpu::TSX_ISA

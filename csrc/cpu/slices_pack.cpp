@@ -1,0 +1,205 @@
+// Into and out of the sorted-slices layout: packing from a bitmask and its values, without a dense
+// copy, and looking rows up. A thread packs whole panels.
+#include <array>
+#include <numeric>
+#include <vector>
+
+#include "slices.h"
+
+namespace tsx::cpu::TSX_ISA {
+namespace {
+
+// One bit a column, lowest first; each row starts on a byte.
+class Bitmask {
+ public:
+  Bitmask(const uint8_t* bytes, const Encoding& encoding)
+      : bytes_(bytes), row_bytes_(ceil_div(encoding.cols, 8)), size_(encoding.rows * row_bytes_) {}
+
+  // body(bits, column of the lowest) over columns [begin, end) of a row.
+  template <class Body>
+  TSX_INLINE void for_each_word(int64_t row, int64_t begin, int64_t end, const Body& body) const {
+    constexpr int64_t kStride = 56;  // what 8 bytes hold from any bit of the first
+    for (int64_t column = begin; column < end; column += kStride) {
+      const int64_t at = row * row_bytes_ + column / 8;
+      uint64_t word = 0;
+      if (at + 8 <= size_) {
+        word = load<uint64_t>(bytes_ + at);
+      } else {
+        std::memcpy(&word, bytes_ + at, size_ - at);
+      }
+      body(word >> column % 8 & ((uint64_t{1} << std::min(kStride, end - column)) - 1), column);
+    }
+  }
+
+  int64_t count(int64_t row, int64_t begin, int64_t end) const {
+    int64_t total = 0;
+    for_each_word(row, begin, end,
+                  [&](uint64_t bits, int64_t) { total += __builtin_popcountll(bits); });
+    return total;
+  }
+
+ private:
+  const uint8_t* bytes_;
+  int64_t row_bytes_, size_;
+};
+
+// A stable counting sort of a tile's rows, fullest first.
+void sort_rows(const uint8_t* counts, int64_t rows, uint8_t* order) {
+  std::array<int, kTileColumns + 2> starts{};
+  for (int row = 0; row < rows; ++row) ++starts[kTileColumns - counts[row] + 1];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (int row = 0; row < rows; ++row) order[starts[kTileColumns - counts[row]]++] = row;
+}
+
+struct Source {
+  Bitmask bitmask;
+  const void* values;
+  const BFloat16* scales;
+  const uint8_t* zero_points;
+};
+
+template <class Value>
+TSX_INLINE void copy_value(const void* source, int64_t index, uint8_t* values, int64_t entry) {
+  if constexpr (std::is_same_v<Value, Code4>) {
+    values[entry / 2] |= static_cast<const uint8_t*>(source)[index] << entry % 2 * 4;
+  } else {
+    constexpr size_t kSize = sizeof(Value);
+    std::memcpy(values + entry * kSize, static_cast<const char*>(source) + index * kSize, kSize);
+  }
+}
+
+// `next_value[row]` is where the source holds that row's next value, and moves past this tile.
+template <class Value>
+void fill_tile(const Slices& layout, const SlicesArrays<uint8_t> weight, const Source& source,
+               int64_t tile, int64_t* next_value) {
+  const Encoding& encoding = layout.encoding;
+  const int64_t begin = weight.edges[tile % layout.tiles];
+  const int64_t end = weight.edges[tile % layout.tiles + 1];
+  const int64_t groups = ceil_div(encoding.cols, encoding.group_size);
+  const int64_t first_group = begin / encoding.group_size;
+  const int64_t tile_groups = std::min(layout.tile_groups, groups - first_group);
+  const int64_t first_row = tile / layout.tiles * layout.panel_rows;
+
+  int64_t slice_start = weight.offsets[tile] * kSliceRows;
+  for (int64_t slice = tile * weight.tile_slices; slice < (tile + 1) * weight.tile_slices;
+       ++slice) {
+    const int64_t slice_end = slice_start + weight.lengths[slice] * kSliceRows;
+    for (int lane = 0; lane < kSliceRows; ++lane) {
+      const int64_t row = first_row + weight.rows[slice * kSliceRows + lane];
+      int64_t entry = slice_start + lane;
+      uint8_t zero_code = std::max(encoding.zero_code, 0);
+      if (row < encoding.rows) {
+        for (int64_t group = 0; kIsCode<Value> && group < tile_groups; ++group) {
+          const int64_t from = row * groups + first_group + group;
+          const int64_t to = (slice * layout.tile_groups + group) * kSliceRows + lane;
+          weight.scales[to] = source.scales[from];
+          if (source.zero_points) weight.zero_points[to] = source.zero_points[from];
+        }
+        if (source.zero_points) zero_code = source.zero_points[row * groups + first_group];
+        int64_t value = next_value[row];
+        source.bitmask.for_each_word(row, begin, end, [&](uint64_t bits, int64_t column) {
+          for (; bits; bits &= bits - 1, entry += kSliceRows) {
+            weight.columns[entry] = column - begin + __builtin_ctzll(bits);
+            copy_value<Value>(source.values, value++, weight.values, entry);
+          }
+        });
+        next_value[row] = value;
+      }
+      if constexpr (kIsCode<Value>) {
+        for (; entry < slice_end; entry += kSliceRows) {
+          copy_value<Value>(&zero_code, 0, weight.values, entry);
+        }
+      }
+    }
+    slice_start = slice_end;
+  }
+}
+
+// Adds one row of the weight to `out`. Adding, not assigning, lets the padding do no harm.
+void decode_row(const Slices& layout, const SlicesView& weight, DecodeSlice* decode, int64_t row,
+                float* out) {
+  alignas(64) float weights[kTileColumns * kSliceRows + kChunk];
+  for (int64_t across = 0; across < layout.tiles; ++across) {
+    const int64_t tile = row / layout.panel_rows * layout.tiles + across;
+    const uint8_t* const order = weight.rows + tile * layout.panel_rows;
+    const void* const found = std::memchr(order, row % layout.panel_rows, layout.panel_rows);
+    const int64_t place = static_cast<const uint8_t*>(found) - order;
+    const uint8_t* const lengths = weight.lengths + tile * weight.tile_slices;
+    const int64_t slice = place / kSliceRows;
+    const int64_t entry =
+        std::accumulate(lengths, lengths + slice, weight.offsets[tile]) * kSliceRows;
+    decode(weight, tile * weight.tile_slices + slice, entry, lengths[slice], weights);
+    for (int i = place % kSliceRows; i < lengths[slice] * kSliceRows; i += kSliceRows) {
+      out[weight.edges[across] + weight.columns[entry + i]] += weights[i];
+    }
+  }
+}
+
+}  // namespace
+
+int64_t plan_slices(const Slices& layout, const uint8_t* bits, uint8_t* data, int threads) {
+  const SlicesArrays<uint8_t> weight(layout, data);
+  const Bitmask bitmask(bits, layout.encoding);
+  const int64_t tiles = layout.panels * layout.tiles;
+  parallel_for(tiles, threads, [&](int64_t first, int64_t last) {
+    for (int64_t tile = first; tile < last; ++tile) {
+      const int32_t* const edge = weight.edges + tile % layout.tiles;
+      const int64_t first_row = tile / layout.tiles * layout.panel_rows;
+      uint8_t counts[kPanelRows] = {};
+      for (int row = 0; row < std::min(layout.panel_rows, layout.encoding.rows - first_row);
+           ++row) {
+        counts[row] = bitmask.count(first_row + row, edge[0], edge[1]);
+      }
+      uint8_t* const order = weight.rows + tile * layout.panel_rows;
+      sort_rows(counts, layout.panel_rows, order);
+      for (int64_t slice = 0; slice < weight.tile_slices; ++slice) {
+        const uint8_t length = counts[order[slice * kSliceRows]];
+        weight.lengths[tile * weight.tile_slices + slice] = length;
+        weight.offsets[tile + 1] += length;
+      }
+    }
+  });
+  std::partial_sum(weight.offsets, weight.offsets + tiles + 1, weight.offsets);
+  return weight.offsets[tiles];
+}
+
+void fill_slices(const Slices& layout, const uint8_t* bits, const void* values,
+                 const BFloat16* scales, const uint8_t* zero_points, uint8_t* data, int threads) {
+  const Encoding& encoding = layout.encoding;
+  const SlicesArrays<uint8_t> weight(layout, data);
+  const Source source{{bits, encoding}, values, scales, zero_points};
+  std::vector<int64_t> next_value(encoding.rows + 1);
+  for (int64_t row = 0; row < encoding.rows; ++row) {
+    next_value[row + 1] = next_value[row] + source.bitmask.count(row, 0, encoding.cols);
+  }
+  with_value_type(encoding, [&](auto value) {
+    parallel_for(layout.panels, threads, [&](int64_t first, int64_t last) {
+      for (int64_t tile = first * layout.tiles; tile < last * layout.tiles; ++tile) {
+        fill_tile<decltype(value)>(layout, weight, source, tile, next_value.data());
+      }
+    });
+  });
+}
+
+void slices_lookup(const Slices& layout, const uint8_t* data, const int64_t* indices, int64_t count,
+                   void* out, int threads) {
+  const SlicesView weight(layout, data);
+  DecodeSlice* const decode = slice_decoder(layout.encoding);
+  const int64_t cols = layout.encoding.cols;
+  parallel_for(count, threads_for(count * cols, threads), [&](int64_t first, int64_t last) {
+    float* const row = scratch<float>(cols + kLanes);
+    for (int64_t i = first; i < last; ++i) {
+      std::fill_n(row, cols + kLanes, 0.0f);
+      decode_row(layout, weight, decode, indices[i], row);
+      with_dtype(layout.encoding.dtype, [&](auto type) {
+        using T = decltype(type);
+        for_each_vector(cols, [&](int64_t at, int64_t lanes) TSX_LAMBDA {
+          store_floats(static_cast<T*>(out) + i * cols + at, saturate<T>(load_floats(row + at)),
+                       lanes);
+        });
+      });
+    }
+  });
+}
+
+}  // namespace tsx::cpu::TSX_ISA

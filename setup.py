@@ -1,0 +1,126 @@
+"""Builds the native extension through a generated ninja file. Metadata is in pyproject.toml.
+
+The extension links no libtorch, so the build needs only pybind11, ninja and a GCC or Clang. With
+no compiler the package is installed without it; a compiler that fails is an error.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path("csrc")
+
+# csrc/dispatch.cpp tests for the same features. Slowest first: where several builds emit the same
+# standard-library function the linker keeps the first, which every later one can run.
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {
+    "x86_64": {"baseline": [], "avx2": AVX2, "avx512": AVX512},
+    "aarch64": {"baseline": [], "neon": []},
+    "arm64": {"baseline": [], "neon": []},
+}
+
+COMMON_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-fopenmp-simd",
+    "-Wall",
+    "-Wno-psabi",
+    "-Wno-uninitialized",  # GCC 12 reports its own AVX-512 headers
+    "-Wno-maybe-uninitialized",
+    "-Wno-unknown-pragmas",
+    "-Wno-unknown-warning-option",
+]
+
+
+def environment_flags(name: str) -> list[str]:
+    return shlex.split(os.environ.get(name, ""))
+
+
+def find_compiler() -> list[str] | None:
+    """The C++ compiler's command, or None unless it is a working GCC or Clang."""
+    command = environment_flags("CXX") or ["c++"]
+    usable = sys.platform != "win32" and shutil.which(command[0]) and compiles(command, "")
+    return command if usable else None
+
+
+def compiles(command: list[str], source: str) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.cpp").write_text(source + "\nint main() {}\n")
+        result = subprocess.run([*command, "probe.cpp"], cwd=folder, capture_output=True)
+    return result.returncode == 0
+
+
+def openmp_flags(compiler: list[str]) -> list[str]:
+    """OpenMP, if its runtime is torch's libgomp; a second runtime would fight it for the cores."""
+    is_gnu = "#ifdef __clang__\n#error\n#endif\n#include <omp.h>"
+    shared = sys.platform == "linux" and compiles([*compiler, "-fopenmp"], is_gnu)
+    return ["-fopenmp"] if shared else []
+
+
+class NinjaBuild(build_ext):
+    """Compiles each CPU kernel once per instruction set, in parallel and incrementally."""
+
+    def build_extension(self, ext: Extension) -> None:
+        assert COMPILER is not None
+        folder = Path(os.environ.get("TORCHSPARSE_EXT_BUILD_DIR", self.build_temp)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        openmp = openmp_flags(COMPILER)
+        python = [pybind11.get_include(), sysconfig.get_path("include")]
+        compile_command = [*COMPILER, *COMMON_FLAGS, *openmp, *environment_flags("CXXFLAGS")]
+        link_command = [*COMPILER, "-shared", *openmp, *environment_flags("LDFLAGS")]
+        if sys.platform == "darwin":
+            link_command += ["-undefined", "dynamic_lookup"]
+
+        objects = {
+            "bindings.o": (CSRC / "bindings.cpp", ["-O2", *(f"-isystem{path}" for path in python)]),
+            "dispatch.o": (CSRC / "dispatch.cpp", []),
+        }
+        for isa, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
+            defines = [f"-DTSX_ISA={isa}", f"-DTSX_{isa.upper()}"]
+            for source in sorted(CSRC.glob("cpu/*.cpp")):
+                objects[f"{isa}/{source.stem}.o"] = (source, [*flags, *defines])
+
+        def quoted(words: list[str]) -> str:
+            return ninja.escape(shlex.join(words))
+
+        with open(folder / "build.ninja", "w") as file:
+            writer = ninja.Writer(file)
+            command = f"{quoted(compile_command)} $flags -MMD -MF $out.d -c $in -o $out"
+            writer.rule("compile", command, "compile $out", depfile="$out.d", deps="gcc")
+            writer.rule("link", f"{quoted(link_command)} $in -o $out", "link $out")
+            for name, (source, flags) in objects.items():
+                variables = {"flags": quoted(flags)}
+                writer.build(name, "compile", str(source.resolve()), variables=variables)
+            writer.build("_C.so", "link", list(objects))
+        program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+        subprocess.run([program, "-C", folder], check=True)
+
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "_C.so", target)
+
+
+COMPILER = find_compiler()
+if COMPILER is None:
+    print("torchsparse_ext: no GCC or Clang found; installing without kernels", file=sys.stderr)
+sources = sorted(str(path) for path in CSRC.rglob("*.cpp"))
+setup(
+    ext_modules=[Extension("torchsparse_ext._C", sources)] if COMPILER else [],
+    cmdclass={"build_ext": NinjaBuild},
+)
