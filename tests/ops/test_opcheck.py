@@ -1,0 +1,33 @@
+"""Schemas, fakes and gradients, as torch.compile relies on them."""
+
+import pytest
+import torch
+
+from tests.ops.weights import packed_as, random_matrix
+from torchsparse_ext.formats import Panels, Slices
+
+OPS = torch.ops.torchsparse_ext
+
+
+def arguments(name):
+    x, weight, bias = (torch.randn(s, requires_grad=True) for s in ((3, 8), (8, 4), (4,)))
+    weight, mask = weight.T.detach().requires_grad_(), torch.rand(4, 8) < 0.5
+    sparse = packed_as(Slices, random_matrix(4, 8, None), "cpu")
+    dense = packed_as(Panels, random_matrix(4, 8, (4, 4, True)), "cpu")
+    return {
+        "topk_mask": (weight.detach(), 2, 0, True, mask),
+        "nm_mask": (weight.detach(), 2, 4, False),
+        "apply_mask": (weight, mask),
+        "fake_quantize": (weight, 4, 3, True, mask),
+        "scheduled_fake_quantize": (weight, torch.tensor(4), None, False, None),
+        "masked_matmul": (x, weight, mask, bias),
+        "masked_outer": (torch.randn(3, 4, requires_grad=True), x, mask),
+        "packed_linear": (x, sparse.data, sparse.layout, bias),
+        "packed_lookup": (torch.tensor([[3, 0]]), dense.data, dense.layout),
+    }[name]
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_opcheck(name):
+    results = torch.library.opcheck(getattr(OPS, name).default, arguments(name))
+    assert set(results.values()) == {"SUCCESS"}

@@ -1,0 +1,38 @@
+"""Compressed weights in every layout and encoding."""
+
+from unittest import mock
+
+import torch
+
+from torchsparse_ext.formats import Matrix, Panels, Plain, Slices
+from torchsparse_ext.ops import _packed_weight
+from torchsparse_ext.ops._fake_quantize import quantize
+
+# bits, group_size, symmetric
+GRIDS = [
+    (4, 128, True),
+    (4, 32, False),
+    (8, None, True),
+    (8, 50, False),
+    (3, 200, True),
+    (2, 5, True),
+    (1, 64, True),
+]
+CASES = [(Plain, None), (Slices, None)] + [(kind, g) for kind in (Slices, Panels) for g in GRIDS]
+
+
+def case_name(case):
+    return f"{case[0].name}-{case[1]}"
+
+
+def random_matrix(rows, cols, grid, dtype=torch.float32, density=0.2):
+    """Rows of very different fullness, an empty one and a full one among them."""
+    mask = torch.rand(rows, cols) < 2 * density * torch.rand(rows, 1)
+    mask[rows // 2], mask[0] = False, True
+    weight = torch.randn(rows, cols).masked_fill(~mask, 0).to(dtype)
+    return Matrix.of_floats(weight) if grid is None else quantize(weight, *grid, mask)
+
+
+def packed_as(kind, matrix, device):
+    with mock.patch.object(_packed_weight, "choose_layout", lambda encoding, *_: kind(encoding)):
+        return _packed_weight.PackedWeight(matrix.convert(matrix.encoding.dtype, device))

@@ -1,0 +1,86 @@
+"""Chooses the backend for each call."""
+
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .errors import Unsupported
+
+NAMES = ("reference", "native")
+ENVIRONMENT_VARIABLE = "TORCHSPARSE_EXT_BACKEND"
+
+# Tried in order for tensors on each kind of device, before the reference.
+_AUTOMATIC = {"cpu": ("native",)}
+
+# Process-wide, like torch's own backend flags: autograd may run backward on another thread.
+_requested: str | None = None
+
+
+@cache
+def _backend(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{source}: unknown backend {name!r}; choose from {', '.join(NAMES)}.")
+    return name
+
+
+def requested() -> str | None:
+    """The backend asked for by name, or None under the automatic choice."""
+    if _requested is not None:
+        return _requested
+    name = os.environ.get(ENVIRONMENT_VARIABLE)
+    return _checked(name.strip().lower(), ENVIRONMENT_VARIABLE) if name else None
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs every op that the backend `name` has on it, or raises; other ops choose as usual."""
+    global _requested
+    state = _backend(_checked(name, "use_backend")).describe()
+    if not state["available"]:
+        raise RuntimeError(f"The {name} backend is not available: {state['reason']}")
+    previous, _requested = _requested, name
+    try:
+        yield
+    finally:
+        _requested = previous
+
+
+def _first(op: str, device: torch.device, attempt: Callable[[str, Callable[..., Any]], Any]) -> Any:
+    """The result of `attempt` on the first backend that has `op` and does not decline."""
+    by_name = requested()
+    automatic = (*_AUTOMATIC.get(device.type, ()), "reference")
+    for name in automatic if by_name is None else (by_name, *automatic):
+        try:
+            if function := _backend(name).find(op, device):
+                return attempt(name, function)
+        except Unsupported as reason:
+            if name == by_name:
+                raise RuntimeError(f"The {name} backend cannot run {op}: {reason}") from None
+    raise AssertionError(f"the reference lacks {op}")
+
+
+def run(op: str, device: torch.device, *args: Any) -> Any:
+    return _first(op, device, lambda _, function: function(*args))
+
+
+def backend_for(op: str, device: torch.device) -> str:
+    """The name of the backend that `run` would try first."""
+    return str(_first(op, device, lambda name, _: name))
+
+
+def backend_info() -> dict[str, Any]:
+    """Which backend was asked for, which one CPU tensors get, and the state of each."""
+    states = {name: _backend(name).describe() for name in NAMES}
+    by_name = requested()
+    automatic = "native" if states["native"]["available"] else "reference"
+    return {"requested": by_name, "cpu": by_name or automatic, "backends": states}

@@ -1,0 +1,30 @@
+"""Calls into the C++ extension."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import Unsupported
+from . import cpu, extension
+
+
+def find(op: str, device: torch.device) -> Callable[..., Any] | None:
+    if device.type != "cpu" or op not in cpu.OPS:
+        return None
+    if extension.FAILURE is not None:
+        extension.warn_once()
+        raise Unsupported(extension.FAILURE)
+    return cpu.OPS[op]
+
+
+def describe() -> dict[str, Any]:
+    if extension.FAILURE is not None:
+        return {"available": False, "reason": extension.FAILURE}
+    return {
+        "available": True,
+        "reason": None,
+        "isa": extension.chosen_isa(),
+        "supported_isas": list(extension.builds()),
+        "openmp": extension.module.openmp,
+    }

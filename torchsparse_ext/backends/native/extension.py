@@ -1,0 +1,67 @@
+"""Loads the extension and picks the build of the CPU kernels to use."""
+
+import importlib
+import os
+import warnings
+from functools import cache
+from typing import Any
+
+import torch  # first, so that the extension binds to the OpenMP runtime that torch brings
+from torch import Tensor
+
+from ..errors import Unsupported
+
+ISA_VARIABLE = "TORCHSPARSE_EXT_ISA"
+ISA_RANKS = {"baseline": 0, "neon": 1, "avx2": 1, "avx512": 2}
+
+# Numbered as Dtype in csrc/dtype.h.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+module: Any = None
+FAILURE: str | None = None
+try:
+    module = importlib.import_module("torchsparse_ext._C")
+except ImportError as error:
+    cause = (
+        "was not built" if isinstance(error, ModuleNotFoundError) else f"failed to load ({error})"
+    )
+    FAILURE = f"the C++ extension {cause}; install GCC or Clang, then reinstall torchsparse-ext."
+
+
+@cache
+def warn_once() -> None:
+    warnings.warn(f"torchsparse_ext is on its slow PyTorch fallback: {FAILURE}", stacklevel=2)
+
+
+@cache
+def builds() -> dict[str, Any]:
+    """The kernels of each instruction set that this processor has, slowest first."""
+    return dict(module.supported_kernels())
+
+
+@cache
+def chosen_isa() -> str:
+    cap = os.environ.get(ISA_VARIABLE, "").strip().lower() or "avx512"
+    if cap not in ISA_RANKS:
+        raise ValueError(
+            f"{ISA_VARIABLE}: unknown instruction set {cap!r}; choose from {', '.join(ISA_RANKS)}."
+        )
+    return [isa for isa in builds() if ISA_RANKS[isa] <= ISA_RANKS[cap]][-1]
+
+
+def cpu_kernels() -> Any:
+    return builds()[chosen_isa()]
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in DTYPE_CODES:
+        raise Unsupported(f"its kernels take float32, bfloat16 and float16, not {dtype}.")
+    return DTYPE_CODES[dtype]
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

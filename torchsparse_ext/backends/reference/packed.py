@@ -1,0 +1,20 @@
+"""Ops on a packed weight in any layout, by decoding it."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...formats import Layout, Matrix
+
+
+def pack(layout: Layout, matrix: Matrix) -> Tensor:
+    return layout.pack(matrix)
+
+
+def packed_linear(layout: Layout, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    """[..., K] to [..., N], in the dtype of `x` and `bias`."""
+    return F.linear(x, layout.unpack(data).decode().to(x.dtype), bias).contiguous()
+
+
+def packed_lookup(layout: Layout, data: Tensor, indices: Tensor) -> Tensor:
+    """The rows at the int64 `indices`, which are in range, as [len(indices), K]."""
+    return layout.decode_rows(data, indices).contiguous()

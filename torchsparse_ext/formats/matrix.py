@@ -1,0 +1,120 @@
+"""A compressed weight in its plainest form: a float or a byte for each number."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .bits import ceil_div, count_bits, pack_bits, unpack_bits
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts to `dtype` without overflow: a scale rounded up can carry the top code out of range."""
+    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What the numbers of a [rows, cols] weight mean.
+
+    With `bits`, weight = (code - zero point) * scale, for groups of `group_size` along each row.
+    Without, they are floats of `dtype`, and `group_size` is `cols`.
+    """
+
+    rows: int
+    cols: int
+    dtype: torch.dtype
+    bits: int | None
+    group_size: int
+    symmetric: bool = True
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.cols, self.group_size)
+
+    @property
+    def code_bits(self) -> int:
+        """The room that a kernel layout gives a code; 0 for floats."""
+        return 0 if self.bits is None else 4 if self.bits <= 4 else 8
+
+    @property
+    def zero_code(self) -> int | None:
+        """The zero point that all groups share, if they do. Binary weights use ternary codes."""
+        if self.bits is None:
+            return 0
+        return 1 << max(self.bits, 2) - 1 if self.symmetric else None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`values` is [rows, cols]; or, with a `bitmask`, one value for each set bit, row by row.
+
+    Values are uint8 codes or floats. `bitmask` is uint8 [rows, ceil(cols / 8)]; `scales` (bfloat16)
+    and `zero_points` (uint8) are [rows, groups]. All are contiguous.
+    """
+
+    encoding: Encoding
+    values: Tensor
+    scales: Tensor | None = None
+    zero_points: Tensor | None = None
+    bitmask: Tensor | None = None
+
+    @staticmethod
+    def of_floats(weight: Tensor) -> "Matrix":
+        rows, cols = weight.shape
+        return Matrix(Encoding(rows, cols, weight.dtype, None, cols), weight.contiguous())
+
+    def count_nonzero(self) -> int:
+        """Exact for a dense matrix; a sparse one counts every value that it stores."""
+        if self.bitmask is not None:
+            return count_bits(self.bitmask)
+        return int(torch.count_nonzero(self.values != self._zeros()))
+
+    def sparse(self) -> "Matrix":
+        if self.bitmask is not None:
+            return self
+        present = self.values != self._zeros()
+        bitmask = pack_bits(present.view(torch.uint8), 1)
+        return replace(self, values=self.values.masked_select(present), bitmask=bitmask)
+
+    def dense(self) -> "Matrix":
+        if self.bitmask is None:
+            return self
+        present = self.present()
+        values = self.values.new_empty(present.shape).copy_(self._zeros())
+        return replace(self, values=values.masked_scatter_(present, self.values), bitmask=None)
+
+    def present(self) -> Tensor:
+        """The bitmask of a sparse matrix as bool [rows, cols]."""
+        assert self.bitmask is not None
+        return unpack_bits(self.bitmask, 1, self.encoding.cols).view(torch.bool)
+
+    def decode(self) -> Tensor:
+        """The weight itself. Of a dense float matrix that is `values`, not a copy."""
+        values = self.dense().values
+        if self.scales is None:
+            return values
+        levels = values.float() - self._zeros()
+        return saturate(levels * self._per_column(self.scales), self.encoding.dtype)
+
+    def convert(self, dtype: torch.dtype, device: torch.device) -> "Matrix":
+        values = self.values.to(device, dtype if self.scales is None else torch.uint8)
+        others = (self.scales, self.zero_points, self.bitmask)
+        moved = (None if tensor is None else tensor.to(device) for tensor in others)
+        return Matrix(replace(self.encoding, dtype=dtype), values, *moved)
+
+    def _zeros(self) -> Tensor:
+        """The value that means zero, broadcastable to [rows, cols]."""
+        if self.zero_points is not None:
+            return self._per_column(self.zero_points)
+        return self.values.new_full((), self.encoding.zero_code or 0)
+
+    def _per_column(self, per_group: Tensor) -> Tensor:
+        repeated = per_group.unsqueeze(2).expand(-1, -1, self.encoding.group_size)
+        return repeated.flatten(1)[:, : self.encoding.cols]

@@ -1,0 +1,60 @@
+"""Argument checks that several ops share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..formats import DTYPES, dtype_name
+
+KERNEL_DTYPES = tuple(DTYPES.values())
+ANY_FLOAT = (*KERNEL_DTYPES, torch.float64)
+
+
+def check_dtype(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(
+            f"{op}: {name} must be {' or '.join(map(dtype_name, dtypes))}, "
+            f"found {dtype_name(tensor.dtype)}; convert it with .to(dtype)."
+        )
+
+
+def check_companion(
+    op: str, name: str, tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int], of: Tensor
+) -> None:
+    """`tensor`, if given, must have this dtype and shape, and be on the device of `of`."""
+    if tensor is None:
+        return
+    check_dtype(op, name, tensor, (dtype,))
+    if tensor.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {list(shape)}, found {list(tensor.shape)}.")
+    check_device(op, name, tensor, of)
+
+
+def check_device(op: str, name: str, tensor: Tensor, of: Tensor) -> None:
+    if tensor.device != of.device:
+        raise ValueError(
+            f"{op}: {name} is on {tensor.device} and the input on {of.device}; "
+            "move them to one device."
+        )
+
+
+def check_features(op: str, x: Tensor, in_features: int) -> None:
+    if x.dim() == 0 or x.shape[-1] != in_features:
+        raise ValueError(
+            f"{op}: the input's last dimension must be in_features = {in_features}, "
+            f"found shape {list(x.shape)}."
+        )
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would give `F.linear` of `x`, or None where it leaves it alone."""
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in KERNEL_DTYPES:
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[..., K] as [M, K], also where `reshape(-1, K)` could not tell M."""
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])

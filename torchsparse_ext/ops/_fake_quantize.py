@@ -1,0 +1,106 @@
+"""Group fake quantization on the default grid, and the same grid as codes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..formats import Encoding, Matrix
+from ._apply_mask import apply_mask
+from ._checks import KERNEL_DTYPES, as_rows, check_companion, check_dtype
+from ._library import define
+
+
+def fake_quantize(
+    x: Tensor,
+    bits: int,
+    group_size: int | None,
+    *,
+    symmetric: bool = True,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Rounds `x` to `bits` in groups along its last dimension, with a straight-through gradient.
+
+    The last group of a row may be short; `group_size=None` is one group a row. Where `mask` is
+    false the result and the gradient are zero, and the value plays no part in its group's range.
+    """
+    check_grid("fake_quantize", bits, group_size, symmetric)
+    return _op(x, bits, group_size, symmetric, mask)
+
+
+def scheduled_fake_quantize(
+    x: Tensor, bits: Tensor, group_size: int | None, symmetric: bool, mask: Tensor | None
+) -> Tensor:
+    """Reads the width from a tensor, so that a compiled graph follows a schedule. 0 only masks."""
+    return _scheduled_op(x, bits, group_size, symmetric, mask)
+
+
+def quantize(
+    x: Tensor, bits: int, group_size: int | None, symmetric: bool, mask: Tensor | None
+) -> Matrix:
+    """The codes and scales that decode to `fake_quantize` of a finite [rows, cols]."""
+    check_grid("quantize", bits, group_size, symmetric)
+    _check(x, group_size, mask)
+    rows, cols = x.shape
+    encoding = Encoding(rows, cols, x.dtype, bits, min(group_size or cols, cols), symmetric)
+    return backends.run("quantize", x.device, x.detach(), encoding, mask)
+
+
+def check_grid(where: str, bits: Any, group_size: Any, symmetric: Any) -> None:
+    if type(bits) is not int or not 1 <= bits <= 8:
+        raise ValueError(f"{where}: bits must be a whole number from 1 to 8, found {bits!r}.")
+    if not isinstance(symmetric, bool):
+        raise ValueError(f"{where}: symmetric must be True or False, found {symmetric!r}.")
+    if bits == 1 and not symmetric:
+        raise ValueError(f"{where}: an asymmetric grid needs 2 bits or more; use symmetric=True.")
+    if group_size is not None and (type(group_size) is not int or group_size < 1):
+        raise ValueError(
+            f"{where}: group_size must be a positive whole number, or None for one group a row, "
+            f"found {group_size!r}."
+        )
+
+
+def _check(x: Tensor, group_size: int | None, mask: Tensor | None) -> None:
+    check_dtype("fake_quantize", "x", x, KERNEL_DTYPES)
+    check_companion("fake_quantize", "mask", mask, torch.bool, x.shape, x)
+    if group_size is not None and group_size < 1:
+        raise ValueError(f"fake_quantize: group_size must be positive, found {group_size}.")
+
+
+def _fake(
+    x: Tensor, bits: int | Tensor, group_size: int | None, symmetric: bool, mask: Tensor | None
+) -> Tensor:
+    _check(x, group_size, mask)
+    return x.new_empty(x.shape)
+
+
+def _compute(
+    x: Tensor, bits: int | Tensor, group_size: int | None, symmetric: bool, mask: Tensor | None
+) -> Tensor:
+    _check(x, group_size, mask)
+    if isinstance(bits, Tensor):
+        check_companion("fake_quantize", "bits", bits, torch.int64, (), x)
+    if x.is_cpu and (width := int(bits)):  # elsewhere, reading it back would stall the device
+        check_grid("fake_quantize", width, group_size, symmetric)
+    if x.numel() == 0:
+        return x.new_empty(x.shape)
+    rows = as_rows(torch.atleast_1d(x))
+    size = min(group_size or rows.shape[1], rows.shape[1])
+    kept = None if mask is None else mask.reshape(rows.shape)
+    return backends.run("fake_quantize", x.device, rows, bits, size, symmetric, kept).view(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[-1])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+    return apply_mask(grad, *ctx.saved_tensors), None, None, None, None
+
+
+_SCHEMA = "{}(Tensor x, {} bits, int? group_size, bool symmetric, Tensor? mask) -> Tensor"
+_op = define(_SCHEMA.format("fake_quantize", "int"), _compute, _fake, _save, _backward)
+_scheduled_op = define(
+    _SCHEMA.format("scheduled_fake_quantize", "Tensor"), _compute, _fake, _save, _backward
+)

@@ -1,0 +1,55 @@
+"""Decodes rows of a packed weight."""
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..formats import Layout, parse_layout
+from ._checks import check_device, check_dtype
+from ._library import define
+
+
+def packed_lookup(indices: Tensor, data: Tensor, layout: str) -> Tensor:
+    """`F.embedding(indices, weight)`."""
+    return _op(indices, data, layout)
+
+
+def decode(data: Tensor, layout: str, rows: int) -> Tensor:
+    """The whole weight, as a new tensor."""
+    return _op(torch.arange(rows, device=data.device), data, layout)
+
+
+def check_buffer(op: str, data: Tensor, layout: Layout, x: Tensor) -> None:
+    check_device(op, "the packed weight", data, x)
+    if (
+        data.dtype != torch.uint8
+        or not data.is_contiguous()
+        or data.numel() < layout.offsets["end"]
+    ):
+        raise ValueError(f"{op}: the buffer does not hold a weight laid out as '{layout.key}'.")
+
+
+def _fake(indices: Tensor, data: Tensor, layout: str) -> Tensor:
+    encoding = parse_layout(layout).encoding
+    return data.new_empty(*indices.shape, encoding.cols, dtype=encoding.dtype)
+
+
+def _compute(indices: Tensor, data: Tensor, key: str) -> Tensor:
+    layout = parse_layout(key)
+    check_dtype("packed_lookup", "indices", indices, (torch.int64, torch.int32))
+    check_buffer("packed_lookup", data, layout, indices)
+    flat, rows = indices.flatten().long(), layout.encoding.rows
+    if len(flat) == 0:
+        return _fake(indices, data, key)
+    if flat.is_cpu:
+        lowest, highest = map(int, flat.aminmax())
+        if lowest < 0 or highest >= rows:
+            found = lowest if lowest < 0 else highest
+            raise IndexError(f"packed_lookup: index {found} is outside the weight's {rows} rows.")
+    else:  # as F.embedding does, fail on the device rather than wait for it
+        torch._assert_async(((flat >= 0) & (flat < rows)).all())
+    found_rows = backends.run(f"{layout.name}.lookup", data.device, layout, data, flat)
+    return found_rows.view(*indices.shape, layout.encoding.cols)
+
+
+_op = define("packed_lookup(Tensor indices, Tensor data, str layout) -> Tensor", _compute, _fake)

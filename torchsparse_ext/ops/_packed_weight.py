@@ -1,0 +1,84 @@
+"""A compressed weight in the layout that its device runs fastest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import backends
+from ..formats import DTYPES, Encoding, Matrix, choose_layout, dtype_name, parse_layout
+from ..formats.stored import from_stored, to_stored
+from ._packed_lookup import decode
+
+
+class PackedWeight(nn.Module):
+    """Owns one buffer, `data`, and the key of its `layout`. Tied layers share one instance.
+
+    It is a module so that `.to()` reaches it. The buffer is never saved or pickled: a layout
+    belongs to one release and one kind of device.
+    """
+
+    data: Tensor
+
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__()
+        self.assign(matrix)
+
+    def assign(self, matrix: Matrix) -> None:
+        device, nonzeros = matrix.values.device, matrix.count_nonzero()
+        layout = choose_layout(matrix.encoding, nonzeros, device)
+        with torch.inference_mode(False):
+            data = backends.run(f"{layout.name}.pack", device, layout, matrix)
+        self.register_buffer("data", data, persistent=False)
+        self.layout, self.dtype, self.nonzeros = layout.key, layout.encoding.dtype, nonzeros
+        self.shape = (layout.encoding.rows, layout.encoding.cols)
+
+    @property
+    def encoding(self) -> Encoding:
+        return parse_layout(self.layout).encoding
+
+    def matrix(self) -> Matrix:
+        return parse_layout(self.layout).unpack(self.data)
+
+    def decode(self) -> Tensor:
+        return decode(self.data, self.layout, self.shape[0])
+
+    def kernel(self, op: str) -> str:
+        """The backend and layout that would run `op` ("linear" or "lookup") now."""
+        name = parse_layout(self.layout).name
+        return f"{backends.backend_for(f'{name}.{op}', self.data.device)} {name}"
+
+    def extra_repr(self) -> str:
+        return f"{parse_layout(self.layout).name}, nbytes={self.data.nbytes}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
+        target = fn(self.data.new_empty(0, dtype=self.dtype))
+        if target.dtype not in DTYPES.values():
+            raise TypeError(
+                f"A packed layer runs in {', '.join(DTYPES)}, not {dtype_name(target.dtype)}; "
+                "call to_dense() on it first."
+            )
+        moves = target.device.type != self.data.device.type and not target.is_meta
+        if moves or target.dtype != self.dtype:
+            self.assign(self.matrix().convert(target.dtype, target.device))
+        else:
+            self.data = self.data.to(target.device)
+            if target.is_cpu and target.is_shared():
+                self.data.share_memory_()
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        twin = memo[id(self)] = PackedWeight.__new__(PackedWeight)
+        nn.Module.__init__(twin)
+        twin.register_buffer("data", self.data.clone(), persistent=False)
+        for name in ("layout", "dtype", "nonzeros", "shape", "training"):
+            setattr(twin, name, getattr(self, name))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (vars(self.encoding), to_stored(self.matrix()), self.training)
+
+
+def _unpickle(encoding: dict[str, Any], parts: dict[str, Tensor], training: bool) -> PackedWeight:
+    return PackedWeight(from_stored(Encoding(**encoding), parts)).train(training)
