@@ -15,14 +15,16 @@ from .matrix import Encoding, Matrix
 PARTS = ("bitmask", "values", "codes", "scales", "zero_points")
 
 
+def uses_bitmask(e: Encoding, nonzeros: int) -> bool:
+    """Whether leaving the zeros out saves more than a bitmask costs, or they have no code."""
+    zeros, width = e.rows * e.cols - nonzeros, e.bits or 8 * e.dtype.itemsize
+    return zeros > 0 if e.bits == 1 else zeros * width > e.rows * ceil_div(e.cols, 8) * 8
+
+
 def to_stored(matrix: Matrix) -> dict[str, Tensor]:
     """The smaller of the two forms, with a bitmask or without, in tensors of their own."""
     e = matrix.encoding
-    width = e.bits or 8 * e.dtype.itemsize
-    zeros = e.rows * e.cols - matrix.count_nonzero()
-    bitmask_pays = zeros * width > e.rows * ceil_div(e.cols, 8) * 8
-    has_no_code_for_zero = e.bits == 1 and zeros > 0
-    matrix = matrix.sparse() if bitmask_pays or has_no_code_for_zero else matrix.dense()
+    matrix = matrix.sparse() if uses_bitmask(e, matrix.count_nonzero()) else matrix.dense()
 
     parts = {} if matrix.bitmask is None else {"bitmask": matrix.bitmask}
     values = matrix.values.flatten()

@@ -1,0 +1,86 @@
+"""Multi-head attention that calls its output projection; torch's only reads that layer's weight."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class UnfusedAttention(nn.MultiheadAttention):
+    """The class that an `nn.MultiheadAttention` has while its `out_proj` is compressed."""
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if is_causal and attn_mask is None:
+            raise RuntimeError("is_causal is a hint about attn_mask; pass that mask too.")
+        batched = query.dim() == 3
+        q, k, v = (self._split_heads(x, batched) for x in self._project(query, key, value))
+        mask = self._merge_masks(attn_mask, key_padding_mask, q)
+        k, v, mask = self._add_extra_keys(k, v, mask)
+
+        dropout, weights = self.dropout if self.training else 0.0, None
+        if need_weights:
+            scores = q * self.head_dim**-0.5 @ k.mT
+            weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
+            heads = weights @ v
+            weights = weights.mean(1) if average_attn_weights else weights
+        else:
+            heads = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+        output = self.out_proj(heads.transpose(1, 2).flatten(2))
+        if not batched:
+            return output[0], None if weights is None else weights[0]
+        return output if self.batch_first else output.transpose(0, 1), weights
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        if self.in_proj_weight is None:
+            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        elif query is key and key is value:
+            return F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+        else:
+            weights = self.in_proj_weight.chunk(3)
+        biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        return tuple(map(F.linear, (query, key, value), weights, biases))
+
+    def _split_heads(self, x: Tensor, batched: bool) -> Tensor:
+        """To [batch, heads, tokens, head_dim]."""
+        x = x[None] if not batched else x if self.batch_first else x.transpose(0, 1)
+        return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
+
+    def _merge_masks(
+        self, pairs: Tensor | None, padding: Tensor | None, q: Tensor
+    ) -> Tensor | None:
+        """One additive mask that broadcasts to [batch, heads, queries, keys]."""
+
+        def additive(mask: Tensor) -> Tensor:
+            if mask.is_floating_point():
+                return mask.to(q.dtype)
+            return q.new_zeros(mask.shape).masked_fill_(mask, -torch.inf)
+
+        if pairs is not None:
+            pairs = additive(pairs if pairs.dim() == 2 else pairs.unflatten(0, q.shape[:2]))
+        if padding is None:
+            return pairs
+        padding = additive(padding.reshape(len(q), 1, 1, -1))
+        return padding if pairs is None else pairs + padding
+
+    def _add_extra_keys(
+        self, k: Tensor, v: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        shape, extras = (len(k), self.num_heads, 1, self.head_dim), []
+        if self.bias_k is not None and self.bias_v is not None:
+            extras.append([x.view(shape[1:]).expand(shape) for x in (self.bias_k, self.bias_v)])
+        if self.add_zero_attn:
+            extras.append([k.new_zeros(shape)] * 2)
+        for extra_k, extra_v in extras:
+            k, v = torch.cat([k, extra_k], 2), torch.cat([v, extra_v], 2)
+            mask = None if mask is None else F.pad(mask, (0, 1))
+        return k, v, mask

@@ -1,0 +1,134 @@
+"""Which weights are pruned together. A pattern sees a weight as [outputs, inputs]."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import nm_mask
+
+
+class Pattern(ABC):
+    """By default, every weight is a unit of its own."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @property
+    def full_sparsity(self) -> float | None:
+        """The sparsity that the pattern itself fixes, if it does."""
+        return None
+
+    @property
+    def unit_shape(self) -> tuple[int, int]:
+        return 1, 1
+
+    def check_shape(self, rows: int, cols: int) -> None:
+        self._check_divides("out_features", rows, self.unit_shape[0])
+        self._check_divides("in_features", cols, self.unit_shape[1])
+
+    def units(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Each unit's score, and whether it is kept now."""
+        return scores, mask
+
+    def expand(self, kept_units: Tensor) -> Tensor:
+        """The mask of the weights, from that of the units."""
+        return kept_units
+
+    def _check_divides(self, what: str, size: int, divisor: int) -> None:
+        if size % divisor:
+            raise ValueError(
+                f"pattern '{self}' needs {what} divisible by {divisor}, found {size}; "
+                "exclude this layer"
+            )
+
+
+@dataclass(frozen=True)
+class Unstructured(Pattern):
+    def __str__(self) -> str:
+        return "unstructured"
+
+
+@dataclass(frozen=True)
+class NofM(Pattern):
+    """The best `kept` of each `run` inputs can never go; the others are ranked as usual."""
+
+    kept: int
+    run: int
+
+    def __str__(self) -> str:
+        return f"{self.kept}:{self.run}"
+
+    @property
+    def full_sparsity(self) -> float:
+        return 1 - self.kept / self.run
+
+    def check_shape(self, rows: int, cols: int) -> None:
+        self._check_divides("in_features", cols, self.run)
+
+    def units(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        # Below every magnitude, so that a pruned weight is not chosen over a kept zero.
+        ranked = scores.abs().masked_fill_(~mask, -1)
+        safe = nm_mask(ranked, self.kept, self.run)
+        return scores.masked_fill(safe, torch.inf), mask | safe
+
+
+@dataclass(frozen=True)
+class Blocks(Pattern):
+    """A block's score is the sum of its weights' magnitudes."""
+
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.height}x{self.width}"
+
+    @property
+    def unit_shape(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    def units(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        shape = (len(scores) // self.height, self.height, -1, self.width)
+        sums = scores.abs().reshape(shape).sum(1, dtype=torch.float32).sum(2)
+        return sums, mask.view(torch.uint8).reshape(shape).amax(1).amax(2).bool()
+
+    def expand(self, kept_units: Tensor) -> Tensor:
+        blocks = kept_units[:, None, :, None].expand(-1, self.height, -1, self.width)
+        return blocks.reshape(len(kept_units) * self.height, -1)
+
+
+def parse_pattern(pattern: Any) -> Pattern:
+    if isinstance(pattern, Pattern):
+        return pattern
+    text = pattern.replace(" ", "").lower() if isinstance(pattern, str) else ""
+    if text == "unstructured":
+        return Unstructured()
+    if match := re.fullmatch(r"([1-9]\d*)([:x])([1-9]\d*)", text):
+        first, second = int(match[1]), int(match[3])
+        if match[2] == "x":
+            return Blocks(first, second)
+        if first < second:
+            return NofM(first, second)
+        raise ValueError(f"pattern {pattern!r} keeps N of each M, so N must be less than M")
+    raise ValueError(
+        f"unknown pattern {pattern!r}; use 'unstructured', 'N:M' as in '2:4', or 'RxC' as in '4x1'"
+    )
+
+
+def check_sparsity(name: str, sparsity: Any, pattern: Pattern) -> float:
+    """`sparsity` as a float, if `pattern` can reach it."""
+    if isinstance(sparsity, bool) or not isinstance(sparsity, Real) or not 0 <= float(sparsity) < 1:
+        raise ValueError(
+            f"{name} is the share of zeros, from 0 up to but not including 1, found {sparsity!r}"
+        )
+    full = pattern.full_sparsity
+    if full is not None and math.isclose(sparsity, full, abs_tol=1e-3):
+        return full  # 0.667 for 1:3
+    if full is not None and float(sparsity) > full:
+        raise ValueError(f"pattern '{pattern}' cannot pass {name} {full:g}, found {sparsity!r}")
+    return float(sparsity)
