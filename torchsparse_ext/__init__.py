@@ -2,7 +2,38 @@
 
 from . import ops
 from .backends import backend_info, use_backend
+from .checkpoint import load, save
+from .compressor import Compressor, compress
+from .nn import (
+    PackedEmbedding,
+    PackedLinear,
+    SparseConv1D,
+    SparseConv2d,
+    SparseEmbedding,
+    SparseLinear,
+)
+from .reporting import report
+from .rules import Prune, Quantize
+from .schedule import Schedule
 
 __version__ = "0.1.0"
 
-__all__ = ["backend_info", "ops", "use_backend"]
+__all__ = [
+    "Compressor",
+    "PackedEmbedding",
+    "PackedLinear",
+    "Prune",
+    "Quantize",
+    "Schedule",
+    "SparseConv1D",
+    "SparseConv2d",
+    "SparseEmbedding",
+    "SparseLinear",
+    "backend_info",
+    "compress",
+    "load",
+    "ops",
+    "report",
+    "save",
+    "use_backend",
+]

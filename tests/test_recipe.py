@@ -1,0 +1,84 @@
+import json
+
+import pytest
+from torch import nn
+
+import torchsparse_ext as tsx
+from tests import models
+from torchsparse_ext.recipe import read_recipe
+
+RULES = [
+    tsx.Prune(["0", nn.Linear], pattern="2:4", schedule=tsx.Schedule(end=0.1, every=10)),
+    tsx.Quantize("2", 4, group_size=None, symmetric=False, schedule=tsx.Schedule(0.7)),
+]
+AS_DICT = {
+    "rules": [
+        {
+            "type": "prune",
+            "targets": ["0", {"class": "Linear"}],
+            "pattern": "2:4",
+            "schedule": {"end": 0.1, "every": 10},
+        },
+        {
+            "type": "quantize",
+            "targets": "2",
+            "bits": 4,
+            "group_size": None,
+            "symmetric": False,
+            "schedule": {"start": 0.7},
+        },
+    ]
+}
+AS_YAML = """\
+version: 1
+rules:
+  - type: Prune
+    targets: ["0", {class: nn.Linear}]
+    pattern: 2:4
+    schedule: {end: 1e-1, every: 10}
+  - type: quantize
+    targets: "2"
+    Bits: 4
+    group_size: null
+    symmetric: false
+    schedule: {start: 70%}
+"""
+
+
+def test_a_dict_or_its_list_describes_the_rules():
+    assert read_recipe(AS_DICT) == read_recipe(AS_DICT["rules"]) == RULES
+
+
+@pytest.mark.parametrize("text", [AS_YAML, json.dumps(AS_DICT, indent="\t")], ids=["yaml", "json"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(tmp_path, text, encoding):
+    path = tmp_path / "recipe"
+    path.write_text(text, encoding, newline="\r\n")
+    assert read_recipe(path) == RULES
+    model = models.mlp()
+    tsx.compress(model, str(path), total_steps=100)
+    assert list(models.training_layers(model)) == ["0", "2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "at least one rule"),
+        ("rules: [", "neither JSON nor YAML"),
+        ("{version: 2, rules: []}", "version 2.*upgrade"),
+        ("rule: []", "did you mean 'rules'"),
+        ("- {targets: a}", r"rules\[0\]: a rule needs a type"),
+        ("- {type: quantize, targets: a}", "'bits' is missing"),
+        ("- {type: prune, targets: a, sparsty: 0.5}", "did you mean 'sparsity'"),
+        ("- {type: prune, targets: a, sparsity: 90}", "share of zeros.*found 90"),
+        ("- {type: prune, targets: a, sparsity: 0.5, sparsity: 0.6}", "given twice"),
+        ('[{"type": "prune", "type": "quantize"}]', "given twice"),
+        ("- {type: prune, targets: {class: Dense}, sparsity: 0.5}", "no class 'Dense'"),
+        ("- {type: prune, targets: a, sparsity: 0.5, schedule: {stop: 3}}", "unknown key 'stop'"),
+        ("- !!python/name:os.getcwd", "neither JSON nor YAML"),
+    ],
+)
+def test_a_wrong_recipe_names_the_file_and_the_cause(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(ValueError, match=f"recipe.yaml: .*{message}"):
+        tsx.compress(models.mlp(), tmp_path / "recipe.yaml")

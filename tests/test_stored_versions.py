@@ -1,0 +1,55 @@
+"""What a released version wrote must open for ever. The files under fixtures/ are never rewritten.
+
+Each folder has a recipe, and a run of it saved after 2 of its 8 steps (with `save`, and as a state
+dict) and packed at the end. expected.safetensors holds the effective weights at those two times.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import torchsparse_ext as tsx
+
+VERSIONS = sorted(Path(__file__).with_name("fixtures").glob("v*"))
+every_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+
+
+def build():
+    layers = {
+        "embed": nn.Embedding(6, 12),
+        "floats": nn.Linear(12, 4),
+        "conv": nn.Conv2d(2, 3, 2),
+        "binary": nn.Linear(10, 4),
+        "head": nn.Linear(12, 6, bias=False),
+    }
+    layers["head"].weight = layers["embed"].weight
+    return nn.ModuleDict(layers)
+
+
+@every_version
+def test_a_packed_file_opens(folder):
+    model = tsx.load(build(), folder / "packed.safetensors")
+    expected = load_file(folder / "expected.safetensors")
+    for name, layer in model.items():
+        assert torch.equal(layer.weight, expected[f"packed.{name}"])
+
+
+@every_version
+@pytest.mark.parametrize("form", ["file", "state dict"])
+def test_a_run_resumes_with_its_recipe(folder, form):
+    model, expected = build(), load_file(folder / "expected.safetensors")
+    if form == "file":
+        tsx.load(model, folder / "training.safetensors")
+    compressor = tsx.compress(model, folder / "recipe.yaml")
+    if form == "state dict":
+        model.load_state_dict(torch.load(folder / "state_dict.pt", weights_only=True))
+    assert (compressor.steps, compressor.total_steps) == (2, 8)
+    for name, layer in model.items():
+        assert torch.equal(layer.effective_weight(), expected[f"training.{name}"])
+    for _ in range(6):
+        compressor.step()
+    for name, layer in compressor.pack().items():
+        assert torch.equal(layer.weight, expected[f"packed.{name}"])

@@ -1,0 +1,98 @@
+"""The step count, kept on the model so that its state dict is the whole training state.
+
+Nothing here refers to a compressor, so a copied or pickled model stands on its own.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .nn import SparseLayer
+from .nn.kinds import remove_attributes
+from .pruning import Pruning, update_masks
+
+STEP, TOTAL_STEPS = "compression_step", "compression_total_steps"  # the latter is 0 until known
+COUNTERS = (STEP, TOTAL_STEPS)
+_HOOKS = "_compression_load_hooks"
+
+
+def is_tracked(model: nn.Module) -> bool:
+    return STEP in model._buffers
+
+
+def initial_state(device: torch.device) -> dict[str, Tensor]:
+    with torch.inference_mode(False):
+        return {name: torch.tensor(0, device=device) for name in COUNTERS}
+
+
+def start_tracking(model: nn.Module) -> None:
+    if is_tracked(model):
+        return
+    for name, counter in initial_state(next(model.parameters()).device).items():
+        model.register_buffer(name, counter)
+    vars(model)[_HOOKS] = [
+        model.register_load_state_dict_pre_hook(check_checkpoint),
+        model.register_load_state_dict_post_hook(_rerank_pools),
+    ]
+
+
+def stop_tracking(model: nn.Module) -> None:
+    for handle in vars(model).get(_HOOKS, ()):
+        handle.remove()
+    remove_attributes(model, *COUNTERS, _HOOKS)
+
+
+def read(model: nn.Module) -> tuple[int, int | None]:
+    """The finished steps, and `total_steps`."""
+    if not is_tracked(model):
+        return 0, None
+    return int(model.get_buffer(STEP)), int(model.get_buffer(TOTAL_STEPS)) or None
+
+
+def write(model: nn.Module, step: int, total_steps: int | None) -> None:
+    model.get_buffer(STEP).fill_(step)
+    model.get_buffer(TOTAL_STEPS).fill_(total_steps or 0)
+
+
+def agreed_total(saved: int | None, given: int | None) -> int | None:
+    if saved and given and saved != given:
+        raise ValueError(
+            f"total_steps is {given}, but the run being resumed has {saved}, and its schedules "
+            f"would shift; pass total_steps={saved}."
+        )
+    return saved or given
+
+
+def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Refuses a checkpoint of another run before any of it is loaded, and admits a dense one."""
+    resumes = False
+    for name, layer in model.named_modules(prefix=prefix.rstrip(".")):
+        if isinstance(layer, SparseLayer):
+            own = f"{name}." if name else ""
+            layer.check_state(state_dict, own)
+            resumes |= any(f"{own}{slot}._extra_state" in state_dict for slot in layer.transforms())
+    total_key = prefix + TOTAL_STEPS
+    if total_key in state_dict:
+        total = agreed_total(int(state_dict[total_key]), read(model)[1])
+        state_dict[total_key] = state_dict[total_key].new_tensor(total or 0)
+    elif not resumes:
+        for name in COUNTERS:
+            state_dict.setdefault(prefix + name, model.get_buffer(name))
+
+
+def _rerank_pools(model: nn.Module, _: Any) -> None:
+    """Layers rank a dense checkpoint one by one as it loads; global scope needs them together."""
+    pools: dict[int, list[SparseLayer]] = defaultdict(list)
+    for layer in model.modules():
+        pruning = layer.transforms().get("pruning") if isinstance(layer, SparseLayer) else None
+        if isinstance(pruning, Pruning) and pruning.scope == "global":
+            pools[pruning.pool].append(layer)  # type: ignore[arg-type]
+    for layers in pools.values():
+        if any(layer.was_reranked for layer in layers):
+            pairs = [(layer.pruning, layer.matrix()) for layer in layers if layer.pruning]
+            pruned = sum(pruning.sparsity * weight.numel() for pruning, weight in pairs)
+            for pruning, _ in pairs:
+                pruning.mask.fill_(True)
+            update_masks(pairs, pruned / sum(weight.numel() for _, weight in pairs))

@@ -1,0 +1,138 @@
+"""Rules from a dict, or from a JSON or YAML file. docs/api.md describes the format."""
+
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from torch import nn
+
+from .errors import located
+from .rules import Prune, Quantize, Rule
+from .schedule import Schedule
+
+RECIPE_VERSION = 1
+RULE_TYPES: dict[str, type[Rule]] = {"prune": Prune, "quantize": Quantize}
+
+
+def read_recipe(source: Any) -> list[Rule]:
+    if not isinstance(source, str | os.PathLike):
+        with located("recipe"):
+            return _rules(source)
+    with located(os.fspath(source)):
+        return _rules(_parse(Path(source).read_bytes()))
+
+
+def _parse(content: bytes) -> Any:
+    """JSON is tried first, as YAML takes no tabs; both find UTF-16 and byte-order marks."""
+    try:
+        return json.loads(content, object_pairs_hook=_without_duplicates)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        pass
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"neither JSON nor YAML: {' '.join(str(error).split())}") from None
+
+
+def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is given twice; keep one")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as YAML 1.2 does. In 1.1, the pattern 2:4 is 124, and 1e-1 is text."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, regex) for tag, regex in resolvers if not tag.endswith((":int", ":float"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _without_duplicates((str(key.value), None) for key, _ in node.value)
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _regex in {
+    "int": r"[-+]?(0|[1-9][\d_]*)$",
+    "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_regex), "-+.0123456789")
+
+
+def _rules(recipe: Any) -> list[Rule]:
+    if isinstance(recipe, Mapping):
+        fields = _known(recipe, ["version", "rules"])
+        if fields.get("version", RECIPE_VERSION) != RECIPE_VERSION:
+            raise ValueError(
+                f"version {fields['version']!r} is not one that this release reads "
+                f"({RECIPE_VERSION}); upgrade torchsparse-ext"
+            )
+        recipe = fields.get("rules")
+    if not isinstance(recipe, list | tuple) or not recipe:
+        raise ValueError(
+            "it needs a list of at least one rule, such as rules: [{type: prune, ...}]"
+        )
+    rules = []
+    for index, entry in enumerate(recipe):
+        with located(f"rules[{index}]"):
+            rules.append(entry if isinstance(entry, Rule) else _rule(entry))
+    return rules
+
+
+def _rule(entry: Any) -> Rule:
+    fields = {str(key).lower(): v for key, v in entry.items()} if isinstance(entry, Mapping) else {}
+    cls = RULE_TYPES.get(str(fields.pop("type", "")).lower())
+    if cls is None:
+        raise ValueError(f"a rule needs a type, one of {', '.join(RULE_TYPES)}; found {entry!r}")
+    return _build(cls, fields)
+
+
+def _build(cls: Any, entry: Mapping[str, Any]) -> Any:
+    """The keys are the arguments of the class, which checks their values."""
+    declared = dataclasses.fields(cls)
+    arguments = _known(entry, [field.name for field in declared])
+    for field in declared:
+        if field.default is dataclasses.MISSING and field.name not in arguments:
+            raise ValueError(f"the key '{field.name}' is missing")
+    return cls(**{name: _value(name, value) for name, value in arguments.items()})
+
+
+def _known(entry: Mapping[Any, Any], names: Sequence[str]) -> dict[str, Any]:
+    fields = _without_duplicates((str(key).lower(), value) for key, value in entry.items())
+    for key in fields:
+        if key not in names:
+            close = difflib.get_close_matches(key, names, 1)
+            remedy = f"did you mean '{close[0]}'?" if close else f"use {', '.join(names)}"
+            raise ValueError(f"unknown key '{key}'; {remedy}")
+    return fields
+
+
+def _value(name: str, value: Any) -> Any:
+    if name in ("targets", "exclude"):
+        return [_target(item) for item in value] if isinstance(value, list) else _target(value)
+    if name == "schedule" and isinstance(value, Mapping):
+        return _build(Schedule, value)
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value):
+        return float(f"{value[:-1].strip()}e-2")
+    return value.lower() if isinstance(value, str) else value
+
+
+def _target(target: Any) -> Any:
+    """A regular expression, or {class: Linear} for a class of torch.nn."""
+    if not isinstance(target, Mapping):
+        return target
+    name = str(_known(target, ["class"]).get("class"))
+    cls = getattr(nn, name.removeprefix("torch.").removeprefix("nn."), None)
+    if not isinstance(cls, type):
+        raise ValueError(f"torch.nn has no class {name!r}; select other layers by name")
+    return cls
