@@ -1,0 +1,162 @@
+"""Times one of our calls beside its peers, after checking that they all give the same answer.
+
+A round runs every contender once, so a machine that speeds up or slows down treats them alike.
+pytest-benchmark times ours; the peers run in its untimed set-up, on the same clock.
+"""
+
+import os
+import platform
+import statistics
+import time
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+import torchsparse_ext as tsx
+
+SHAPES = [(3072, 768), (768, 3072), (4096, 4096)]  # [out_features, in_features]
+ALL_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+THREADS = sorted({1, ALL_THREADS})
+
+FEWEST_ROUNDS, MOST_ROUNDS = 5, 200
+FEWEST_CALLS = FEWEST_ROUNDS + 2  # one for the check, and one to count the rounds by
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that a call must do: bytes to move, and float32 operations on non-zeros."""
+
+    nbytes: int = 0
+    flops: int = 0
+
+    def seconds_at_ceiling(self):
+        bandwidth, arithmetic = ceilings(torch.get_num_threads())
+        return max(self.nbytes / bandwidth, self.flops / arithmetic)
+
+
+class Comparison:
+    def __init__(self, benchmark):
+        self.benchmark = benchmark
+
+    def __call__(
+        self,
+        table,
+        row,
+        ours,
+        peers,
+        *,
+        check,
+        column=None,
+        cold=False,
+        work=None,
+        facts=None,
+        seconds=0.5,
+        synchronize=None,
+    ):
+        """Records how much faster `ours` is than each of `peers`, a dict of names and callables.
+
+        Cases with the same `table`, `row` and `column` make one cell, their geometric mean.
+        `check(name, our answer, its answer)` is called for every peer, and must raise if they
+        disagree. `cold` empties the caches before every call. `work` adds the share of the
+        machine's ceiling, and `facts` further columns, as given. Rounds fill about `seconds`.
+        `synchronize` waits for a device, inside the timing.
+        """
+
+        def finished(function):
+            def call():
+                answer = function()
+                if synchronize:
+                    synchronize()
+                return answer
+
+            return call
+
+        ours, peers = finished(ours), {name: finished(peer) for name, peer in peers.items()}
+        answer = ours()
+        for name, peer in peers.items():
+            check(name, answer, peer())
+        del answer
+
+        prepare = empty_caches if cold else lambda: None
+        samples = {name: [] for name in peers}
+
+        def run_peers():
+            for name, peer in peers.items():
+                prepare()
+                samples[name].append(seconds_of(peer))
+            prepare()
+
+        rounds = int(seconds / (seconds_of(run_peers) + seconds_of(ours)))
+        samples = {name: [] for name in peers}
+        self.benchmark.group = table
+        self.benchmark.pedantic(
+            lambda: ours() is None,  # frees the answer inside the timing, as `seconds_of` does
+            setup=run_peers,
+            rounds=min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS),
+        )
+        self.benchmark.extra_info.update(
+            row=row,
+            column=column,
+            threads=torch.get_num_threads(),
+            cold=cold,
+            peers={name: statistics.median(times) for name, times in samples.items()},
+            peer_samples=samples,
+            seconds_at_ceiling=work and work.seconds_at_ceiling(),
+            facts=facts or {},
+        )
+
+
+def seconds_of(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+@cache
+def _ballast():
+    return torch.ones(64 << 20)  # 256 MB
+
+
+def empty_caches():
+    _ballast().sum()
+
+
+@cache
+def ceilings(threads):
+    """The bytes a second that memory delivers, and BLAS's best float32 operations a second."""
+    square = torch.randn(2048, 2048)
+    product = torch.empty_like(square)
+    reading = min(seconds_of(empty_caches) for _ in range(10))
+    multiplying = min(seconds_of(lambda: torch.mm(square, square, out=product)) for _ in range(5))
+    return _ballast().nbytes / reading, 2 * 2048**3 / multiplying
+
+
+def equal(name, ours, theirs):
+    assert torch.equal(ours, torch.as_tensor(theirs)), f"{name} gives another answer"
+
+
+def within(tolerance):
+    """A check on the size of the difference, relative to the size of the peer's answer."""
+
+    def check(name, ours, theirs):
+        theirs = torch.as_tensor(theirs).double()
+        error = float((ours.double() - theirs).norm() / theirs.norm())
+        limit = tolerance[name] if isinstance(tolerance, dict) else tolerance
+        assert error <= limit, f"{name} differs by {error:.2g}, more than {limit}"
+
+    return check
+
+
+def plural(count, noun):
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def describe_machine(processor):
+    native = tsx.backend_info()["backends"]["native"]
+    kernels = f"{native['isa']} kernels" if native["available"] else "no native kernels"
+    device = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return (
+        f"{processor}, {ALL_THREADS} cores{device}, {kernels}, "
+        f"torch {torch.__version__}, Python {platform.python_version()}"
+    )

@@ -1,0 +1,59 @@
+"""The pretrained models that the benchmarks download, and their peers."""
+
+import copy
+import warnings
+from functools import cache
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+import torchsparse_ext as tsx
+
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+BLOCKS = r"\.layer\."
+PRUNE = tsx.Prune(BLOCKS, sparsity=0.9)
+INT4 = tsx.Quantize(BLOCKS + "|word_embeddings", bits=4)
+
+
+@cache
+def _pretrained():
+    return AutoModelForSequenceClassification.from_pretrained(DISTILBERT)
+
+
+def distilbert():
+    return copy.deepcopy(_pretrained())
+
+
+def untrained_distilbert():
+    return AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained(DISTILBERT))
+
+
+def token_ids(batch, length):
+    return torch.randint(1000, 20000, (batch, length))
+
+
+def training_step(model, batch, compressor=None):
+    """One step of fused AdamW on a fixed batch, as a function that returns the loss.
+
+    Dropout is off and the rate zero, so that the loss can be checked and every round is alike.
+    """
+    optimizer = torch.optim.AdamW(model.eval().parameters(), lr=0.0, fused=True)
+    if compressor:
+        compressor.attach(optimizer)
+
+    def step():
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def dynamic_int8(model):
+    """torch's own int8 weights with int8 activations, for every `nn.Linear`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
