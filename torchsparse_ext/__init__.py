@@ -3,7 +3,7 @@
 from . import ops
 from .backends import backend_info, use_backend
 from .checkpoint import load, save
-from .compressor import Compressor, compress
+from .compressor import Compressor, compress, pack
 from .nn import (
     PackedEmbedding,
     PackedLinear,
@@ -12,19 +12,28 @@ from .nn import (
     SparseEmbedding,
     SparseLinear,
 )
+from .pruning import PST, Channels, Heads, Magnitude, Rows, SnipMomentum
 from .reporting import report
-from .rules import Prune, Quantize
+from .rules import KeepLayers, Prune, Quantize, QuantizeActivations
 from .schedule import Schedule
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "PST",
+    "Channels",
     "Compressor",
+    "Heads",
+    "KeepLayers",
+    "Magnitude",
     "PackedEmbedding",
     "PackedLinear",
     "Prune",
     "Quantize",
+    "QuantizeActivations",
+    "Rows",
     "Schedule",
+    "SnipMomentum",
     "SparseConv1D",
     "SparseConv2d",
     "SparseEmbedding",
@@ -33,6 +42,7 @@ __all__ = [
     "compress",
     "load",
     "ops",
+    "pack",
     "report",
     "save",
     "use_backend",

@@ -1,8 +1,9 @@
-"""Calls back once for each step that an optimizer really takes."""
+"""Calls back once for each step that an optimizer really takes, and gives it scores to train."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -18,11 +19,35 @@ def unwrap_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def add_parameters(optimizer: Optimizer, scores: Iterable[tuple[str, Tensor, Tensor]]) -> None:
+    """Each (name, parameter, weight) that the optimizer lacks joins the group of that weight.
+
+    A new group would not be known to learning-rate schedulers.
+    """
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    for name, parameter, weight in scores:
+        if id(parameter) not in groups:
+            group = groups[id(parameter)] = groups.get(id(weight), optimizer.param_groups[0])
+            group["params"].append(parameter)
+            if "param_names" in group:
+                group["param_names"].append(name)
+
+
+def remove_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+    gone = {id(parameter): parameter for parameter in parameters}
+    for group in optimizer.param_groups:
+        stays = [id(parameter) not in gone for parameter in group["params"]]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = [item for item, kept in zip(group[key], stays, strict=True) if kept]
+    for parameter in gone.values():
+        optimizer.state.pop(parameter, None)
+
+
 class Attachment:
     """The handle that `Compressor.attach` returns."""
 
     def __init__(self, optimizer: Optimizer, on_step: Callable[[], None]) -> None:
-        self._on_step, self._stepping = on_step, False
+        self.optimizer, self._on_step, self._stepping = optimizer, on_step, False
         self._hooks = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),

@@ -2,29 +2,36 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, cast
-from weakref import WeakSet
+from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from . import progress
-from .attachment import Attachment, unwrap_optimizer
+from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
+from .calibration import Forward, calibrate_ranges, call_with_batch
 from .errors import located
-from .memory import release_freed_memory
+from .finishing import check_weights, finalize_ties, pack_ties, training_ties
 from .nn import SparseLayer
-from .nn.convert import add_transform, make_packed, make_plain, update_fused_paths
-from .nn.packed import pack_weight
-from .nn.sparse import check_finite
+from .nn.convert import update_fused_paths
 from .plan import Assignment, plan
-from .rules import Rule
-from .survey import Tie, survey, unwrap, walk
+from .pruning import Pruning, count_to_prune
+from .quantization import ActivationQuantizer
+from .rules import KeepLayers, LayerRule, Rule
+from .structure import depth
+from .survey import Tie, prefix_of, unwrap, walk
+from .undo import undone_on_error
+from .watching import FirstStepWatch, GradientWatch
 
+Model = TypeVar("Model", bound=nn.Module)
 Rules = Rule | Sequence[Rule | Mapping[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
 
-# Models and layers that an unfinished compressor governs. A deep copy of one is free.
-GOVERNED: WeakSet[nn.Module] = WeakSet()
+# The unfinished compressor of each model and layer. A deep copy of one is free.
+GOVERNED: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Compressor]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) -> "Compressor":
@@ -35,6 +42,21 @@ def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) 
     before wrapping the model in DDP.
     """
     return Compressor(model, rules, total_steps=total_steps)
+
+
+def pack(model: Model) -> Model:
+    """Packs, in place, all training layers of a model, however it came by them."""
+    for module in model.modules():
+        if (compressor := GOVERNED.get(module, lambda: None)()) is not None:
+            if compressor._root is not unwrap(model):
+                raise ValueError("A compressor governs only part of this; call its pack() first.")
+            compressor.pack()
+            return model
+    if not (ties := training_ties(model, "pack")):
+        raise ValueError("The model has no training layers to pack; see compress().")
+    pack_ties(model, ties)
+    _release(model)
+    return model
 
 
 class Compressor:
@@ -51,21 +73,35 @@ class Compressor:
             if module in GOVERNED:
                 raise ValueError(
                     f"{name or 'the model'}: already has a compressor; give all rules to one "
-                    "compress(), or finalize() the first."
+                    "compress(), finalize() the first, or go on with copy.deepcopy(model)."
                 )
-        self._assignments = plan(_read_rules(rules), survey(model))
-        self._unwatched = {tie.name: tie for a in self._assignments for tie in a.ties}
-        step, total_steps = self.steps, self._agreed_total(total_steps)
-        values = self._values(self._assignments, step, total_steps)
+        found = _read_rules(rules)
+        with undone_on_error(model):
+            for rule in found:
+                if isinstance(rule, KeepLayers):
+                    depth.apply_rule_(self._root, rule)
+            self._assignments = plan([r for r in found if isinstance(r, LayerRule)], model)
+            step, total_steps = self.steps, self._agreed_total(total_steps)
+            values = self._values(self._assignments, step, total_steps)
+            _warn_of_lost_zeros(self._assignments, values)
 
         for assignment in self._assignments:
-            for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
-                add_transform(tie.layers, assignment.rule.slot, transform)
-                GOVERNED.update(tie.layers)
-        GOVERNED.add(self._root)
+            assignment.install()
+        ties = list({tie.name: tie for a in self._assignments for tie in a.ties}.values())
+        for module in (self._root, *(layer for tie in ties for layer in tie.layers)):
+            GOVERNED[module] = weakref.ref(self)
+        self._first_step_watch = FirstStepWatch(ties)
+        self._gradient_watch = GradientWatch(
+            dict.fromkeys(m for a in self._assignments if a.rule.reads_weights for m in _owners(a))
+        )
         update_fused_paths(model)
         progress.start_tracking(self._root)
-        self._apply(self._assignments, values, step, total_steps)
+        due = [
+            (assignment, value)
+            for assignment, value in zip(self._assignments, values, strict=True)
+            if not step or not assignment.rule.stands_at(_owners(assignment), value)
+        ]
+        self._apply(due, step, total_steps)
 
     @property
     def steps(self) -> int:
@@ -77,7 +113,10 @@ class Compressor:
         return self._progress[1]
 
     def attach(self, optimizer: Any, *, total_steps: int | None = None) -> Attachment:
-        """Advances the schedules after each real step of `optimizer`, until `.remove()`."""
+        """Advances the schedules after each real step of `optimizer`, until `.remove()`.
+
+        Trainable scores that the optimizer lacks join the parameter group of their weight.
+        """
         self._check_unfinished("attach")
         if self._is_attached:
             raise RuntimeError("This compressor is already attached; remove() that handle first.")
@@ -88,7 +127,8 @@ class Compressor:
         optimizer, total_steps = unwrap_optimizer(optimizer), self._agreed_total(total_steps)
         self._check_total_known(total_steps)
         if total_steps != self.total_steps:
-            self._move_to(self._assignments, self.steps, total_steps)
+            self._move_to([], self.steps, total_steps, catch_up=True)
+        add_parameters(optimizer, self._scores())
         self._attachment = Attachment(optimizer, self._advance)
         return self._attachment
 
@@ -103,24 +143,39 @@ class Compressor:
         self._advance()
         self._stepped_by_hand = True
 
+    def calibrate(self, batches: Iterable[Any], forward: Forward | None = None) -> None:
+        """Runs the model on `batches`, in eval mode, to set the static ranges of activations.
+
+        A batch is the model's input: a tensor, a tuple of arguments or a dict of keywords.
+        `forward(model, batch)` replaces that call.
+        """
+        self._check_unfinished("calibrate")
+        if not any(quantizer.static for quantizer in self._quantizers()):
+            warnings.warn("None of this compressor's rules needs calibration.", stacklevel=2)
+            return
+        calibrate_ranges(self.model, self._quantizers(), batches, forward or call_with_batch)
+
     def finalize(self, *, shrink: bool = False) -> nn.Module:
         """Writes the effective weights into the parameters, and leaves plain torch layers.
 
-        `shrink` also removes whatever a structured pattern has pruned whole.
+        `shrink` also removes the pruned rows, heads and channels.
         """
         if self._finished_by != "finalize":
-            for tie in self._prepare_to_finish("finalize"):
-                make_plain(cast(list[SparseLayer], tie.layers))
-            self._finish("finalize")
+            ties, scores, final = (
+                self._prepare_to_finish("finalize"),
+                self._scores(),
+                self._progress,
+            )
+            finalize_ties(self.model, ties, shrink)
+            self._finish("finalize", scores, final)
         return self.model
 
     def pack(self) -> nn.Module:
-        """Replaces the dense weights by compressed ones, each in its fastest layout."""
+        """Shrinks, and replaces dense weights by compressed ones, each in its fastest layout."""
         if self._finished_by != "pack":
-            ties = self._prepare_to_finish("pack")
-            for tie, packed in [(tie, pack_weight(tie.layers[0])) for tie in ties]:
-                make_packed(tie.layers, *packed)
-            self._finish("pack")
+            ties, scores, final = self._prepare_to_finish("pack"), self._scores(), self._progress
+            pack_ties(self.model, ties)
+            self._finish("pack", scores, final)
         return self.model
 
     def __repr__(self) -> str:
@@ -136,18 +191,50 @@ class Compressor:
     def _is_attached(self) -> bool:
         return self._attachment is not None and self._attachment.active
 
+    def _scores(self) -> list[tuple[str, Tensor, Tensor]]:
+        """The name of each of the criteria's parameters, itself, and the weight that it scores."""
+        return [
+            (name, parameter, layer.weight)
+            for a in self._assignments
+            for tie, layer in zip(a.ties, _owners(a), strict=True)
+            if (transform := getattr(layer, a.rule.slot, None)) is not None
+            for name, parameter in transform.named_parameters(prefix_of(tie.name) + a.rule.slot)
+        ]
+
+    def _quantizers(self) -> list[ActivationQuantizer]:
+        layers = [m for a in self._assignments if a.rule.acts_on_inputs for m in _owners(a)]
+        return [cast(ActivationQuantizer, layer.activation_quantizer) for layer in layers]
+
     def _advance(self) -> None:
         step, total_steps = self._progress
         self._check_total_known(total_steps)
-        self._watch_for_bypass()
-        due = [a for a in self._assignments if a.rule.timeline(total_steps).updates_at(step + 1)]
-        self._move_to(due, step + 1, total_steps)
+        self._first_step_watch.check()
+        due = [
+            a
+            for a in self._assignments
+            if a.rule.updates_at(a.rule.timeline(total_steps), step + 1)
+        ]
+        self._move_to(due, step + 1, total_steps, catch_up=progress.was_loaded(self._root))
 
-    def _move_to(self, due: list[Assignment], step: int, total_steps: int | None) -> None:
-        """All that can fail comes before the first change."""
-        values = self._values(due, step, total_steps)
-        _check_weights([tie for a in due if a.rule.reads_weights for tie in a.ties])
-        self._apply(due, values, step, total_steps)
+    def _move_to(
+        self, due: list[Assignment], step: int, total_steps: int | None, catch_up: bool
+    ) -> None:
+        """With `catch_up`, also the rules that a checkpoint has left somewhere else.
+
+        All that can fail comes before the first change.
+        """
+        asked, is_due = self._assignments if catch_up else due, set(map(id, due))
+        updates = [
+            (assignment, value)
+            for assignment, value in zip(asked, self._values(asked, step, total_steps), strict=True)
+            if id(assignment) in is_due or not assignment.rule.stands_at(_owners(assignment), value)
+        ]
+        check_weights([tie for a, _ in updates if a.rule.reads_weights for tie in a.ties])
+        if step != self.steps:
+            self._gradient_watch.deliver()
+            for quantizer in self._quantizers():
+                quantizer.commit_()
+        self._apply(updates, step, total_steps)
 
     def _values(self, due: list[Assignment], step: int, total_steps: int | None) -> list[Any]:
         values = []
@@ -156,40 +243,31 @@ class Compressor:
                 values.append(assignment.rule.value(assignment.rule.timeline(total_steps), step))
         return values
 
-    def _apply(
-        self, due: list[Assignment], values: list[Any], step: int, total_steps: int | None
-    ) -> None:
-        for assignment, value in zip(due, values, strict=True):
+    def _apply(self, due: list[tuple[Assignment, Any]], step: int, total_steps: int | None) -> None:
+        for assignment, value in due:
             assignment.rule.apply(_owners(assignment), value)
         progress.write(self._root, step, total_steps)
-
-    def _watch_for_bypass(self) -> None:
-        """A layer that never ran, yet has gradients under its mask, is read by another module."""
-        for name, tie in list(self._unwatched.items()):
-            layers = cast(list[SparseLayer], tie.layers)
-            pruning, grad = layers[0].pruning, layers[0].weight.grad
-            if pruning is None or any(layer.was_called for layer in layers):
-                del self._unwatched[name]
-            elif pruning.sparsity > 0 and grad is not None:
-                del self._unwatched[name]
-                if grad.to_dense()[~layers[0].mask].any():
-                    layers[0].is_bypassed = True
-                    warnings.warn(
-                        f"{name}: another module computes with its raw weight, so training does "
-                        "not see its mask; call the layer there, or use its effective_weight().",
-                        stacklevel=2,
-                    )
 
     def _agreed_total(self, given: int | None) -> int | None:
         if given is not None and (
             isinstance(given, bool) or not isinstance(given, Integral) or given < 1
         ):
             raise ValueError(f"total_steps must be a positive whole number, found {given!r}.")
-        return progress.agreed_total(self.total_steps, given and int(given))
+        total = progress.agreed_total(self.total_steps, given and int(given))
+        for rule in [assignment.rule for assignment in self._assignments if given]:
+            with located(str(rule)):
+                end = rule.timeline(total).end
+            if total and end > total:
+                warnings.warn(
+                    f"{rule}: its schedule ends at step {end}, after the last of {total}, so it "
+                    "will stop short of its target.",
+                    stacklevel=3,
+                )
+        return total
 
     def _check_total_known(self, total_steps: int | None) -> None:
         for rule in (assignment.rule for assignment in self._assignments):
-            if total_steps is None and rule.schedule and rule.schedule.needs_total_steps:
+            if total_steps is None and rule.needs_total_steps:
                 raise ValueError(
                     f"{rule}: its schedule is in shares of total_steps, which is unknown; "
                     "pass total_steps to compress() or attach()."
@@ -203,31 +281,62 @@ class Compressor:
 
     def _prepare_to_finish(self, action: str) -> list[Tie]:
         self._check_unfinished(action)
-        ties = [tie for tie in survey(self.model) if isinstance(tie.layers[0], SparseLayer)]
-        for tie in ties:
-            if tie.obstacle:
-                raise ValueError(f"{tie.name}: cannot {action}(), as {tie.obstacle}.")
-        _check_weights(ties)
+        ties = training_ties(self.model, action)
+        present = {layer for tie in ties for layer in tie.layers}
         for assignment in self._assignments:
-            if shortfall := assignment.rule.shortfall(_owners(assignment)):
-                hint = "" if self.steps else " It was never stepped: see attach()."
-                warnings.warn(
-                    f"{assignment.rule} has not reached its target: after {self.steps} steps it "
-                    f"has {shortfall}.{hint}",
-                    stacklevel=3,
-                )
+            for doubt in self._doubts(assignment, present):
+                warnings.warn(doubt, stacklevel=3)
         return ties
 
-    def _finish(self, action: str) -> None:
+    def _doubts(self, assignment: Assignment, present: set[nn.Module]) -> Iterable[str]:
+        rule, layers = assignment.rule, _owners(assignment)
+        for tie in assignment.ties:
+            if tie.layers[0] not in present:
+                yield f"{tie.name} was replaced after compress(), so {rule} has not acted on it."
+        if shortfall := rule.shortfall(layers):
+            hint = "" if self.steps else " It was never stepped: see attach()."
+            yield (
+                f"{rule} has not reached its target: after {self.steps} steps it has "
+                f"{shortfall}.{hint}"
+            )
+        prunings = [t for layer in layers if isinstance(t := getattr(layer, rule.slot), Pruning)]
+        if self.steps and prunings and not any(p.criterion.has_learned(p) for p in prunings):
+            yield (
+                f"{rule}: its criterion has learned nothing in {self.steps} steps, so magnitude "
+                "chose the masks; attach() the optimizer, and see that gradients reach them."
+            )
+
+    def _finish(
+        self, action: str, scores: list[tuple[str, Tensor, Tensor]], final: tuple[int, int | None]
+    ) -> None:
         if self._attachment is not None:
             self._attachment.remove()
-        self._finished_by, self._final_progress = action, self._progress
-        progress.stop_tracking(self._root)
-        update_fused_paths(self.model)
-        GOVERNED.difference_update(self.model.modules())
-        for assignment in self._assignments:
-            assignment.transforms.clear()  # the last references to the masks
-        release_freed_memory()
+            remove_parameters(self._attachment.optimizer, [score for _, score, _ in scores])
+            self._attachment = None
+        self._gradient_watch.remove()
+        self._finished_by, self._final_progress = action, final
+        _release(self.model)
+
+
+def _release(model: nn.Module) -> None:
+    for module in model.modules():
+        GOVERNED.pop(module, None)
+
+
+def _warn_of_lost_zeros(assignments: list[Assignment], values: list[Any]) -> None:
+    """For a second round of compression, which would undo the first."""
+    for assignment, value in zip(assignments, values, strict=True):
+        for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
+            if not isinstance(transform, Pruning) or transform.scope == "global" or value is None:
+                break
+            if transform.count_pruned() > count_to_prune([transform], value):
+                warnings.warn(
+                    f"{tie.name}: it has sparsity {transform.sparsity:.3g}, and {assignment.rule} "
+                    f"now asks for {value:.3g}, so pruned weights return; give its schedule that "
+                    "sparsity as initial.",
+                    stacklevel=4,
+                )
+                return
 
 
 def _read_rules(rules: Rules) -> list[Rule]:
@@ -242,9 +351,3 @@ def _read_rules(rules: Rules) -> list[Rule]:
 
 def _owners(assignment: Assignment) -> list[SparseLayer]:
     return [cast(SparseLayer, tie.layers[0]) for tie in assignment.ties]
-
-
-def _check_weights(ties: list[Tie]) -> None:
-    for tie in ties:
-        with located(tie.name):
-            check_finite(cast(SparseLayer, tie.layers[0]).weight)

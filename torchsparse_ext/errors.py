@@ -1,7 +1,10 @@
-"""Says where an error arose."""
+"""Says where an error arose, and checks the numbers that options take."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
+from typing import Any
 
 
 @contextmanager
@@ -12,3 +15,20 @@ def located(where: str) -> Iterator[None]:
     except ValueError as error:
         message = str(error) if str(error).endswith((".", "?")) else f"{error}."
         raise ValueError(f"{where or 'the model'}: {message}") from None
+
+
+def check_count(name: str, value: Any) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} must be a positive whole number, found {value!r}")
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or not low <= value <= high:
+        bounds = f" from {low:g} to {high:g}" if math.isfinite(high) else ""
+        raise ValueError(f"{name} must be a number{bounds}, found {value!r}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, found {value!r}")

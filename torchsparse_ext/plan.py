@@ -2,16 +2,20 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .errors import located
-from .nn.kinds import Kind, kind_of
+from .nn.convert import add_transform, make_sparse
+from .nn.kinds import EMBEDDING, Kind, kind_of
 from .nn.sparse import check_finite
-from .rules import Rule, as_list
-from .survey import Tie
+from .pruning import Structured
+from .rules import LayerRule
+from .structure.dependents import CutFinder
+from .survey import Tie, survey
+from .targets import as_list, describe
 from .transform import Transform
 
 
@@ -19,23 +23,31 @@ from .transform import Transform
 class Assignment:
     """A rule, the weights that it governs, and the transform that each of them gets."""
 
-    rule: Rule
-    ties: list[Tie]
-    transforms: list[Transform]
+    rule: LayerRule
+    ties: list[Tie] = field(default_factory=list)
+    transforms: list[Transform] = field(default_factory=list)
+    tied_layers: list[nn.Module] = field(default_factory=list)  # become training layers with them
+
+    def install(self) -> None:
+        """The layers hold the transforms from here on."""
+        for layer in self.tied_layers:
+            make_sparse(layer)
+        for tie, transform in zip(self.ties, self.transforms, strict=True):
+            add_transform(tie.layers, self.rule.slot, transform)
+        self.transforms.clear()
 
 
-def plan(rules: Sequence[Rule], ties: list[Tie]) -> list[Assignment]:
+def plan(rules: Sequence[LayerRule], model: nn.Module) -> list[Assignment]:
     """Raises a ValueError for any rule that cannot be carried out. The model is not touched."""
-    assignments = []
-    taken: dict[tuple[str, str], tuple[Rule, list[str]]] = {}
+    ties, finder, assignments = survey(model), CutFinder(model), []
+    taken: dict[tuple[str, str], tuple[LayerRule, list[str]]] = {}
     skipped: dict[str, str] = {}
     for index, rule in enumerate(rules):
-        assignment = Assignment(rule, [], [])
-        for tie, names in _select(rule, ties, skipped):
+        assignment = Assignment(rule)
+        for tie, names in _select(rule, _readers(ties) if rule.acts_on_inputs else ties, skipped):
             earlier, earlier_names = taken.setdefault((rule.slot, tie.name), (rule, names))
             if earlier_names is names:
                 assignment.ties.append(tie)
-                assignment.transforms.append(_new_transform(rule, index, tie))
             elif shared := set(names) & set(earlier_names):
                 raise ValueError(
                     f"{shared.pop() or 'the model'}: selected by both {earlier} and {rule}; "
@@ -47,6 +59,11 @@ def plan(rules: Sequence[Rule], ties: list[Tie]) -> list[Assignment]:
                     "differently; a tied weight takes one rule of each kind."
                 )
         if assignment.ties:
+            _add_transforms(assignment, index, finder)
+            chosen = {tie.name for tie in assignment.ties}
+            assignment.tied_layers = [
+                m for t in ties if chosen & t.members.keys() for m in t.layers
+            ]
             assignments.append(assignment)
     if skipped:
         name, reason = next(iter(skipped.items()))
@@ -55,14 +72,26 @@ def plan(rules: Sequence[Rule], ties: list[Tie]) -> list[Assignment]:
     return assignments
 
 
-def _select(rule: Rule, ties: list[Tie], skipped: dict[str, str]) -> list[tuple[Tie, list[str]]]:
+def _readers(ties: list[Tie]) -> list[Tie]:
+    """Each layer on its own, but for embeddings, whose inputs are indices."""
+    return [
+        replace(tie, members={name: m for name, m in tie.members.items() if m is layer})
+        for tie in ties
+        for layer in tie.layers
+        if kind_of(layer) != EMBEDDING
+    ]
+
+
+def _select(
+    rule: LayerRule, ties: list[Tie], skipped: dict[str, str]
+) -> list[tuple[Tie, list[str]]]:
     """The ties that the rule can compress, each with the names by which it was chosen."""
     for target in as_list(rule.targets):
         if not any(tie.matching(target) for tie in ties):
             examples = ", ".join(repr(tie.name) for tie in ties[:3]) or "none at all"
-            what = target.__name__ if isinstance(target, type) else repr(target)
             raise ValueError(
-                f"{rule}: {what} matches no layer; this model's layers include {examples}."
+                f"{rule}: {describe(target)} matches no layer; "
+                f"this model's layers include {examples}."
             )
     for target in as_list(rule.exclude):
         if not isinstance(target, type) and not any(tie.matching(target) for tie in ties):
@@ -88,12 +117,29 @@ def _select(rule: Rule, ties: list[Tie], skipped: dict[str, str]) -> list[tuple[
     return selected
 
 
-def _new_transform(rule: Rule, index: int, tie: Tie) -> Transform:
-    layer = tie.layers[0]
+def _add_transforms(assignment: Assignment, index: int, finder: CutFinder) -> None:
+    rule, ties = assignment.rule, assignment.ties
+    cuts: list[Any] = [()] * len(ties)
+    if isinstance(pattern := getattr(rule, "pattern", None), Structured):
+        with located(str(rule)):
+            named = finder.named_dependents(pattern, [tie.layers[0] for tie in ties])
+        cuts = [
+            finder.find(pattern, tie.name, tie.layers[0], dependents)
+            for tie, dependents in zip(ties, named, strict=True)
+        ]
+    for tie, cut in zip(ties, cuts, strict=True):
+        layer = tie.layers[0]
+        with located(tie.name):
+            previous = getattr(layer, rule.slot, None)
+            transform = rule.new_transform(checked_matrix(layer), previous, index, *cut)
+        assignment.transforms.append(transform)
+    rule.check_transforms({t.name: new for t, new in zip(ties, assignment.transforms, strict=True)})
+
+
+def checked_matrix(layer: nn.Module) -> Tensor:
+    """The weight as [outputs, inputs], if it has values that can be compressed."""
     weight = cast(Tensor, layer.weight)
-    with located(tie.name):
-        if weight.is_meta:
-            raise ValueError("its weight is on the meta device; load the weights first")
-        check_finite(weight)
-        matrix = cast(Kind, kind_of(layer)).to_matrix(weight.detach())
-        return rule.new_transform(matrix, getattr(layer, rule.slot, None), index)
+    if weight.is_meta:
+        raise ValueError("its weight is on the meta device; load the weights first")
+    check_finite(weight)
+    return cast(Kind, kind_of(layer)).to_matrix(weight.detach())

@@ -15,7 +15,7 @@ from .pruning import Pruning, update_masks
 
 STEP, TOTAL_STEPS = "compression_step", "compression_total_steps"  # the latter is 0 until known
 COUNTERS = (STEP, TOTAL_STEPS)
-_HOOKS = "_compression_load_hooks"
+_HOOKS, _LOADED = "_compression_load_hooks", "_compression_was_loaded"
 
 
 def is_tracked(model: nn.Module) -> bool:
@@ -41,7 +41,7 @@ def start_tracking(model: nn.Module) -> None:
 def stop_tracking(model: nn.Module) -> None:
     for handle in vars(model).get(_HOOKS, ()):
         handle.remove()
-    remove_attributes(model, *COUNTERS, _HOOKS)
+    remove_attributes(model, *COUNTERS, _HOOKS, _LOADED)
 
 
 def read(model: nn.Module) -> tuple[int, int | None]:
@@ -54,6 +54,12 @@ def read(model: nn.Module) -> tuple[int, int | None]:
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
     model.get_buffer(STEP).fill_(step)
     model.get_buffer(TOTAL_STEPS).fill_(total_steps or 0)
+    vars(model).pop(_LOADED, None)
+
+
+def was_loaded(model: nn.Module) -> bool:
+    """Whether a checkpoint has come in since the last `write`."""
+    return _LOADED in vars(model)
 
 
 def agreed_total(saved: int | None, given: int | None) -> int | None:
@@ -84,15 +90,16 @@ def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, 
 
 def _rerank_pools(model: nn.Module, _: Any) -> None:
     """Layers rank a dense checkpoint one by one as it loads; global scope needs them together."""
-    pools: dict[int, list[SparseLayer]] = defaultdict(list)
-    for layer in model.modules():
-        pruning = layer.transforms().get("pruning") if isinstance(layer, SparseLayer) else None
-        if isinstance(pruning, Pruning) and pruning.scope == "global":
-            pools[pruning.pool].append(layer)  # type: ignore[arg-type]
-    for layers in pools.values():
-        if any(layer.was_reranked for layer in layers):
-            pairs = [(layer.pruning, layer.matrix()) for layer in layers if layer.pruning]
-            pruned = sum(pruning.sparsity * weight.numel() for pruning, weight in pairs)
-            for pruning, _ in pairs:
+    vars(model)[_LOADED] = True
+    pools: dict[int, list[tuple[Pruning, SparseLayer]]] = defaultdict(list)
+    for layer in (module for module in model.modules() if isinstance(module, SparseLayer)):
+        for pruning in layer.transforms().values():
+            if isinstance(pruning, Pruning) and pruning.scope == "global":
+                pools[pruning.pool].append((pruning, layer))
+    for pool in pools.values():
+        if any(layer.was_reranked for _, layer in pool):
+            pruned = sum(pruning.sparsity * pruning.mask.numel() for pruning, _ in pool)
+            total = sum(pruning.mask.numel() for pruning, _ in pool)
+            for pruning, _ in pool:
                 pruning.mask.fill_(True)
-            update_masks(pairs, pruned / sum(weight.numel() for _, weight in pairs))
+            update_masks([(pruning, layer.matrix()) for pruning, layer in pool], pruned / total)

@@ -13,11 +13,17 @@ import yaml
 from torch import nn
 
 from .errors import located
-from .rules import Prune, Quantize, Rule
+from .pruning import CRITERIA, STRUCTURED
+from .rules import KeepLayers, Prune, Quantize, QuantizeActivations, Rule
 from .schedule import Schedule
 
 RECIPE_VERSION = 1
-RULE_TYPES: dict[str, type[Rule]] = {"prune": Prune, "quantize": Quantize}
+RULE_TYPES: dict[str, type[Rule]] = {
+    "prune": Prune,
+    "quantize": Quantize,
+    "quantize_activations": QuantizeActivations,
+    "keep_layers": KeepLayers,
+}
 
 
 def read_recipe(source: Any) -> list[Rule]:
@@ -85,15 +91,15 @@ def _rules(recipe: Any) -> list[Rule]:
     rules = []
     for index, entry in enumerate(recipe):
         with located(f"rules[{index}]"):
-            rules.append(entry if isinstance(entry, Rule) else _rule(entry))
+            rules.append(entry if isinstance(entry, Rule) else _typed("a rule", RULE_TYPES, entry))
     return rules
 
 
-def _rule(entry: Any) -> Rule:
+def _typed(what: str, types: Mapping[str, type], entry: Any) -> Any:
     fields = {str(key).lower(): v for key, v in entry.items()} if isinstance(entry, Mapping) else {}
-    cls = RULE_TYPES.get(str(fields.pop("type", "")).lower())
+    cls = types.get(str(fields.pop("type", "")).lower())
     if cls is None:
-        raise ValueError(f"a rule needs a type, one of {', '.join(RULE_TYPES)}; found {entry!r}")
+        raise ValueError(f"{what} needs a type, one of {', '.join(types)}; found {entry!r}")
     return _build(cls, fields)
 
 
@@ -118,7 +124,11 @@ def _known(entry: Mapping[Any, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def _value(name: str, value: Any) -> Any:
-    if name in ("targets", "exclude"):
+    if name in ("criterion", "pattern") and isinstance(value, Mapping):
+        return _typed(
+            f"a {name} with options", CRITERIA if name == "criterion" else STRUCTURED, value
+        )
+    if name in ("targets", "exclude", "dependents"):
         return [_target(item) for item in value] if isinstance(value, list) else _target(value)
     if name == "schedule" and isinstance(value, Mapping):
         return _build(Schedule, value)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,14 @@ from . import backends, progress
 from .formats import parse_layout
 from .formats.stored import uses_bitmask
 from .nn import PackedConv2d, PackedEmbedding, PackedLayer, SparseLayer
-from .nn.sparse import TRANSFORMS
+from .nn.projection import Projection
+from .nn.resizing import original_sizes
 from .survey import Tie, own_matrices, survey
 
 # Below this many weights, the call to a packed kernel costs more than a small dense product.
 _SMALL_LAYER = 1 << 17
+
+_BYPASSED = "another module computes with its raw weight, uncompressed"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class LayerReport:
     pattern: str | None = None
     bits: int | None = None
     group_size: int | None = None
+    activation_bits: int | None = None
     kernel: str | None = None
     note: str | None = None  # why it was skipped, or where it is no faster than dense
     tied_to: tuple[str, ...] = ()
@@ -73,7 +77,7 @@ class Report:
                 layer.state,
                 f"{layer.sparsity:.1%}",
                 f"{layer.zeros:.1%}",
-                str(layer.bits or "-"),
+                f"{layer.bits or '-'}{f'/a{layer.activation_bits}' * bool(layer.activation_bits)}",
                 f"{layer.nbytes:,}",
                 layer.kernel or "-",
                 f"[{notes.index(layer.note) + 1}]" if layer.note else "",
@@ -98,7 +102,7 @@ class Report:
 @torch.no_grad()
 def report(model: nn.Module) -> Report:
     """Each layer's sparsity, bits, bytes and kernel, or why it was skipped; and the totals."""
-    layers = tuple(_layer_report(tie) for tie in survey(model))
+    layers = tuple(_with_shrinking(_layer_report(tie), tie.layers[0]) for tie in survey(model))
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
     counters = [b for name, b in model.named_buffers() if name.endswith(progress.COUNTERS)]
     saved = sum(layer.dense_nbytes - layer.nbytes for layer in layers) - _nbytes(counters)
@@ -114,20 +118,21 @@ def _layer_report(tie: Tie) -> LayerReport:
             tie.name,
             "packed",
             weights,
-            nbytes=packed.data.nbytes,
+            nbytes=_nbytes([packed.data, *layer._factors.buffers()]),
             dense_nbytes=weights * e.dtype.itemsize,
             zeros=1 - packed.nonzeros / weights,
             sparsity=description.pruned / weights,
             pattern=description.pattern,
             bits=e.bits,
             group_size=e.group_size if e.bits else None,
+            activation_bits=_activation_bits(tie),
             kernel=packed.kernel(layer.kernel_op),
             note=_packed_note(tie),
             tied_to=tied_to,
         )
     if isinstance(layer, SparseLayer):
-        weight, pruning, bits = layer.weight, layer.pruning, layer.current_bits
-        state = [b for name in TRANSFORMS if (t := getattr(layer, name)) for b in t.buffers()]
+        weight, mask, bits = layer.weight, layer.combined_mask(), layer.current_bits
+        state = [t for member in tie.layers for t in _training_state(member)]
         grid = layer.quantization.settings() if layer.quantization and bits else {}
         return LayerReport(
             tie.name,
@@ -136,19 +141,18 @@ def _layer_report(tie: Tie) -> LayerReport:
             nbytes=_nbytes([weight, *state]),
             dense_nbytes=weight.nbytes,
             zeros=_share_of_zeros([layer.effective_weight()]),
-            sparsity=_share_of_zeros([pruning.mask] if pruning else []),
-            pattern=str(pruning.pattern) if pruning else None,
+            sparsity=_share_of_zeros([] if mask is None else [mask]),
+            pattern=" + ".join(str(pruning.pattern) for pruning in layer.prunings()) or None,
             bits=bits,
             group_size=grid.get("group_size"),
+            activation_bits=_activation_bits(tie),
             kernel=backends.backend_for(
                 "fake_quantize" if bits else "masked_matmul", weight.device
             ),
-            note="another module computes with its raw weight, unmasked"
-            if layer.is_bypassed
-            else None,
+            note=tie.obstacle or _BYPASSED * layer.is_bypassed or None,
             tied_to=tied_to,
         )
-    matrices = own_matrices(layer)
+    matrices = [layer.weight] if isinstance(layer, Projection) else own_matrices(layer)
     return LayerReport(
         tie.name,
         "dense",
@@ -159,6 +163,35 @@ def _layer_report(tie: Tie) -> LayerReport:
         note=f"skipped: {tie.obstacle}" if tie.obstacle else "not under a rule",
         tied_to=tied_to,
     )
+
+
+def _training_state(layer: nn.Module) -> list[Tensor]:
+    """Masks, scores and ranges: all that the layer holds beside its weight and bias."""
+    named = (*layer.named_parameters(), *layer.named_buffers())
+    return [tensor for name, tensor in named if name.rpartition(".")[2] not in ("weight", "bias")]
+
+
+def _activation_bits(tie: Tie) -> int | None:
+    for layer in tie.layers:
+        quantizer = getattr(layer, "activation_quantizer", None)
+        if quantizer is not None and getattr(quantizer, "enabled", True) and quantizer.bits:
+            return int(quantizer.bits)
+    return None
+
+
+def _with_shrinking(row: LayerReport, layer: nn.Module) -> LayerReport:
+    """Dense, a shrunk layer takes the bytes that it had before."""
+    sizes = {name: (first, getattr(layer, name)) for name, first in original_sizes(layer).items()}
+    if not sizes:
+        return row
+    nbytes = row.dense_nbytes
+    for first, now in [sizes["groups"]] if "groups" in sizes else sizes.values():
+        nbytes = nbytes * first // now
+    note = "shrunk: " + ", ".join(
+        f"{name} {first} to {now}" for name, (first, now) in sizes.items()
+    )
+    is_plain = row.state == "dense" or row.note is None
+    return replace(row, dense_nbytes=nbytes, note=note if is_plain else f"{note}; {row.note}")
 
 
 def _packed_note(tie: Tie) -> str | None:

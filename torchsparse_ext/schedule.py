@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
+from typing import Any
 
 CURVES = ("cubic", "linear", "exponential")
 
@@ -26,12 +27,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for name, time in self._times.items():
-            is_number = isinstance(time, Real) and not isinstance(time, bool)
-            if not is_number or not 0 <= time <= (math.inf if isinstance(time, Integral) else 1):
-                raise ValueError(
-                    f"Schedule: {name} must be a number of steps (an int) or a share of "
-                    f"total_steps (a float from 0.0 to 1.0), found {time!r}."
-                )
+            check_time(f"Schedule: {name}", time)
         if self.every == 0:
             raise ValueError("Schedule: every must be above zero.")
         if not callable(self.curve) and self.curve not in CURVES:
@@ -47,19 +43,15 @@ class Schedule:
 
     @property
     def needs_total_steps(self) -> bool:
-        return any(_is_share(time) and time > 0 for time in self._times.values())
+        return any(map(needs_total_steps, self._times.values()))
 
     def timeline(self, total_steps: int | None) -> "Timeline":
         """In steps. Until `total_steps` is known, every share above zero lies in the far future."""
-
-        def steps(time: int | float) -> int:
-            return round(time * (total_steps or 2**53)) if _is_share(time) else int(time)
-
-        start = steps(self.start)
-        end = start if self.end is None else steps(self.end)
+        start, every = to_steps(self.start, total_steps), to_steps(self.every, total_steps)
+        end = start if self.end is None else to_steps(self.end, total_steps)
         if total_steps is not None:
             self._check_order(start, end)
-        return Timeline(start, max(start, end), max(steps(self.every), 1), self.curve)
+        return Timeline(start, max(start, end), max(every, 1), self.curve, total_steps)
 
     @property
     def _times(self) -> dict[str, int | float]:
@@ -75,15 +67,34 @@ def _is_share(time: int | float) -> bool:
     return not isinstance(time, Integral)
 
 
+def check_time(name: str, time: Any) -> None:
+    is_number = isinstance(time, Real) and not isinstance(time, bool)
+    if not is_number or not 0 <= time <= (math.inf if isinstance(time, Integral) else 1):
+        raise ValueError(
+            f"{name} must be a number of steps (an int) or a share of "
+            f"total_steps (a float from 0.0 to 1.0), found {time!r}."
+        )
+
+
+def needs_total_steps(time: int | float) -> bool:
+    return _is_share(time) and time > 0
+
+
+def to_steps(time: int | float, total_steps: int | None) -> int:
+    return round(time * (total_steps or 2**53)) if _is_share(time) else int(time)
+
+
 @dataclass(frozen=True)
 class Timeline:
     start: int
     end: int
     every: int
     curve: str | Callable[[float], float]
+    total_steps: int | None = None
 
-    def updates_at(self, step: int) -> bool:
-        within = self.start <= step < self.end
+    def updates_at(self, step: int, *, endless: bool = False) -> bool:
+        """With `endless`, updates keep their rhythm after the end."""
+        within = self.start <= step and (endless or step < self.end)
         return step == self.end or (within and (step - self.start) % self.every == 0)
 
     def value(self, step: int, initial: float, target: float, origin: float = 0) -> float | None:

@@ -1,16 +1,18 @@
 """A model's weight matrices: their names, who shares them, and which cannot be compressed."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from .nn import PackedLayer
+from .nn import PackedLayer, SparseLayer
 from .nn.attention import UnfusedAttention
-from .nn.kinds import Kind, kind_of, why_unsupported
-from .rules import Targets, as_list
+from .nn.kinds import Kind, kind_of, weight_of, why_unsupported
+from .nn.projection import PROJECTIONS, Projection, projections_of
+from .nn.sparse import MASKS
+from .targets import Targets, as_list, matches
+from .transform import Transform
 
 # Where compile, checkpoint and FSDP wrappers keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -53,12 +55,24 @@ def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
             yield from walk(child, f"{name}.{part}" if name else part)
 
 
+def first_names(model: nn.Module) -> dict[nn.Module, str]:
+    names: dict[nn.Module, str] = {}
+    for name, module in walk(model):
+        names.setdefault(module, name)
+    return names
+
+
+def prefix_of(name: str) -> str:
+    return f"{name}." if name else ""
+
+
 @dataclass
 class Tie:
     """The modules that share one weight, in the model's order; usually there is just one."""
 
     members: dict[str, nn.Module] = field(default_factory=dict)  # under every name that they have
     obstacle: str | None = None  # why they cannot be compressed
+    ancestors: dict[str, list[nn.Module]] = field(default_factory=dict)  # of each member
 
     @property
     def name(self) -> str:
@@ -73,18 +87,29 @@ class Tie:
         kinds = {name: kind_of(layer) or type(layer) for name, layer in self.members.items()}
         return {name: k.name if isinstance(k, Kind) else k.__name__ for name, k in kinds.items()}
 
+    @property
+    def is_training(self) -> bool:
+        return any(isinstance(layer, SparseLayer) for layer in self.layers)
+
     def matching(self, targets: Targets) -> list[str]:
-        """The names of the members that `targets` describes."""
+        """The names of the members that `targets` describes. A class covers all inside it."""
         return [
             name
             for name, layer in self.members.items()
             for target in as_list(targets)
-            if (_is_a(layer, target) if isinstance(target, type) else re.search(target, name))
+            if any(matches(target, alias, layer) for alias in self._aliases(name))
+            or (
+                isinstance(target, type)
+                and any(isinstance(m, target) for m in self.ancestors[name])
+            )
         ]
 
-
-def _is_a(layer: nn.Module, cls: type) -> bool:
-    return isinstance(layer, cls) or issubclass(getattr(layer, "plain_class", type(None)), cls)
+    def _aliases(self, name: str) -> list[str]:
+        """An attention's projections also answer to its name, and to that of their parameter."""
+        if not self.ancestors[name] or type(self.ancestors[name][-1]) not in _KNOWN_ATTENTION:
+            return [name]
+        parent, _, own = name.rpartition(".")
+        return [name, parent, *[f"{name}_weight"] * (own in PROJECTIONS)]
 
 
 def own_matrices(module: nn.Module) -> list[Tensor]:
@@ -92,25 +117,51 @@ def own_matrices(module: nn.Module) -> list[Tensor]:
     return [p for p in parameters if not isinstance(p, nn.UninitializedParameter) and p.dim() > 1]
 
 
+def _walk_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """`walk`, with the input projections of each attention as layers."""
+    views: dict[nn.Module, dict[str, Projection]] = {}
+    for name, module in walk(model):
+        yield name, module
+        if isinstance(module, nn.MultiheadAttention) and type(module) in _KNOWN_ATTENTION:
+            found = views.setdefault(module, projections_of(module))
+            for part in PROJECTIONS:
+                if (child := found.get(part, module._modules.get(part))) is not None:
+                    yield prefix_of(name) + part, child
+
+
 def survey(model: nn.Module) -> list[Tie]:
     """Every layer, and every other module that holds a matrix of its own."""
     ties: dict[int, Tie] = defaultdict(Tie)
     holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    lines: dict[str, list[nn.Module]] = {}  # from the model down to each module
     hidden = {}
-    for name, module in walk(model):
+    for name, module in _walk_layers(model):
+        if isinstance(module, Transform):
+            continue
+        ancestors = lines[name.rpartition(".")[0]] if name else []
+        lines[name], is_attention = [*ancestors, module], type(module) in _KNOWN_ATTENTION
         for attribute, parameter in module._parameters.items():
-            holders[id(parameter)].append((name, attribute))
-        if isinstance(module, nn.MultiheadAttention) and type(module) not in _KNOWN_ATTENTION:
+            if is_attention and attribute.endswith("_weight"):
+                holders[id(parameter)].append((prefix_of(name) + attribute[:-7], "weight"))
+            else:
+                holders[id(parameter)].append((name, attribute))
+        if isinstance(module, nn.MultiheadAttention) and (
+            not is_attention
+            or (type(module) is nn.MultiheadAttention and isinstance(module.out_proj, SparseLayer))
+        ):
             hidden[id(module.out_proj)] = (
                 f"{type(module).__name__} uses its weight without calling it"
+                + "; select it with a rule instead of swapping it by hand" * is_attention
             )
         if isinstance(module, PackedLayer):
-            ties[id(module.packed_weight)].members[name] = module
+            key = id(module.packed_weight)
         elif kind_of(module) is not None:
-            weight = module._parameters.get("weight")
-            ties[id(module if weight is None else weight)].members[name] = module
-        elif own_matrices(module):
-            ties[id(module)].members[name] = module
+            key = id(module if (weight := weight_of(module)) is None else weight)
+        elif own_matrices(module) and not is_attention:
+            key = id(module)
+        else:
+            continue
+        ties[key].members[name], ties[key].ancestors[name] = module, ancestors
 
     for key, tie in ties.items():
         for name, layer in tie.members.items():
@@ -128,4 +179,16 @@ def _why_not_shared(tie: Tie, holders: list[tuple[str, str]]) -> str | None:
             return f"its weight is also {f'{name}.{attribute}'.lstrip('.')}, which is no layer's"
     if len({kind.transposed for layer in tie.layers if (kind := kind_of(layer))}) > 1:
         return "it is tied to a layer that reads the weight transposed"
+    for name, layer in tie.members.items():
+        if _weight_transforms(layer) != _weight_transforms(tie.layers[0]):
+            return (
+                f"it is tied to {name}, which is not compressed with it; select both with a rule "
+                "in one compress() of the whole model"
+            )
     return None
+
+
+def _weight_transforms(layer: nn.Module) -> list[nn.Module | None] | None:
+    if not isinstance(layer, SparseLayer):
+        return None
+    return [getattr(layer, slot) for slot in (*MASKS, "quantization")]

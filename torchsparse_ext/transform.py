@@ -1,6 +1,7 @@
-"""The base of what a training layer does to its weight."""
+"""The base of what a training layer does to its weight or its input."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,8 +30,11 @@ def _do_nothing(module: nn.Module, args: Any) -> None:
 class Transform(nn.Module):
     """Keeps its state in buffers that change in place, and its settings in the state dict too.
 
-    The buffers are bool or integer, which `model.half()` leaves alone.
+    Buffers keep their dtype through `model.half()`.
     """
+
+    enabled = True  # a layer passes over a transform that is not; only `compat` switches one off
+    made_by: str | None = None  # the function that alone can rebuild it, if a manifest cannot
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,14 +46,22 @@ class Transform(nn.Module):
         """What a checkpoint must have been made with, for its state to mean the same here."""
         raise NotImplementedError
 
+    def for_file(self) -> "Transform | None":
+        """What `save` records in its place."""
+        return self
+
+    def restart_(self, matrix: Tensor) -> None:
+        """Forgets what it knew of the layer's weight, which `matrix` has replaced."""
+
     def check_state(self, state: dict[str, Any]) -> None:
         """Raises a ValueError unless `state`, a state dict of this module, can be loaded."""
         saved = json_from_tensor(state["_extra_state"]) if "_extra_state" in state else {}
-        for name, own in self.settings().items():
-            if saved.get(name, own) != own:
+        own = self.settings()
+        for name in [*own, *saved] if saved else []:
+            if saved.get(name) != own.get(name):
                 raise ValueError(
-                    f"the checkpoint was made with {name}={saved[name]!r}, and this layer has "
-                    f"{name}={own!r}; compress the model with the checkpoint's rules"
+                    f"the checkpoint was made with {name}={saved.get(name)!r}, and this layer has "
+                    f"{name}={own.get(name)!r}; compress the model with the checkpoint's rules"
                 )
 
     def get_extra_state(self) -> Tensor:
@@ -60,3 +72,12 @@ class Transform(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Transform":
+        buffers: dict[str, Any] = self._buffers
+        floats = [n for n, b in buffers.items() if b is not None and b.dtype == torch.float32]
+        buffers.update({name: buffers[name].view(torch.int32) for name in floats})
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            buffers.update({name: buffers[name].view(torch.float32) for name in floats})

@@ -1,7 +1,7 @@
 """Reads a saved file into a freshly built model. Everything is checked before anything changes."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -15,16 +15,27 @@ from ..errors import located
 from ..formats import dtype_name
 from ..memory import release_freed_memory
 from ..nn import PackedLayer
-from ..nn.convert import add_transform, make_packed, update_fused_paths
+from ..nn.convert import add_transform, make_packed, make_sparse, update_fused_paths
 from ..nn.kinds import Kind, kind_of
-from ..nn.packed import STATE_KEYS, Description, read_weight
-from ..nn.sparse import TRANSFORMS, entries_under
+from ..nn.packed import (
+    DESCRIPTION_KEY,
+    INPUT_KEY,
+    STATE_KEYS,
+    Description,
+    Packed,
+    RowFactors,
+    read_weight,
+)
+from ..nn.projection import Projection
+from ..nn.sparse import MASKS, TRANSFORMS, entries_under
 from ..ops._packed_weight import PackedWeight
-from ..pruning import Pruning, parse_criterion, parse_pattern
-from ..quantization import DefaultGrid, Quantization
-from ..survey import Tie, plain_key, survey, unwrap
+from ..quantization import InputGrid
+from ..structure.depth import reduce_like_
+from ..structure.shrinking import resize_
+from ..survey import Tie, plain_key, prefix_of, survey, unwrap, walk
 from ..transform import Transform
-from .saving import prefix_of
+from ..undo import undone_on_error
+from .transforms import build_pruning, build_quantization, build_quantizer
 
 if TYPE_CHECKING:
     from .manifest import Layer, Manifest
@@ -35,9 +46,15 @@ _REBUILD = "build the model that the file was saved from"
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Swaps the layers of a freshly built dense model as the file says, and loads it strictly."""
+    """Swaps and resizes a freshly built dense model's layers as the file says, and loads it."""
     with located(os.fspath(path)):
-        _Loader(model, *_read(path)).run()
+        manifest, tensors = _read(path)
+        with undone_on_error(unwrap(model)):
+            reduce_like_(model, {name: dict(stack) for name, stack in manifest.stacks.items()})
+            resize_(model, manifest.resized)
+            loader = _Loader(model, manifest, tensors)
+            loader.prepare()
+        loader.run()
     release_freed_memory()
     return model
 
@@ -49,6 +66,12 @@ def _read(path: str | os.PathLike[str]) -> tuple["Manifest", dict[str, Tensor]]:
         raise FileNotFoundError(f"{os.fspath(path)}: no such file.")
     try:
         with safe_open(path, "pt") as file:
+            if any(key.endswith(DESCRIPTION_KEY) for key in file.keys()):  # noqa: SIM118
+                raise ValueError(
+                    "it is the bare state dict of a packed model, as save_pretrained writes it; "
+                    "write packed models with torchsparse_ext.save, or load this with "
+                    "load_state_dict into a model that is packed already"
+                )
             manifest = Manifest.from_metadata(file.metadata())
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
@@ -67,9 +90,10 @@ class _Loader:
         self.model, self.manifest, self.saved = unwrap(model), manifest, saved
         # The state dict as it will be after the swaps, less the packed weights.
         self.expected = self._plain_state(self.model)
-        self.swaps: list[Callable[[], None]] = []
+        self.modules = dict(walk(self.model))
+        self.swaps: list[Callable[[], Any]] = []
 
-    def run(self) -> None:
+    def prepare(self) -> None:
         ties = {tie.name: tie for tie in survey(self.model)}
         for entry in self.manifest.layers:
             name = next(iter(entry.kinds), "")
@@ -78,15 +102,19 @@ class _Loader:
                 (self._prepare_training if entry.packed is None else self._prepare_packed)(
                     entry, tie
                 )
-        if progress.STEP in self.saved:
-            self.expected |= progress.initial_state(torch.device("cpu"))
-            self.swaps.append(partial(progress.start_tracking, self.model))
+        tracked = {
+            n: m for n, m in self.modules.items() if prefix_of(n) + progress.STEP in self.saved
+        }
+        for name, module in tracked.items():
+            counters = progress.initial_state(torch.device("cpu"))
+            self.expected |= {prefix_of(name) + key: value for key, value in counters.items()}
+            self.swaps.append(partial(progress.start_tracking, module))
         self._check_tensors()
-        if progress.STEP in self.saved:
-            progress.agreed_total(
-                int(self.saved[progress.TOTAL_STEPS]), progress.read(self.model)[1]
-            )
+        for name, module in tracked.items():
+            total = int(self.saved[prefix_of(name) + progress.TOTAL_STEPS])
+            progress.agreed_total(total, progress.read(module)[1])
 
+    def run(self) -> None:
         for swap in self.swaps:
             swap()
         update_fused_paths(self.model)
@@ -123,34 +151,74 @@ class _Loader:
             weight = _matrix(layer)
             shape, dtype, device = (weight.shape[0], weight.shape[1]), weight.dtype, weight.device
         description = Description.from_json(entry.packed or {})
-        matrix = read_weight(description, shape, self.saved, prefix)
+        matrix, factors = read_weight(description, shape, self.saved, prefix)
         _check_dtype("its weight", description.encoding.dtype, dtype)
-        packed = PackedWeight(matrix.convert(dtype, device))
-        self.swaps.append(partial(make_packed, tie.layers, packed, description))
+        packed = Packed(
+            PackedWeight(matrix.convert(dtype, device)),
+            description,
+            RowFactors(None if factors is None else factors.to(device)),
+        )
+        grids = {
+            tie.members[n]: InputGrid.from_json(entry.inputs[n]) for n in _own(entry.inputs, tie)
+        }
+        self.swaps.append(
+            partial(make_packed, tie.layers, packed, list(map(grids.get, tie.layers)))
+        )
 
         for key in STATE_KEYS:
             self.saved.pop(prefix + key, None)
-        for prefix in map(prefix_of, tie.members):
+        for name, member in tie.members.items():
+            prefix = prefix_of(name)
             owned = [
                 f"{t}.{key}"
                 for t in TRANSFORMS
                 for key in entries_under(self.expected, f"{prefix}{t}.")
             ]
-            for key in ("weight", *STATE_KEYS, *owned):
+            for key in ("weight", INPUT_KEY, *STATE_KEYS, *owned):
                 self.expected.pop(prefix + key, None)
+            if isinstance(member, Projection):
+                self.expected.pop(f"{name}_weight")
 
     def _prepare_training(self, entry: "Layer", tie: Tie) -> None:
-        layer = tie.layers[0]
-        if isinstance(layer, PackedLayer):
+        if isinstance(tie.layers[0], PackedLayer):
             raise ValueError("it is packed here and not in the file; load a fresh model")
-        for slot, transform in _transforms(entry, _matrix(layer)).items():
-            if (existing := getattr(layer, slot, None)) is None:
-                self.swaps.append(partial(add_transform, tie.layers, slot, transform))
-            for name, member in tie.members.items():
-                if member is layer:
-                    prefix = f"{prefix_of(name)}{slot}."
-                    (existing or transform).check_state(entries_under(self.saved, prefix))
-                    self.expected |= transform.state_dict(prefix=prefix)
+        matrix = _matrix(tie.layers[0])
+        self.swaps += [partial(make_sparse, layer) for layer in tie.layers]
+        build: Callable[[Any], Transform]
+        for slot in MASKS:
+            build = partial(build_pruning, slot, matrix=matrix, modules=self.modules)
+            self._prepare_transform(tie, tie.layers, slot, getattr(entry, slot), build)
+        build = partial(build_quantization, matrix=matrix)
+        self._prepare_transform(tie, tie.layers, "quantization", entry.quantization, build)
+        for name in _own(entry.activation_quantizers, tie):
+            settings, build = (
+                entry.activation_quantizers[name],
+                partial(build_quantizer, matrix=matrix),
+            )
+            self._prepare_transform(
+                tie, [tie.members[name]], "activation_quantizer", settings, build
+            )
+
+    def _prepare_transform(
+        self,
+        tie: Tie,
+        layers: list[nn.Module],
+        slot: str,
+        settings: Any,
+        build: Callable[[Any], Transform],
+    ) -> None:
+        if settings is None:
+            return
+        if (transform := getattr(layers[0], slot, None)) is None:
+            if made_by := getattr(settings, "made_by", None):
+                raise ValueError(f"it was compressed by {made_by}; call that on this model first")
+            transform = build(settings)
+            self.swaps.append(partial(add_transform, layers, slot, transform))
+        for name, member in tie.members.items():
+            if member is layers[0]:
+                prefix = f"{prefix_of(name)}{slot}."
+                transform.check_state(entries_under(self.saved, prefix))
+                self.expected |= transform.state_dict(prefix=prefix, keep_vars=True)
 
     def _check_tensors(self) -> None:
         for problem, keys in {
@@ -197,16 +265,10 @@ def _matrix(layer: nn.Module) -> Tensor:
     return cast(Kind, kind_of(layer)).to_matrix(weight)
 
 
-def _transforms(entry: "Layer", matrix: Tensor) -> dict[str, Transform]:
-    transforms: dict[str, Transform] = {}
-    if p := entry.pruning:
-        pruning = Pruning(matrix, parse_criterion(p.criterion), parse_pattern(p.pattern), p.scope)
-        pruning.pool, transforms["pruning"] = p.pool, pruning
-    if q := entry.quantization:
-        grid = DefaultGrid(q.group_size, q.symmetric)
-        grid.check("its settings", q.bits)
-        transforms["quantization"] = Quantization(matrix.device, grid, q.bits)
-    return transforms
+def _own(by_name: Mapping[str, Any], tie: Tie) -> list[str]:
+    if strangers := by_name.keys() - tie.members.keys():
+        raise ValueError(f"its entry in the manifest speaks of another layer, {min(strangers)}")
+    return list(by_name)
 
 
 def _check_dtype(what: str, saved: torch.dtype, own: torch.dtype) -> None:

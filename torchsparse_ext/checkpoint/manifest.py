@@ -1,9 +1,9 @@
 """The JSON in a file's metadata that says what its tensors are. See docs/file-format.md."""
 
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 METADATA_KEY = "torchsparse_ext"
 FORMAT_VERSION = 1
@@ -13,36 +13,69 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
+class MadeElsewhere(_Strict):
+    """A transform that only the named function of `compat` can put on a layer."""
+
+    made_by: str
+
+
+class Dependent(_Strict):
+    name: str
+    side: Literal["outputs", "inputs"]
+    parts: Annotated[int, Field(ge=1, le=3)]
+
+
 class PruningSettings(_Strict):
-    criterion: str
+    criterion: str | dict[str, Any]
     pattern: str
     scope: Literal["layer", "row", "global"]
     pool: int
+    units: int | None = None
+    dependents: list[Dependent] = []
 
 
 class QuantizationSettings(_Strict):
     bits: int
     group_size: int | None
     symmetric: bool
+    stochastic: bool = False
+    blends: bool = False
+
+
+class ActivationSettings(_Strict):
+    bits: int
+    symmetric: bool
+    static: bool
+    grid: str = "default"
 
 
 class Layer(_Strict):
-    """One weight: packed, or in training with either or both transforms."""
+    """One weight: packed, or in training with any of the transforms."""
 
     kinds: dict[str, str]  # of every layer that shares the weight, by name; the first holds it
     packed: dict[str, Any] | None = None
-    pruning: PruningSettings | None = None
-    quantization: QuantizationSettings | None = None
+    inputs: dict[str, dict[str, Any]] = {}  # how packed layers round theirs, by name
+    pruning: PruningSettings | MadeElsewhere | None = None
+    output_pruning: PruningSettings | MadeElsewhere | None = None
+    input_pruning: PruningSettings | MadeElsewhere | None = None
+    quantization: QuantizationSettings | MadeElsewhere | None = None
+    activation_quantizers: dict[str, ActivationSettings | MadeElsewhere] = {}
+
+
+class Stack(_Strict):
+    of: int
+    kept: Annotated[list[int], Field(min_length=1)]
 
 
 class Manifest(_Strict):
-    format_version: int = FORMAT_VERSION
+    format_version: int
     layers: list[Layer]
     aliases: dict[str, str]  # keys whose tensor is stored under another key
+    stacks: dict[str, Stack] = {}
+    resized: dict[str, dict[str, Annotated[list[int], Field(min_length=2, max_length=2)]]] = {}
 
     def to_metadata(self) -> dict[str, str]:
-        fields = self.model_dump()
-        fields["layers"] = [{k: v for k, v in layer.items() if v} for layer in fields["layers"]]
+        fields = self.model_dump(exclude_defaults=True)
         return {METADATA_KEY: json.dumps(fields, separators=(",", ":"))}
 
     @staticmethod

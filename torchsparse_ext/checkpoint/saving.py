@@ -3,8 +3,9 @@
 import os
 import secrets
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -12,47 +13,71 @@ from torch import Tensor, nn
 
 from ..errors import located
 from ..nn import PackedLayer, SparseLayer
-from ..nn.kinds import CompressedLayer
-from ..nn.packed import DESCRIPTION_KEY, STATE_KEYS
-from ..survey import Tie, plain_key, survey
+from ..nn.kinds import CompressedLayer, set_child
+from ..nn.packed import DESCRIPTION_KEY, INPUT_KEY
+from ..nn.sparse import TRANSFORMS, check_finite
+from ..structure.depth import reduced_stacks
+from ..structure.shrinking import resized_modules
+from ..survey import Tie, first_names, plain_key, prefix_of, survey
+from ..undo import remember
+from .transforms import describe
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Saves a packed, plain or still training model. Any file at `path` is replaced atomically."""
-    from .manifest import Layer, Manifest  # pydantic is slower to import than this whole package
+    from .manifest import FORMAT_VERSION, Manifest  # pydantic is slower to import than all of us
 
-    ties = [tie for tie in survey(model) if isinstance(tie.layers[0], CompressedLayer)]
-    layers = [Layer(**_describe(tie)) for tie in ties]
-    state = {plain_key(model, key): value for key, value in model.state_dict().items()}
-    for tie in ties:
-        if isinstance(tie.layers[0], PackedLayer):
-            _drop_what_the_manifest_holds(state, tie)
+    ties = [t for t in survey(model) if any(isinstance(m, CompressedLayer) for m in t.layers)]
+    layers, names, restore = [], first_names(model), remember(model)
     with located(os.fspath(path)):
+        try:
+            for tie in ties:
+                with located(tie.name):
+                    layers.append({"kinds": tie.kinds, **_describe(tie, names)})
+            state = {plain_key(model, key): value for key, value in model.state_dict().items()}
+        finally:
+            restore()
+        for tie in ties:
+            if isinstance(tie.layers[0], PackedLayer):
+                _check_and_trim_packed(state, tie)
         tensors, aliases = _stored_once(state)
-    _write_atomically(Path(path), tensors, Manifest(layers=layers, aliases=aliases).to_metadata())
+    fields = {"format_version": FORMAT_VERSION, "layers": layers, "aliases": aliases}
+    fields |= {"stacks": reduced_stacks(model), "resized": resized_modules(model)}
+    _write_atomically(Path(path), tensors, Manifest.model_validate(fields).to_metadata())
 
 
-def prefix_of(name: str) -> str:
-    return f"{name}." if name else ""
-
-
-def _describe(tie: Tie) -> dict[str, Any]:
-    layer = tie.layers[0]
-    entry: dict[str, Any] = {"kinds": tie.kinds}
-    if isinstance(layer, PackedLayer):
-        entry["packed"] = layer.description.to_json()
-    elif isinstance(layer, SparseLayer):
-        if layer.pruning is not None:
-            entry["pruning"] = layer.pruning.settings() | {"pool": layer.pruning.pool}
-        if layer.quantization is not None:
-            entry["quantization"] = layer.quantization.settings()
+def _describe(tie: Tie, names: Mapping[nn.Module, str]) -> dict[str, Any]:
+    """It also makes the first layer own the tie's transforms: their owner may not be saved."""
+    if isinstance(first := tie.layers[0], PackedLayer):
+        grids = {name: cast(PackedLayer, m).activation_quantizer for name, m in tie.members.items()}
+        inputs = {name: asdict(grid) for name, grid in grids.items() if grid is not None}
+        return {"packed": first.description.to_json(), "inputs": inputs}
+    if tie.obstacle:
+        raise ValueError(f"the file could not be loaded again, as {tie.obstacle}")
+    entry: dict[str, Any] = {"activation_quantizers": {}}
+    for layer in cast(list[SparseLayer], tie.layers):
+        for slot in TRANSFORMS if layer is first else TRANSFORMS[-1:]:
+            if (transform := getattr(layer, slot)) is None:
+                continue
+            if slot == "input_pruning" and transform.side == "outputs":
+                if transform not in names:
+                    raise ValueError("it shrinks with a layer outside this module; save the model")
+                continue
+            set_child(layer, slot, transform := transform.for_file())
+            if transform is not None and slot == "activation_quantizer":
+                entry["activation_quantizers"][names[layer]] = describe(transform, names)
+            elif transform is not None:
+                entry[slot] = describe(transform, names)
     return entry
 
 
-def _drop_what_the_manifest_holds(state: dict[str, Any], tie: Tie) -> None:
-    """The description, and the copies that a module with several names puts under the others."""
+def _check_and_trim_packed(state: dict[str, Any], tie: Tie) -> None:
+    """Drops the descriptions, which the manifest holds."""
+    if (values := state.get(f"{prefix_of(tie.name)}weight_values")) is not None and len(values):
+        with located(tie.name):
+            check_finite(values)
     for name in tie.members:
-        for key in [DESCRIPTION_KEY] if name == tie.name else STATE_KEYS:
+        for key in (DESCRIPTION_KEY, INPUT_KEY):
             state.pop(prefix_of(name) + key, None)
 
 

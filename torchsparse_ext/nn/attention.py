@@ -1,12 +1,16 @@
-"""Multi-head attention that calls its output projection; torch's only reads that layer's weight."""
+"""Multi-head attention that calls its projections as layers; torch's only reads their weights."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .projection import PROJECTIONS, Projection
+
 
 class UnfusedAttention(nn.MultiheadAttention):
-    """The class that an `nn.MultiheadAttention` has while its `out_proj` is compressed."""
+    """The class that an `nn.MultiheadAttention` has while it is compressed, or has lost heads."""
 
     def forward(
         self,
@@ -21,6 +25,11 @@ class UnfusedAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal is a hint about attn_mask; pass that mask too.")
+        if query.is_nested:
+            raise RuntimeError(
+                "Compressed attention takes no nested tensors; call compress() on the whole "
+                "TransformerEncoder, which then stops making them."
+            )
         batched = query.dim() == 3
         q, k, v = (self._split_heads(x, batched) for x in self._project(query, key, value))
         mask = self._merge_masks(attn_mask, key_padding_mask, q)
@@ -40,15 +49,31 @@ class UnfusedAttention(nn.MultiheadAttention):
             return output[0], None if weights is None else weights[0]
         return output if self.batch_first else output.transpose(0, 1), weights
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        if self.in_proj_weight is None:
-            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        elif query is key and key is value:
-            return F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        if not self._qkv_same_embed_dim:
+            parts = list(map(self._product, PROJECTIONS[1:], (query, key, value)))
+        elif "in_proj" in self._modules:
+            # A compressed weight cannot be sliced, so each distinct input gets all three parts.
+            of_query = self._product("in_proj", query).chunk(3, -1)
+            of_key = of_query if key is query else self._product("in_proj", key).chunk(3, -1)
+            of_value = of_key if value is key else self._product("in_proj", value).chunk(3, -1)
+            parts = [of_query[0], of_key[1], of_value[2]]
         else:
-            weights = self.in_proj_weight.chunk(3)
-        biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-        return tuple(map(F.linear, (query, key, value), weights, biases))
+            parts = list(map(F.linear, (query, key, value), self.in_proj_weight.chunk(3)))
+        if self.in_proj_bias is None:
+            return parts
+        return [x + b.to(x.dtype) for x, b in zip(parts, self.in_proj_bias.chunk(3), strict=True)]
+
+    def _product(self, name: str, x: Tensor) -> Tensor:
+        layer = self._modules.get(name)
+        return F.linear(x, getattr(self, f"{name}_weight")) if layer is None else layer(x)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        for name, child in self._modules.items():
+            # A child sees only its own keys, and must know that its weight is a new one.
+            if isinstance(child, Projection) and f"{prefix}{name}_weight" in state_dict:
+                state_dict[f"{prefix}{name}.weight"] = child.weight
 
     def _split_heads(self, x: Tensor, batched: bool) -> Tensor:
         """To [batch, heads, tokens, head_dim]."""

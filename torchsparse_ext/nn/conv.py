@@ -27,11 +27,16 @@ class SparseConv2d(SparseLayer, nn.Conv2d):
         self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._note_call()
-        return self._conv_forward(input, self.effective_weight(), self.bias)
+        weight = self.kind.from_matrix(self._transformed(), self.weight.shape)
+        return self._conv_forward(self._prepared(input), weight, self.effective_bias())
 
 
 class PackedConv2d(PackedLayer, nn.Conv2d):  # type: ignore[override]
-    """Smaller, but no faster: torch's own forward reads `weight`, which decodes it."""
+    """Smaller, but no faster: every call decodes `weight`."""
 
     kinds, kernel_op = (CONV2D,), "lookup"
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.activation_quantizer is not None:
+            input = self.kind.by_token(self.activation_quantizer, input)
+        return self._conv_forward(input, self.weight, self.bias)

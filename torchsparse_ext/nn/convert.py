@@ -8,14 +8,16 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ..ops._packed_weight import PackedWeight
+from ..pruning import Pruning, Structure
+from ..quantization import InputGrid
 from ..transform import Transform
 from .attention import UnfusedAttention
 from .conv import PackedConv2d, SparseConv2d
 from .embedding import PackedEmbedding, SparseEmbedding
 from .kinds import CompressedLayer, kind_of, set_child
-from .linear import PackedLinear, SparseConv1D, SparseLinear
-from .packed import Description, PackedLayer
+from .linear import PackedLinear, SparseConv1D, SparseLinear, SparseProjection
+from .packed import Packed, PackedLayer
+from .projection import Projection
 from .sparse import SparseLayer
 
 _SPARSE: Sequence[type[SparseLayer]] = (SparseLinear, SparseConv1D, SparseConv2d, SparseEmbedding)
@@ -29,34 +31,65 @@ _FUSED_SWITCHES = {
 _SAVED_SWITCH = "_fused_switch_when_dense"
 
 
+def make_sparse(layer: nn.Module) -> SparseLayer:
+    if isinstance(layer, Projection):
+        layer.join_()
+        return SparseProjection.convert_(layer)
+    return next(cls for cls in _SPARSE if cls.kind == kind_of(layer)).convert_(layer)
+
+
 def add_transform(tie: Sequence[nn.Module], name: str, transform: Transform) -> None:
-    for layer in tie:
-        next(cls for cls in _SPARSE if cls.kind == kind_of(layer)).convert_(layer)
+    for layer in map(make_sparse, tie):
         set_child(layer, name, transform, owned=layer is tie[0])
+        if isinstance(transform, Pruning) and transform.criterion.freezes_layer:
+            layer.freeze_()
+    for module, side, _ in transform.dependents if isinstance(transform, Structure) else ():
+        if side == "inputs":
+            set_child(make_sparse(module), "input_pruning", transform, owned=False)
 
 
-def make_packed(tie: Sequence[nn.Module], packed: PackedWeight, description: Description) -> None:
-    for layer in tie:
+def make_packed(
+    tie: Sequence[nn.Module], packed: Packed, inputs: Sequence[InputGrid | None]
+) -> None:
+    for layer, grid in zip(tie, inputs, strict=True):
         cls = next(cls for cls in _PACKED if kind_of(layer) in cls.kinds)
-        cls.convert_(layer, packed, description, owned=layer is tie[0])
+        cls.convert_(layer, packed, grid, owned=layer is tie[0])
 
 
 @torch.no_grad()
+def settle(tie: Sequence[SparseLayer], weight: bool = True) -> None:
+    """Writes the effective weight and bias into the parameters."""
+    if weight:
+        tie[0].weight.copy_(tie[0].effective_weight())
+    if tie[0].output_pruning is not None and (bias := tie[0].effective_bias()) is not None:
+        tie[0].get_parameter("bias").copy_(bias)
+
+
 def make_plain(tie: Sequence[SparseLayer]) -> None:
-    tie[0].weight.copy_(tie[0].effective_weight())
     for layer in tie:
         layer.strip_()
+        if isinstance(layer, Projection):
+            layer.leave_()
 
 
 def update_fused_paths(model: nn.Module) -> None:
     """Turns off each fused path that would pass over a compressed layer, and restores the rest."""
     for module in model.modules():
         if type(module) in (nn.MultiheadAttention, UnfusedAttention):
-            compressed = isinstance(module.out_proj, CompressedLayer)
-            module.__class__ = UnfusedAttention if compressed else nn.MultiheadAttention
+            module.__class__ = UnfusedAttention if _is_changed(module) else nn.MultiheadAttention
+        if isinstance(peeked := module._modules.get("wo"), PackedLayer):  # T5's feed-forward block
+            peeked.is_peeked_at = True
         for parent, switch in _FUSED_SWITCHES.items():
             if isinstance(module, parent):
                 state = vars(module)
                 state[switch] = state.pop(_SAVED_SWITCH, state[switch])
-                if any(isinstance(child, CompressedLayer) for child in module.modules()):
+                if _is_changed(module):
                     state[_SAVED_SWITCH], state[switch] = state[switch], False
+
+
+def _is_changed(parent: nn.Module) -> bool:
+    return any(
+        isinstance(m, CompressedLayer)
+        or (isinstance(m, nn.MultiheadAttention) and m.num_heads * m.head_dim != m.embed_dim)
+        for m in parent.modules()
+    )

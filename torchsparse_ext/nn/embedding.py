@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops._apply_mask import apply_mask
 from ..ops._packed_lookup import packed_lookup
 from .kinds import EMBEDDING
 from .packed import PackedLayer
@@ -30,9 +31,16 @@ class SparseEmbedding(SparseLayer, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         self._note_call()
+        quantization = (
+            self.quantization if self.quantization and self.quantization.enabled else None
+        )
+        if self.needs_dense_gradient or (quantization and not quantization.is_rowwise):
+            options = (self.padding_idx, None, self.norm_type, self.scale_grad_by_freq)
+            return F.embedding(input, self._transformed(), *options)
         # No group spans two entries, so only those looked up need transforming.
-        mask = None if self._mask is None else F.embedding(input, self._mask)
-        return self._transform(super().forward(input), mask)
+        rows, mask = super().forward(input), self.combined_mask()
+        mask = None if mask is None else F.embedding(input, mask)
+        return apply_mask(rows, mask) if quantization is None else quantization.quantize(rows, mask)
 
 
 class PackedEmbedding(PackedLayer):
@@ -41,4 +49,7 @@ class PackedEmbedding(PackedLayer):
     kinds, kernel_op = (EMBEDDING,), "lookup"
 
     def forward(self, input: Tensor) -> Tensor:
-        return packed_lookup(input, self.packed_weight.data, self.packed_weight.layout)
+        rows = packed_lookup(input, self.packed_weight.data, self.packed_weight.layout)
+        if (factors := self.row_factors) is None:
+            return rows
+        return (rows * factors[input].unsqueeze(-1)).to(rows.dtype)

@@ -1,18 +1,20 @@
 """The kinds of layer that can be compressed, and how each weight is seen as [outputs, inputs]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import isfunction
 
 from torch import Tensor, nn
 
 from ..formats import DTYPES, dtype_name
+from .projection import Projection
 
 
 @dataclass(frozen=True)
 class Kind:
     name: str
     transposed: bool = False
+    spatial_dims: int = 0  # of the input, after its features
 
     def to_matrix(self, weight: Tensor) -> Tensor:
         return weight.T if self.transposed else weight.flatten(1)
@@ -20,10 +22,21 @@ class Kind:
     def from_matrix(self, matrix: Tensor, shape: Sequence[int]) -> Tensor:
         return matrix.T if self.transposed else matrix.reshape(shape)
 
+    def by_token(self, function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        """`function` of the input, seen with a token or an image along its last dimension."""
+        if not self.spatial_dims:
+            return function(input)
+        return function(input.flatten(-1 - self.spatial_dims)).view(input.shape)
+
+    def along_features(self, vector_of: Callable[[int], Tensor], input: Tensor) -> Tensor:
+        """A vector as long as the input has features, shaped to broadcast against it."""
+        return vector_of(input.shape[-1 - self.spatial_dims]).view(-1, *[1] * self.spatial_dims)
+
 
 LINEAR = Kind("linear")
 CONV1D = Kind("transposed_linear", transposed=True)
-CONV2D = Kind("conv2d")  # a filter is a row: input channel, then height, then width
+# A filter is a row: input channel, then height, then width.
+CONV2D = Kind("conv2d", spatial_dims=2)
 EMBEDDING = Kind("embedding")  # an entry is a row, as it is in a tied output head
 
 _TORCH_KINDS: dict[type, Kind] = {nn.Linear: LINEAR, nn.Conv2d: CONV2D, nn.Embedding: EMBEDDING}
@@ -66,13 +79,18 @@ def kind_of(module: nn.Module) -> Kind | None:
     return found and found[1]
 
 
+def weight_of(module: nn.Module) -> Tensor | None:
+    """The parameter that is the layer's weight, if one is."""
+    return module.weight if isinstance(module, Projection) else module._parameters.get("weight")
+
+
 def why_unsupported(module: nn.Module) -> str | None:
     """Why a module that has a weight matrix cannot become a training layer, or None if it can."""
     if kind_of(module) is None:
         return f"{type(module).__name__} is not a Linear, Conv1D, Conv2d or Embedding"
     if "packed_weight" in vars(module) or "packed_weight" in module._modules:
         return "it is already packed"
-    weight = module._parameters.get("weight")
+    weight = weight_of(module)
     if weight is None:
         return "its weight is computed by a parametrization or a hook; remove that first"
     if isinstance(weight, nn.UninitializedParameter):
@@ -89,7 +107,7 @@ def why_unsupported(module: nn.Module) -> str | None:
         return "max_norm rewrites its weight inside forward"
     if "forward" in vars(module):
         return "its forward has been replaced"
-    if not isinstance(module, CompressedLayer) and (method := _own_method(module)):
+    if not isinstance(module, CompressedLayer | Projection) and (method := _own_method(module)):
         return f"{type(module).__name__} defines its own {method}()"
     return None
 

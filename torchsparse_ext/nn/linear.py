@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..ops import masked_matmul, packed_linear
 from .kinds import CONV1D, LINEAR
 from .packed import PackedLayer
+from .projection import Projection
 from .sparse import SparseLayer
 
 
@@ -16,10 +17,10 @@ class _SparseProduct(SparseLayer):
     bias: nn.Parameter
 
     def forward(self, input: Tensor) -> Tensor:
-        self._note_call()
-        if self.quantization is None and self.pruning is not None and not input.is_nested:
+        input = self._prepared(input)
+        if self.pruning is not None and self.only_masks and not input.is_nested:
             return masked_matmul(input, self.matrix(), self.pruning.mask, self.bias)
-        return F.linear(input, self._transform(self.matrix(), self._mask), self.bias)
+        return F.linear(input, self._transformed(), self.effective_bias())
 
 
 class SparseLinear(_SparseProduct, nn.Linear):
@@ -42,6 +43,12 @@ class SparseLinear(_SparseProduct, nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
+
+
+class SparseProjection(_SparseProduct, Projection):
+    """An input projection of `nn.MultiheadAttention` in training."""
+
+    kind, plain_class = LINEAR, Projection
 
 
 class Conv1D(nn.Module):
@@ -85,4 +92,12 @@ class PackedLinear(PackedLayer):
     bias: nn.Parameter | None
 
     def forward(self, input: Tensor) -> Tensor:
-        return packed_linear(input, self.packed_weight, self.bias)
+        if self.activation_quantizer is not None:
+            input = self.activation_quantizer(input)
+        if (factors := self.row_factors) is None:
+            return packed_linear(input, self.packed_weight, self.bias)
+        product = packed_linear(input, self.packed_weight)
+        output = (
+            product * factors if self.bias is None else torch.addcmul(self.bias, product, factors)
+        )
+        return output.to(product.dtype)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,27 @@ from ..formats import DTYPES, Encoding, Matrix, dtype_name
 from ..formats.stored import PARTS, from_stored, to_stored
 from ..ops._fake_quantize import check_grid
 from ..ops._packed_weight import PackedWeight
+from ..quantization import Encoded, InputGrid, Kept
 from ..transform import json_from_tensor, json_to_tensor
 from .kinds import CompressedLayer, Kind, kind_of, remove_attributes, set_child, shallow_copy
+from .lazy import LazyTensor
+from .projection import Projection
 from .sparse import SparseLayer, check_finite
 
 Self = TypeVar("Self", bound="PackedLayer")
 
 DESCRIPTION_KEY = "weight_description"
-STATE_KEYS = (DESCRIPTION_KEY, *(f"weight_{part}" for part in PARTS))
+INPUT_KEY = "input_description"
+_FACTORS_KEY = "weight_row_factors"
+STATE_KEYS = (DESCRIPTION_KEY, _FACTORS_KEY, *(f"weight_{part}" for part in PARTS))
+
+ALL_KEPT = Kept()
+
+# A tie's weight goes under the first of its layers that a state dict reaches, which in a part of a
+# model need not be the owner. These tell the later ones: the key and tensor last written, and the
+# list of missing keys of the load that last brought it.
+_WRITTEN: WeakKeyDictionary[PackedWeight, tuple[str, Tensor]] = WeakKeyDictionary()
+_LOADED: WeakKeyDictionary[PackedWeight, list[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,21 +67,58 @@ class Description:
         return Description(e, pattern, pruned)
 
 
-def pack_weight(layer: nn.Module) -> tuple[PackedWeight, Description]:
+class RowFactors(nn.Module):
+    """One for each tie. `bits` is float32 seen as int32, which `half()` leaves alone."""
+
+    bits: Tensor | None
+
+    def __init__(self, factors: Tensor | None) -> None:
+        super().__init__()
+        self.assign(factors)
+
+    def assign(self, factors: Tensor | None) -> None:
+        bits = None if factors is None else factors.view(torch.int32)
+        self.register_buffer("bits", bits, persistent=False)
+
+
+class Packed(NamedTuple):
+    """All that the layers of a tie share."""
+
+    weight: PackedWeight
+    description: Description
+    factors: RowFactors
+
+
+def pack_weight(layer: nn.Module, kept: Kept = ALL_KEPT) -> Packed:
     """The effective weight of a training layer, or a plain layer's with whatever zeros it has."""
     if isinstance(layer, SparseLayer):
-        packed, pruning = PackedWeight(layer.encode()), layer.pruning
-        pattern, pruned = (str(pruning.pattern), pruning.count_pruned()) if pruning else (None, 0)
+        (matrix, factors), mask = layer.encode(kept), kept.of(layer.combined_mask())
     else:
-        matrix = cast(Kind, kind_of(layer)).to_matrix(cast(Tensor, layer.weight).detach())
-        packed = PackedWeight(Matrix.of_floats(matrix))
-        pattern, pruned = None, matrix.numel() - packed.nonzeros
-    return packed, Description(packed.encoding, pattern, pruned)
+        weight = cast(Kind, kind_of(layer)).to_matrix(cast(Tensor, layer.weight).detach())
+        matrix, factors, mask = Matrix.of_floats(weight), None, None
+    packed, e = PackedWeight(matrix), matrix.encoding
+    if mask is None:
+        pattern, pruned = None, 0 if e.bits else e.rows * e.cols - packed.nonzeros
+    else:
+        pruned = mask.numel() - int(mask.count_nonzero())
+        pattern = _pattern_left(cast(SparseLayer, layer), kept)
+    return Packed(packed, Description(e, pattern, pruned), RowFactors(factors))
+
+
+def _pattern_left(layer: SparseLayer, kept: Kept) -> str | None:
+    """Shrinking that cuts through blocks or runs leaves their zeros without a pattern."""
+    if not (prunings := layer.prunings()):
+        return None
+    pattern = prunings[0].pattern
+    for marks, period in zip(kept, pattern.period, strict=True):
+        if marks is not None and (marks.view(-1, period).sum(1) % period).any():
+            return "unstructured"
+    return str(pattern)
 
 
 def read_weight(
     description: Description, shape: tuple[int, ...], state: Mapping[str, Any], prefix: str
-) -> Matrix:
+) -> Encoded:
     """The checked weight of a layer whose matrix has `shape`, from a state dict."""
     found = (description.encoding.rows, description.encoding.cols)
     if found != shape:
@@ -77,7 +128,13 @@ def read_weight(
         )
     keys = {part: f"{prefix}weight_{part}" for part in PARTS}
     parts = {part: state[key] for part, key in keys.items() if key in state}
-    return from_stored(description.encoding, parts)
+    factors = state.get(prefix + _FACTORS_KEY)
+    if factors is not None and not (
+        factors.dtype == torch.float32 and factors.shape == shape[:1] and factors.isfinite().all()
+    ):
+        raise ValueError(f"its tensor 'row_factors' should be {shape[0]} finite float32 values")
+    matrix = from_stored(description.encoding, parts)
+    return Encoded(matrix, None if factors is None else factors.clone())
 
 
 class PackedLayer(CompressedLayer):
@@ -87,6 +144,9 @@ class PackedLayer(CompressedLayer):
     kernel_op: ClassVar[str]
     packed_weight: PackedWeight
     weight_shape: torch.Size
+    activation_quantizer: InputGrid | None
+    _factors: RowFactors
+    is_peeked_at = False  # its parent looks at the dtype of `weight` in every call
     _description: Description
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -99,44 +159,63 @@ class PackedLayer(CompressedLayer):
         cls.check_source(layer, cls.kinds)
         with located(f"{cls.__name__}.from_dense"):
             check_finite(cast(Tensor, layer.weight))
-        return cls.convert_(_with_own_bias(layer, trainable=False), *pack_weight(layer))
+        packed, inputs = pack_weight(layer), input_grid(layer)
+        return cls.convert_(_with_own_bias(layer, trainable=False), packed, inputs)
 
     @classmethod
     def convert_(
         cls: type[Self],
         layer: nn.Module,
-        packed: PackedWeight,
-        description: Description,
+        packed: Packed,
+        inputs: InputGrid | None,
         owned: bool = True,
     ) -> Self:
         """Turns `layer` into a packed layer, dropping its dense weight."""
         if isinstance(layer, SparseLayer):
             layer.strip_()
+        if isinstance(layer, Projection):
+            layer.take_weight_()
         if not isinstance(layer, PackedLayer):
             shape = cast(Tensor, layer.weight).shape
             vars(layer).update(kind=kind_of(layer), plain_class=type(layer), weight_shape=shape)
             remove_attributes(layer, "weight")
             # Hidden by the property. transformers' `tie_weights()` looks for the name in buffers.
-            layer.register_buffer("weight", packed.data.new_empty(0), persistent=False)
+            layer.register_buffer("weight", packed.weight.data.new_empty(0), persistent=False)
             layer.__class__ = cls
-        set_child(layer, "packed_weight", packed, owned)
-        vars(layer)["_description"] = description
+        set_child(layer, "packed_weight", packed.weight, owned)
+        vars(layer).update(_description=packed.description, activation_quantizer=inputs)
+        set_child(layer, "_factors", packed.factors, owned)
         return cast(Self, layer)
+
+    @property
+    def row_factors(self) -> Tensor | None:
+        """What each row of `packed_weight` is still to be multiplied by, on DeepSpeed's grids."""
+        bits = self._factors.bits
+        return None if bits is None else bits.view(torch.float32)
 
     @property
     def weight(self) -> Tensor:
         """Decoded anew on every read; writing to it changes nothing."""
-        return self.kind.from_matrix(self.packed_weight.decode(), self.weight_shape).contiguous()
+        if self.is_peeked_at and not torch.compiler.is_compiling():
+            packed = self.packed_weight
+            return LazyTensor(self._decoded, self.weight_shape, packed.dtype, packed.data.device)
+        return self._decoded()
+
+    def _decoded(self) -> Tensor:
+        matrix = self.packed_weight.decode()
+        if (factors := self.row_factors) is not None:
+            matrix = (matrix * factors[:, None]).to(matrix.dtype)
+        return self.kind.from_matrix(matrix, self.weight_shape).contiguous()
 
     @property
     def description(self) -> Description:
         return replace(self._description, encoding=self.packed_weight.encoding)
 
     def to_dense(self) -> nn.Module:
-        """A new plain layer with the decoded weight."""
-        plain, weight = _with_own_bias(self, trainable=True), nn.Parameter(self.weight)
+        """A new plain layer with the decoded weight. It does not quantize its input."""
+        plain, weight = _with_own_bias(self, trainable=True), nn.Parameter(self._decoded())
         own = ("kind", "plain_class", "weight_shape", "_description", "packed_weight", "weight")
-        remove_attributes(plain, *own)
+        remove_attributes(plain, *own, "activation_quantizer", "_factors", "is_peeked_at")
         plain._non_persistent_buffers_set.discard("weight")
         plain.__class__ = self.plain_class
         plain._parameters = {"weight": weight, **plain._parameters}
@@ -153,10 +232,16 @@ class PackedLayer(CompressedLayer):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        if "packed_weight" in self._modules:
-            destination[prefix + DESCRIPTION_KEY] = json_to_tensor(self.description.to_json())
+        key, written = _WRITTEN.get(self.packed_weight, ("", None))
+        if written is None or destination.get(key) is not written:
+            key, written = prefix + DESCRIPTION_KEY, json_to_tensor(self.description.to_json())
+            destination[key], _WRITTEN[self.packed_weight] = written, (key, written)
             for part, tensor in to_stored(self.packed_weight.matrix()).items():
                 destination[f"{prefix}weight_{part}"] = tensor
+            if (factors := self.row_factors) is not None:
+                destination[prefix + _FACTORS_KEY] = factors
+        if self.activation_quantizer is not None:
+            destination[prefix + INPUT_KEY] = json_to_tensor(asdict(self.activation_quantizer))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -169,15 +254,21 @@ class PackedLayer(CompressedLayer):
         *args: Any,
     ) -> None:
         packed, key = self.packed_weight, prefix + DESCRIPTION_KEY
-        if key in state_dict:
-            with located(prefix.rstrip(".") or type(self).__name__):
+        with located(prefix.rstrip(".") or type(self).__name__):
+            saved = state_dict.pop(prefix + INPUT_KEY, None)
+            inputs = None if saved is None else InputGrid.from_json(json_from_tensor(saved))
+            if key in state_dict:
                 description = Description.from_json(json_from_tensor(state_dict[key]))
-                matrix = read_weight(description, packed.shape, state_dict, prefix)
+                matrix, factors = read_weight(description, packed.shape, state_dict, prefix)
+        if inputs is not None or key in state_dict:
+            self.activation_quantizer = inputs
+        if key in state_dict:
             packed.assign(matrix.convert(packed.dtype, packed.data.device))
-            self._description = description
+            self._description, _LOADED[packed] = description, missing_keys
+            self._factors.assign(None if factors is None else factors.to(packed.data.device))
             for name in STATE_KEYS:
                 state_dict.pop(prefix + name, None)
-        elif "packed_weight" in self._modules:
+        elif _LOADED.get(packed) is not missing_keys:
             missing_keys.append(key)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, *args
@@ -190,8 +281,23 @@ class PackedLayer(CompressedLayer):
         return f"weight={list(self.weight_shape)}, sparsity={sparsity:.3g}{grid}"
 
 
+def input_grid(layer: nn.Module) -> InputGrid | None:
+    """How the packed form of `layer` rounds its input."""
+    quantizer = layer.activation_quantizer if isinstance(layer, SparseLayer) else None
+    if quantizer is not None and quantizer.enabled and quantizer.bits and quantizer.lacks_range:
+        raise ValueError(
+            "its input has a static range, and has seen no data; train first, or pass some batches "
+            "to compressor.calibrate()"
+        )
+    return None if quantizer is None else quantizer.fixed()
+
+
 def _with_own_bias(layer: nn.Module, trainable: bool) -> nn.Module:
-    twin = shallow_copy(layer)
-    if (bias := twin._parameters.get("bias")) is not None:
+    twin, bias = shallow_copy(layer), layer._parameters.get("bias")
+    if isinstance(twin, SparseLayer):
+        bias, twin.frozen_by_criterion = twin.effective_bias(), ()  # type: ignore[assignment]
+    if isinstance(twin, Projection):
+        vars(twin)["attention"] = shallow_copy(twin.attention)
+    if bias is not None:
         twin._parameters["bias"] = nn.Parameter(bias.detach().clone(), trainable)
     return twin

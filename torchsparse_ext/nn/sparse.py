@@ -8,36 +8,68 @@ from torch import Tensor, nn
 
 from ..errors import located
 from ..formats import Matrix
+from ..gradients import straight_through
 from ..ops._apply_mask import apply_mask
-from ..pruning import Pruning, check_sparsity, parse_criterion, parse_pattern, update_masks
-from ..quantization import DefaultGrid, Quantization
+from ..pruning import Magnitude, Pruning, Structure, check_sparsity, parse_pattern, update_masks
+from ..quantization import ActivationQuantizer, DefaultGrid, Encoded, Kept, Quantization
 from ..transform import Transform
 from .kinds import CompressedLayer, remove_attributes, set_child, shallow_copy
 
 Self = TypeVar("Self", bound="SparseLayer")
+Slot = TypeVar("Slot", bound=Transform)
 
-TRANSFORMS = ("pruning", "quantization")
+MASKS = ("pruning", "output_pruning", "input_pruning")
+TRANSFORMS = (*MASKS, "quantization", "activation_quantizer")
 
 
-def check_finite(weight: Tensor) -> None:
+def check_finite(weight: Tensor, what: str = "its weight") -> None:
     # The extremes are NaN or infinite exactly when something is, and take one fast pass to find.
     if not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
         raise ValueError(
-            "its weight holds NaN or infinity, which cannot be ranked or quantized; "
+            f"{what} holds NaN or infinity, which cannot be ranked or quantized; "
             "go back to a checkpoint from before training diverged"
         )
 
 
+_compilations = [0]
+
+
+def times_compiled() -> int:
+    """How often `torch.compile` has traced a call to any training layer."""
+    return _compilations[0]
+
+
+def _count_compilation() -> bool:
+    _compilations[0] += 1
+    return True
+
+
+# As `torch.compiler.assume_constant_result` does, without importing the compiler: it runs the
+# function while it traces, and leaves it out of the graph.
+_count_compilation._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _if_enabled(transform: Slot | None) -> Slot | None:
+    return transform if transform is not None and transform.enabled else None
+
+
 class SparseLayer(CompressedLayer):
-    """The raw `weight` is never changed: the mask and the grid apply on every use of it."""
+    """The raw `weight` is never changed: the masks and the grid apply on every use of it.
+
+    `input_pruning` is either this layer's own heads, or the rows or channels of the layer before.
+    """
 
     weight: Tensor
     pruning: Pruning | None
+    output_pruning: Structure | None
+    input_pruning: Structure | None
     quantization: Quantization | None
+    activation_quantizer: ActivationQuantizer | None
 
     was_called = False  # outside torch.compile
     is_bypassed = False  # some other module was seen to compute with the raw weight
     was_reranked = False  # by the last load, which brought a weight but no mask
+    frozen_by_criterion: tuple[str, ...] = ()
 
     @classmethod
     def from_dense(cls: type[Self], layer: nn.Module, **options: Any) -> Self:
@@ -51,7 +83,7 @@ class SparseLayer(CompressedLayer):
     def convert_(cls: type[Self], layer: nn.Module) -> Self:
         """Turns a plain layer into a training layer with no transforms yet."""
         if not isinstance(layer, SparseLayer):
-            vars(layer).update(plain_class=type(layer), pruning=None, quantization=None)
+            vars(layer).update(dict.fromkeys(TRANSFORMS), plain_class=type(layer))
             layer.__class__ = cls
         return cast(Self, layer)
 
@@ -67,26 +99,40 @@ class SparseLayer(CompressedLayer):
         if bits is not None:
             grid = DefaultGrid(group_size, symmetric=True)
             grid.check(name, bits)
-            quantization = Quantization(self.weight.device, grid, bits)
+            quantization = Quantization(self.matrix(), grid, bits)
         with located(name):
             pruning = self._new_pruning(pattern)
-        set_child(self, "pruning", pruning)
-        set_child(self, "quantization", quantization)
+        for slot in TRANSFORMS:
+            set_child(self, slot, {"pruning": pruning, "quantization": quantization}.get(slot))
         self.prune_(sparsity or pruning.pattern.full_sparsity or sparsity)
 
     def _new_pruning(self, pattern: str) -> Pruning:
-        return Pruning(self.matrix(), parse_criterion("magnitude"), parse_pattern(pattern), "layer")
+        if not isinstance(pattern, str):
+            raise ValueError(
+                f"pattern must be text, such as '2:4'; give {pattern!r} to a Prune rule"
+            )
+        return Pruning(self.matrix(), Magnitude(), parse_pattern(pattern), "layer")
 
     @property
     def mask(self) -> Tensor:
         """True where a weight is kept, in the shape of `weight`."""
-        if self.pruning is None:
+        if (mask := self.combined_mask()) is None:
             return torch.ones_like(self.weight, dtype=torch.bool)
-        return self.kind.from_matrix(self.pruning.mask, self.weight.shape)
+        return self.kind.from_matrix(mask, self.weight.shape)
 
     def effective_weight(self) -> Tensor:
         """The weight that the layer computes with: quantized, then masked."""
-        return self.kind.from_matrix(self._transform(self.matrix(), self._mask), self.weight.shape)
+        matrix = self._transformed()
+        if (source := self._pruned_source) is not None:
+            matrix = apply_mask(matrix, source.kept(matrix.shape[1]).expand(matrix.shape))
+        return self.kind.from_matrix(matrix, self.weight.shape)
+
+    def effective_bias(self) -> Tensor | None:
+        """The bias that the layer computes with: zero for a pruned row or channel."""
+        bias, rows = self._parameters.get("bias"), _if_enabled(self.output_pruning)
+        if bias is None or rows is None:
+            return bias
+        return rows.criterion.bias_with_gradients(rows, apply_mask(bias, rows.mask), bias)
 
     def prune_(self: Self, sparsity: float) -> Self:
         """Prunes to a total of `sparsity`. Pruned weights come back only if that is a fall."""
@@ -97,64 +143,168 @@ class SparseLayer(CompressedLayer):
         if self.weight.is_meta:
             pruning.sparsity = sparsity
         else:
-            update_masks([(pruning, self.matrix())], sparsity)
+            update_masks([(pruning, self.updated_matrix())], sparsity)
         if self.pruning is None:
             set_child(self, "pruning", pruning)
         return self
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
-        if self.transforms():  # none yet while torch's constructor runs
-            self._rerank()
-            if self.quantization is not None:
-                self.quantization.bits.fill_(self.quantization.target_bits)
+        if not self.weight.is_meta:
+            for transform in self.transforms().values():  # none yet while torch's constructor runs
+                transform.restart_(self.matrix())
+                if isinstance(transform, Quantization):
+                    transform.set_(transform.target_bits)
 
     def matrix(self) -> Tensor:
         """The raw weight as [outputs, inputs]."""
         return self.kind.to_matrix(self.weight)
 
+    def updated_matrix(self) -> Tensor:
+        """The same with what criteria add to it: what gets ranked, quantized and masked."""
+        matrix = self.matrix()
+        for pruning in self.prunings():
+            matrix = pruning.criterion.updated(pruning, matrix)
+        return matrix
+
     def transforms(self) -> dict[str, Transform]:
-        """Those that this layer owns; the other layers of a tie own none."""
+        """Those that this layer owns; in a tie, the weight's belong to the first layer."""
         return {name: cast(Transform, m) for name, m in self._modules.items() if name in TRANSFORMS}
+
+    def prunings(self) -> list[Pruning]:
+        """Those in use that rank this layer's weight."""
+        heads = self.input_pruning if self._pruned_source is None else None
+        return [
+            p for p in (self.pruning, self.output_pruning, heads) if p is not None and p.enabled
+        ]
+
+    def combined_mask(self) -> Tensor | None:
+        """All masks in one, as [outputs, inputs]."""
+        masks = [pruning.spread(pruning.mask) for pruning in self.prunings()]
+        if (source := self._pruned_source) is not None:
+            shape = self.matrix().shape
+            masks.append(source.kept(shape[1]).expand(shape))
+        return None if not masks else masks[0] if len(masks) == 1 else torch.stack(masks).all(0)
+
+    @property
+    def needs_dense_gradient(self) -> bool:
+        """Whether the raw weight, or a criterion's scores, need the gradient at pruned weights."""
+        return any(pruning.criterion.needs_dense_gradient for pruning in self.prunings())
+
+    @property
+    def only_masks(self) -> bool:
+        """Whether the layer computes with just `matrix()`, `pruning.mask` and its raw bias."""
+        prunings = self.prunings()
+        masks = len(prunings) == 1 and prunings[0] is self.pruning
+        return masks and _if_enabled(self.quantization) is None and not self.needs_dense_gradient
 
     @property
     def current_bits(self) -> int | None:
-        return None if self.quantization is None else int(self.quantization.bits) or None
+        quantization = _if_enabled(self.quantization)
+        return None if quantization is None else int(quantization.bits) or None
 
     @torch.no_grad()
-    def encode(self) -> Matrix:
-        """The effective weight as codes and scales, or as floats while it is not quantized."""
-        if self.quantization is not None and (bits := self.current_bits):
-            return self.quantization.grid.encode(self.matrix(), bits, self._mask)
-        return Matrix.of_floats(apply_mask(self.matrix().detach(), self._mask))
+    def encode(self, kept: Kept) -> Encoded:
+        """The `kept` part of the effective weight as codes and scales, or else as floats."""
+        quantization = _if_enabled(self.quantization)
+        if quantization is not None and not quantization.is_blending:
+            cut = self._range_cut
+            if cut is None or not cut.dependents or kept.cols is not None:
+                return quantization.encode(
+                    self.updated_matrix().detach(), self.combined_mask(), kept
+                )
+        matrix = self.kind.to_matrix(self.effective_weight()).detach()
+        return Encoded(Matrix.of_floats(kept.of(matrix)))
+
+    def freeze_(self) -> None:
+        """Until `strip_`."""
+        for name in ("weight", "bias"):
+            if (parameter := getattr(self, name, None)) is not None and parameter.requires_grad:
+                parameter.requires_grad, parameter.grad = False, None
+                self.frozen_by_criterion = (*self.frozen_by_criterion, name)
 
     def strip_(self) -> None:
         """Turns this back into its plain class, leaving `weight` as it is."""
+        for name in self.frozen_by_criterion:
+            getattr(self, name).requires_grad = True
         plain_class = self.plain_class
-        flags = ("was_called", "is_bypassed", "was_reranked")
+        flags = ("was_called", "is_bypassed", "was_reranked", "frozen_by_criterion")
         remove_attributes(self, "plain_class", *TRANSFORMS, *flags)
         self.__class__ = plain_class  # type: ignore[assignment]
 
     @property
-    def _mask(self) -> Tensor | None:
-        return None if self.pruning is None else self.pruning.mask
+    def _pruned_source(self) -> Structure | None:
+        """The pruned rows or channels of the layer whose output this one reads."""
+        cut = _if_enabled(self.input_pruning)
+        return cut if cut is not None and cut.side == "outputs" else None
 
-    def _transform(self, rows: Tensor, mask: Tensor | None) -> Tensor:
-        if self.quantization is None:
-            return apply_mask(rows, mask)
-        return self.quantization.grid.fake_quantize(rows, self.quantization.bits, mask)
+    @property
+    def _range_cut(self) -> Structure | None:
+        """The structure whose pruned columns the grid leaves out of its groups."""
+        sees_mask = self.quantization is not None and self.quantization.grid.sees_mask
+        return _if_enabled(self.input_pruning) if sees_mask else None
+
+    def _transformed(self) -> Tensor:
+        """The effective weight as [outputs, inputs], but for columns whose input is zero anyway."""
+        weight, pruning = self.updated_matrix(), _if_enabled(self.pruning)
+        mask, quantization = (
+            None if pruning is None else pruning.mask,
+            _if_enabled(self.quantization),
+        )
+        if quantization is not None and quantization.grid.sees_mask:
+            unmasked, matrix = weight, self._quantize_kept(quantization, weight, mask)
+        else:
+            unmasked = weight if quantization is None else quantization.quantize(weight, None)
+            matrix = apply_mask(unmasked, mask)
+        for each in self.prunings():
+            if each is not pruning:
+                unmasked, matrix = matrix, apply_mask(matrix, each.spread(each.mask))
+            matrix = each.criterion.with_gradients(each, matrix, unmasked, weight)
+        return matrix
+
+    def _quantize_kept(
+        self, quantization: Quantization, weight: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        """Groups run over the columns that shrinking will leave, so that it changes no weight."""
+        if (cut := self._range_cut) is None:
+            return quantization.quantize(weight, mask)
+        columns = cut.kept(weight.shape[1])
+        order = columns.logical_not().byte().argsort(stable=True) if cut.dependents else None
+        kept = columns.expand(weight.shape) if mask is None else mask & columns
+        rounded = quantization.quantize(weight, kept, order)
+        return torch.where(columns, rounded, apply_mask(weight, mask))
+
+    def _prepared(self, input: Tensor) -> Tensor:
+        """The input, zero where the layer before is pruned, and quantized."""
+        self._note_call()
+        cut, quantizer = _if_enabled(self.input_pruning), _if_enabled(self.activation_quantizer)
+        if cut is None:
+            return input if quantizer is None else self.kind.by_token(quantizer.quantize, input)
+        kept, is_own = self.kind.along_features(cut.kept, input), cut.side == "inputs"
+        if not is_own:
+            # A pruned row is zero, but what BatchNorm or a sigmoid makes of it is not.
+            zeroed = torch.where(kept, input, 0)
+            input = (
+                straight_through(zeroed, input) if cut.criterion.needs_dense_gradient else zeroed
+            )
+        if quantizer is None:
+            return input
+        if not is_own or quantizer.grid != "default":
+            return self.kind.by_token(quantizer.quantize, input)
+        # Pruned heads stay out of the range, but still reach their scores' gradient.
+        quantized = self.kind.by_token(quantizer.quantize, torch.where(kept, input, 0))
+        return torch.where(kept, quantized, input)
 
     def _note_call(self) -> None:
-        if not torch.compiler.is_compiling() and not self.was_called:
+        if torch.compiler.is_compiling():
+            _count_compilation()
+        elif not self.was_called:
             self.was_called = True
-
-    def _rerank(self) -> None:
-        """Chooses the mask afresh, at the same sparsity, for a weight that has been replaced."""
-        if self.pruning is not None and not self.weight.is_meta:
-            if self.pruning.mask.is_meta:
-                self.pruning.to_empty(device=self.weight.device)
-            self.pruning.mask.fill_(True)
-            update_masks([(self.pruning, self.matrix())], self.pruning.sparsity)
+        if self.pruning is not None and self.pruning.mask.numel() != self.weight.numel():
+            raise RuntimeError(
+                f"The weight of {self!r} is now {list(self.weight.shape)}, which its mask does not "
+                "fit; resize a model's layers before compress()."
+            )
 
     def check_state(self, state_dict: Mapping[str, Any], prefix: str) -> None:
         """Raises, naming the layer, if what `state_dict` holds for it must not be loaded."""
@@ -167,17 +317,18 @@ class SparseLayer(CompressedLayer):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         self.check_state(state_dict, prefix)
+        brings_weight = f"{prefix}weight" in state_dict
+        if "weight" not in self._parameters:  # borrowed from a parent, which has loaded it
+            state_dict.pop(f"{prefix}weight", None)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.was_reranked = False
         for name, transform in self.transforms().items():
-            if f"{prefix}weight" not in state_dict or entries_under(state_dict, f"{prefix}{name}."):
+            if not brings_weight or entries_under(state_dict, f"{prefix}{name}."):
                 continue
             # A plain layer's weight. The transform, which torch loads next, is given its own state.
-            if transform is self.pruning:
-                self._rerank()
+            if not self.weight.is_meta:
+                transform.restart_(self.matrix())
                 self.was_reranked = True
-            elif isinstance(transform, Quantization) and transform.bits.is_meta:
-                transform.bits = torch.tensor(transform.target_bits, device=self.weight.device)
             state_dict.update(transform.state_dict(prefix=f"{prefix}{name}.", keep_vars=True))
 
 

@@ -1,15 +1,28 @@
 """Which weights go: a criterion scores them, a pattern groups them, and ranking picks the mask."""
 
-from .criteria import Criterion, parse_criterion
+from .criteria import CRITERIA, PST, Criterion, Magnitude, SnipMomentum, parse_criterion
 from .patterns import Pattern, check_sparsity, parse_pattern
-from .ranking import SCOPES, Pruning, count_to_prune, update_masks
+from .ranking import SCOPES, Pruning, choose_masks, count_to_prune, update_masks
+from .structured import STRUCTURED, Channels, Heads, Member, Rows, Structure, Structured
 
 __all__ = [
+    "CRITERIA",
+    "PST",
     "SCOPES",
+    "STRUCTURED",
+    "Channels",
     "Criterion",
+    "Heads",
+    "Magnitude",
+    "Member",
     "Pattern",
     "Pruning",
+    "Rows",
+    "SnipMomentum",
+    "Structure",
+    "Structured",
     "check_sparsity",
+    "choose_masks",
     "count_to_prune",
     "parse_criterion",
     "parse_pattern",

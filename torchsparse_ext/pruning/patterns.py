@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..ops import nm_mask
 
+Ranked = tuple[Tensor, Tensor | None]
+
 
 class Pattern(ABC):
     """By default, every weight is a unit of its own."""
@@ -28,12 +30,20 @@ class Pattern(ABC):
     def unit_shape(self) -> tuple[int, int]:
         return 1, 1
 
-    def check_shape(self, rows: int, cols: int) -> None:
-        self._check_divides("out_features", rows, self.unit_shape[0])
-        self._check_divides("in_features", cols, self.unit_shape[1])
+    @property
+    def period(self) -> tuple[int, int]:
+        """The rows and columns after which the pattern repeats."""
+        return self.unit_shape
 
-    def units(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Each unit's score, and whether it is kept now."""
+    def check_shape(self, rows: int, cols: int) -> None:
+        self._check_divides("out_features", rows, self.period[0])
+        self._check_divides("in_features", cols, self.period[1])
+
+    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> Ranked:
+        """Each unit's score, and whether it is kept now; `mask` is None where that does not count.
+
+        Unless `signed`, it is magnitudes that rank, both of `scores` and of the result.
+        """
         return scores, mask
 
     def expand(self, kept_units: Tensor) -> Tensor:
@@ -68,10 +78,14 @@ class NofM(Pattern):
     def full_sparsity(self) -> float:
         return 1 - self.kept / self.run
 
-    def check_shape(self, rows: int, cols: int) -> None:
-        self._check_divides("in_features", cols, self.run)
+    @property
+    def period(self) -> tuple[int, int]:
+        return 1, self.run
 
-    def units(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> Ranked:
+        if mask is None:
+            safe = nm_mask(scores, self.kept, self.run, absolute=not signed)
+            return scores.masked_fill(safe, torch.inf), None
         # Below every magnitude, so that a pruned weight is not chosen over a kept zero.
         ranked = scores.abs().masked_fill_(~mask, -1)
         safe = nm_mask(ranked, self.kept, self.run)
@@ -80,7 +94,7 @@ class NofM(Pattern):
 
 @dataclass(frozen=True)
 class Blocks(Pattern):
-    """A block's score is the sum of its weights' magnitudes."""
+    """A block's score is the sum of its weights' scores."""
 
     height: int
     width: int
@@ -92,9 +106,13 @@ class Blocks(Pattern):
     def unit_shape(self) -> tuple[int, int]:
         return self.height, self.width
 
-    def units(self, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> Ranked:
         shape = (len(scores) // self.height, self.height, -1, self.width)
-        sums = scores.abs().reshape(shape).sum(1, dtype=torch.float32).sum(2)
+        sums = (
+            (scores if signed else scores.abs()).reshape(shape).sum(1, dtype=torch.float32).sum(2)
+        )
+        if mask is None:
+            return sums, None
         return sums, mask.view(torch.uint8).reshape(shape).amax(1).amax(2).bool()
 
     def expand(self, kept_units: Tensor) -> Tensor:
@@ -116,7 +134,8 @@ def parse_pattern(pattern: Any) -> Pattern:
             return NofM(first, second)
         raise ValueError(f"pattern {pattern!r} keeps N of each M, so N must be less than M")
     raise ValueError(
-        f"unknown pattern {pattern!r}; use 'unstructured', 'N:M' as in '2:4', or 'RxC' as in '4x1'"
+        f"unknown pattern {pattern!r}; use 'unstructured', 'N:M' as in '2:4', 'RxC' as in '4x1', "
+        "or Rows(), Heads() or Channels()"
     )
 
 

@@ -1,7 +1,9 @@
 """Rules: which layers, and what target."""
 
-from .base import Rule, Targets, as_list
+from .activations import QuantizeActivations
+from .base import LayerRule, Rule
+from .keep_layers import KeepLayers
 from .prune import Prune
 from .quantize import Quantize
 
-__all__ = ["Prune", "Quantize", "Rule", "Targets", "as_list"]
+__all__ = ["KeepLayers", "LayerRule", "Prune", "Quantize", "QuantizeActivations", "Rule"]

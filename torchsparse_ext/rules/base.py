@@ -1,33 +1,44 @@
 """What all rules share: their targets, their schedule, and what the compressor asks of them."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..nn import SparseLayer
 from ..schedule import Schedule, Timeline
+from ..targets import Targets, as_list, check_targets, describe
 from ..transform import Transform
 
-Target = str | re.Pattern[str] | type[nn.Module]
-Targets = Target | Sequence[Target]
+
+class Rule:
+    """One entry of a recipe."""
+
+    targets: Targets
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(describe, as_list(self.targets)))})"
+
+    def _check_targets(self) -> None:
+        if not as_list(self.targets):
+            raise ValueError("targets is empty; name at least one layer")
+        check_targets(self.targets)
 
 
-def as_list(targets: Targets) -> list[Target]:
-    return list(targets) if isinstance(targets, list | tuple) else [targets]  # type: ignore[list-item]
-
-
-class Rule(ABC):
+class LayerRule(Rule, ABC):
     """What the compressor needs of a rule. It knows nothing else about pruning or quantization."""
 
-    slot: ClassVar[str]  # the attribute of a training layer that this rule fills
     reads_weights: ClassVar[bool] = False  # in `apply`, so they must be finite by then
-    targets: Targets
+    acts_on_inputs: ClassVar[bool] = False  # so a tie's layers each have a transform of their own
     exclude: Targets
     schedule: Schedule | None
+
+    @property
+    @abstractmethod
+    def slot(self) -> str:
+        """The attribute of a training layer that this rule fills."""
 
     @abstractmethod
     def new_transform(self, matrix: Tensor, previous: Any, index: int) -> Transform:
@@ -35,6 +46,9 @@ class Rule(ABC):
 
         `previous` is what the slot holds already, and `index` this rule's place in the recipe.
         """
+
+    def check_transforms(self, transforms: dict[str, Any]) -> None:
+        """Raises a ValueError if the target is out of reach for these, by their layers' names."""
 
     @abstractmethod
     def value(self, timeline: Timeline, step: int) -> Any:
@@ -44,8 +58,19 @@ class Rule(ABC):
     def apply(self, layers: Sequence[SparseLayer], value: Any) -> None: ...
 
     @abstractmethod
+    def stands_at(self, layers: Sequence[SparseLayer], value: Any) -> bool:
+        """Whether the layers, fresh from a checkpoint, are where `value` would take them."""
+
+    @abstractmethod
     def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
-        """Where the layers stand, if that is not yet the target."""
+        """Where the layers stand, if that is not the target."""
+
+    def updates_at(self, timeline: Timeline, step: int) -> bool:
+        return timeline.updates_at(step)
+
+    @property
+    def needs_total_steps(self) -> bool:
+        return self.schedule is not None and self.schedule.needs_total_steps
 
     def timeline(self, total_steps: int | None) -> Timeline:
         return (self.schedule or Schedule()).timeline(total_steps)
@@ -54,30 +79,17 @@ class Rule(ABC):
         """Whether the two would do the same to a weight that they both select."""
         return bool(replace(other, targets=self.targets, exclude=self.exclude) == self)
 
-    def __str__(self) -> str:
-        names = [t.__name__ if isinstance(t, type) else repr(t) for t in as_list(self.targets)]
-        return f"{type(self).__name__}({', '.join(names)})"
-
     @property
     def _initial(self) -> float | None:
         return None if self.schedule is None else self.schedule.initial
 
     def _check_common(self) -> None:
-        if not as_list(self.targets):
-            raise ValueError("targets is empty; name at least one layer")
-        for target in as_list(self.targets) + as_list(self.exclude):
-            if isinstance(target, str):
-                try:
-                    re.compile(target)
-                except re.error as error:
-                    raise ValueError(
-                        f"{target!r} is not a regular expression ({error}); '.*' means any text"
-                    ) from None
-            elif not isinstance(target, re.Pattern) and not (
-                isinstance(target, type) and issubclass(target, nn.Module)
-            ):
-                raise ValueError(
-                    f"a target is a regular expression or a module class, found {target!r}"
-                )
+        self._check_targets()
+        if self.exclude is None:
+            object.__setattr__(self, "exclude", ())
+        check_targets(self.exclude)
         if not isinstance(self.schedule, Schedule | None):
             raise ValueError(f"schedule must be a Schedule, found {self.schedule!r}")
+
+    def _transforms_of(self, layers: Sequence[SparseLayer]) -> list[Any]:
+        return [getattr(layer, self.slot) for layer in layers]

@@ -9,9 +9,13 @@ from ..errors import located
 from ..nn import SparseLayer
 from ..pruning import (
     SCOPES,
+    STRUCTURED,
     Criterion,
+    Member,
     Pattern,
     Pruning,
+    Structure,
+    Structured,
     check_sparsity,
     count_to_prune,
     parse_criterion,
@@ -19,19 +23,21 @@ from ..pruning import (
     update_masks,
 )
 from ..schedule import Schedule, Timeline
-from .base import Rule, Targets
+from ..targets import Targets
+from .base import LayerRule
 
 
 @dataclass(frozen=True)
-class Prune(Rule):
+class Prune(LayerRule):
     """Zeroes the share `sparsity` of the weights of `targets`, those that score lowest.
 
-    `pattern` is "unstructured", "N:M" (N kept of each M inputs; `sparsity` may be left out) or
-    "RxC" (blocks of R outputs by C inputs). `scope` is what gets ranked together: each "layer",
-    each "row", or all of the rule's layers under "global".
+    `criterion` is "magnitude", "movement", "snip_momentum" or "pst", or an object with options.
+    `pattern` is "unstructured", "N:M" (N kept of each M inputs; `sparsity` may be left out), "RxC"
+    (blocks of R outputs by C inputs), or `Rows`, `Heads` or `Channels`. `scope` is what gets ranked
+    together: each "layer", each "row", or all of the rule's layers under "global".
     """
 
-    slot, reads_weights = "pruning", True
+    reads_weights = True
     targets: Targets
     sparsity: float | None = None
     _: KW_ONLY
@@ -45,9 +51,15 @@ class Prune(Rule):
         with located(str(self)):
             self._check_common()
             parse_criterion(self.criterion)
+            if isinstance(self.pattern, str) and self.pattern.lower() in STRUCTURED:
+                object.__setattr__(self, "pattern", STRUCTURED[self.pattern.lower()]())
             pattern = parse_pattern(self.pattern)
             if self.scope not in SCOPES:
                 raise ValueError(f"unknown scope {self.scope!r}; choose from {', '.join(SCOPES)}")
+            if self.scope == "row" and isinstance(pattern, Structured):
+                raise ValueError(
+                    f"scope 'row' has no meaning for whole {pattern}; use 'layer' or 'global'"
+                )
             full = pattern.full_sparsity
             if self.sparsity is None and full is None:
                 raise ValueError(f"pattern '{pattern}' needs a sparsity, such as 0.9")
@@ -64,26 +76,70 @@ class Prune(Rule):
                     f"initial ({self._initial}) is above the sparsity ({target:g}) that it rises to"
                 )
 
-    def new_transform(self, matrix: Tensor, previous: Pruning | None, index: int) -> Pruning:
+    @property
+    def slot(self) -> str:
+        return self.pattern.slot if isinstance(self.pattern, Structured) else "pruning"
+
+    def new_transform(
+        self,
+        matrix: Tensor,
+        previous: Pruning | None,
+        index: int,
+        units: int = 0,
+        dependents: Sequence[Member] = (),
+    ) -> Pruning:
+        """`units` and `dependents` are what the model says of a structured pattern."""
         criterion, pattern = parse_criterion(self.criterion), parse_pattern(self.pattern)
-        pruning = Pruning(matrix, criterion, pattern, self.scope)
+        if isinstance(pattern, Structured):
+            pruning: Pruning = Structure(matrix, criterion, pattern, self.scope, units, dependents)
+        else:
+            pruning = Pruning(matrix, criterion, pattern, self.scope)
         pruning.pool = index
         if previous is not None:
-            pruning.mask.copy_(previous.mask)
-            pruning.sparsity = previous.sparsity
+            pruning.take_over_(previous)
         return pruning
+
+    def check_transforms(self, transforms: dict[str, Pruning]) -> None:
+        sparsity, prunings = self.sparsity or 0.0, list(transforms.values())
+        if self.scope == "global":
+            total = sum(pruning.mask.numel() for pruning in prunings)
+            least = len(prunings) if isinstance(self.pattern, Structured) else 1
+            emptied = [str(self)] * (total - count_to_prune(prunings, sparsity) < least)
+        else:
+            emptied = [
+                name
+                for name, pruning in transforms.items()
+                if count_to_prune([pruning], sparsity) == pruning.mask.numel()
+            ]
+        if emptied:
+            raise ValueError(
+                f"{emptied[0] or 'the model'}: sparsity {sparsity:g} rounds to all of a layer "
+                f"under pattern '{self.pattern}' and scope '{self.scope}'; lower it."
+            )
+
+    def updates_at(self, timeline: Timeline, step: int) -> bool:
+        return timeline.updates_at(step, endless=parse_criterion(self.criterion).regrows)
 
     def value(self, timeline: Timeline, step: int) -> float | None:
         return timeline.value(step, self._initial or 0.0, self.sparsity or 0.0, origin=1)
 
     def apply(self, layers: Sequence[SparseLayer], value: float | None) -> None:
-        if value is not None:
-            update_masks([(p, layer.matrix()) for layer in layers if (p := layer.pruning)], value)
+        if value is None:
+            return
+        # A layer at a time where the scope allows, as an updated weight is a new tensor.
+        for pool in [layers] if self.scope == "global" else ([layer] for layer in layers):
+            matrices = (layer.updated_matrix().detach() for layer in pool)
+            update_masks(list(zip(self._transforms_of(pool), matrices, strict=True)), value)
+
+    def stands_at(self, layers: Sequence[SparseLayer], value: float | None) -> bool:
+        prunings = self._transforms_of(layers)
+        pruned = sum(pruning.count_pruned() for pruning in prunings)
+        return value is None or pruned == count_to_prune(prunings, value)
 
     def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
-        prunings = [layer.pruning for layer in layers if layer.pruning]
-        total = sum(pruning.mask.numel() for pruning in prunings)
-        pruned = sum(pruning.count_pruned() for pruning in prunings)
-        if pruned >= count_to_prune(prunings, self.sparsity or 0.0):
+        if self.stands_at(layers, self.sparsity or 0.0):
             return None
-        return f"sparsity {pruned / total:.3g}, short of {self.sparsity:g}"
+        prunings = self._transforms_of(layers)
+        found = sum(p.count_pruned() for p in prunings) / sum(p.mask.numel() for p in prunings)
+        side = "short of" if found < (self.sparsity or 0.0) else "above"
+        return f"sparsity {found:.3g}, {side} {self.sparsity:g}"

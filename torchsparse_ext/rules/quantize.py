@@ -1,24 +1,35 @@
 """The weight quantization rule."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..errors import located
 from ..nn import SparseLayer
 from ..quantization import DefaultGrid, Grid, Quantization
-from ..schedule import Schedule, Timeline
-from .base import Rule, Targets
+from ..schedule import Schedule, Timeline, check_time, needs_total_steps, to_steps
+from ..targets import Targets
+from .bits import BitsRule
+
+ROUNDINGS = ("nearest", "stochastic")
+
+
+class Width(NamedTuple):
+    bits: int
+    float_share: float
+    step: int
 
 
 @dataclass(frozen=True)
-class Quantize(Rule):
-    """Rounds the weights of `targets` to `bits`, in groups of `group_size` along the inputs."""
+class Quantize(BitsRule):
+    """Rounds the weights of `targets` to `bits`, in groups of `group_size` along the inputs.
 
-    slot = "quantization"
+    Symmetric, 2 bits are ternary and 1 bit is binary. With `blend` (steps, or a share of
+    `total_steps`), each new width fades in from the float weight over that long.
+    """
+
     targets: Targets
     bits: int
     _: KW_ONLY
@@ -26,43 +37,74 @@ class Quantize(Rule):
     symmetric: bool = True
     rounding: str = "nearest"
     grid: Grid | None = None
+    blend: int | float = 0
     schedule: Schedule | None = None
     exclude: Targets = ()
 
     def __post_init__(self) -> None:
         with located(str(self)):
             self._check_common()
-            if self.rounding != "nearest":
-                raise ValueError(f"unknown rounding {self.rounding!r}; use 'nearest'")
+            check_time("blend", self.blend)
+            if self.rounding not in ROUNDINGS:
+                raise ValueError(
+                    f"unknown rounding {self.rounding!r}; choose from {', '.join(ROUNDINGS)}"
+                )
             if not isinstance(self.grid, Grid | None):
                 raise ValueError(f"{self.grid!r} is not a grid; leave it out for the default one")
         self._grid.check(str(self), self.bits)
-        initial = self._initial
-        if initial is not None and not (
-            isinstance(initial, int | float) and self.bits <= initial <= 8
-        ):
+        self._check_initial()
+        if self._is_stochastic and self.symmetric and self.bits < 3:
             raise ValueError(
-                f"{self}: initial must be from {self.bits} to 8 bits, found {initial!r}."
+                f"{self}: ternary and binary weights are chosen by sign, not rounded; "
+                "use rounding='nearest', or 3 bits or more."
             )
+
+    @property
+    def slot(self) -> str:
+        return "quantization"
+
+    @property
+    def needs_total_steps(self) -> bool:
+        return super().needs_total_steps or needs_total_steps(self.blend)
+
+    def new_transform(self, matrix: Tensor, previous: Any, index: int) -> Quantization:
+        options = {"stochastic": self._is_stochastic, "blends": self.blend > 0}
+        return Quantization(matrix, self._grid, self.bits, **options)
+
+    def updates_at(self, timeline: Timeline, step: int) -> bool:
+        fades = step <= timeline.end + to_steps(self.blend, timeline.total_steps)
+        return step >= timeline.start and (fades or self._is_stochastic)
+
+    def value(self, timeline: Timeline, step: int) -> Width:
+        bits, fade = self._bits_at(timeline, step), to_steps(self.blend, timeline.total_steps)
+        if not bits or not fade:
+            return Width(bits, 0.0, step)
+        # The first step at this width, by bisection: widths only fall.
+        early, late = timeline.start, step
+        while early < late:
+            middle = (early + late) // 2
+            early, late = (
+                (early, middle) if self._bits_at(timeline, middle) == bits else (middle + 1, late)
+            )
+        return Width(bits, max(0.0, 1 - (step - late) / fade), step)
+
+    def apply(self, layers: Sequence[SparseLayer], value: Width) -> None:
+        for index, quantization in enumerate(self._transforms_of(layers)):
+            quantization.set_(value.bits, value.float_share, seed=value.step * len(layers) + index)
+
+    def stands_at(self, layers: Sequence[SparseLayer], value: Width) -> bool:
+        return False  # applying it again changes nothing
+
+    def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
+        quantization = self._transforms_of(layers)[0]
+        if quantization.is_blending:
+            return f"{float(quantization.float_share):.0%} of the float weight still blended in"
+        return super().shortfall(layers)
 
     @property
     def _grid(self) -> Grid:
         return self.grid or DefaultGrid(self.group_size, self.symmetric)
 
-    def new_transform(self, matrix: Tensor, previous: Any, index: int) -> Quantization:
-        return Quantization(matrix.device, self._grid, self.bits)
-
-    def value(self, timeline: Timeline, step: int) -> int:
-        bits = timeline.value(step, self._initial or 8, self.bits)
-        return 0 if bits is None else math.ceil(bits - 1e-9)
-
-    def apply(self, layers: Sequence[SparseLayer], value: int) -> None:
-        for layer in layers:
-            if layer.quantization is not None:
-                layer.quantization.bits.fill_(value)
-
-    def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
-        bits = layers[0].current_bits
-        if bits == self.bits:
-            return None
-        return f"{f'{bits} bits' if bits else 'no quantization'}, short of {self.bits} bits"
+    @property
+    def _is_stochastic(self) -> bool:
+        return self.rounding == "stochastic"

@@ -1,0 +1,97 @@
+"""Ends a model's training state, in plain layers or packed ones. Checks come before any change."""
+
+import warnings
+from typing import cast
+
+from torch import nn
+
+from . import progress
+from .errors import located
+from .memory import release_freed_memory
+from .nn import SparseLayer
+from .nn.convert import make_packed, make_plain, settle, update_fused_paths
+from .nn.packed import input_grid, pack_weight
+from .nn.sparse import check_finite
+from .pruning import Structure
+from .structure.shrinking import Shrinking
+from .survey import Tie, survey
+
+
+def training_ties(model: nn.Module, action: str) -> list[Tie]:
+    """Those to finish; a ValueError if any of them cannot be."""
+    ties = [tie for tie in survey(model) if tie.is_training]
+    for tie in ties:
+        if tie.obstacle:
+            raise ValueError(f"{tie.name}: cannot {action}(), as {tie.obstacle}.")
+    check_weights(ties)
+    return ties
+
+
+def check_weights(ties: list[Tie]) -> None:
+    for tie in ties:
+        layer = _layers(tie)[0]
+        with located(tie.name):
+            check_finite(layer.weight)
+            for pruning in layer.prunings():
+                for name in pruning.state_names:
+                    check_finite(getattr(pruning, name), f"its criterion's {name}")
+
+
+def plan_shrinking(model: nn.Module, ties: list[Tie]) -> Shrinking:
+    owned = [(tie.layers[0], t) for tie in ties for t in _layers(tie)[0].transforms().values()]
+    return Shrinking(model, [(layer, t) for layer, t in owned if isinstance(t, Structure)])
+
+
+def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
+    shrinking = plan_shrinking(model, ties if shrink else [])
+    for name, layer in (item for tie in ties for item in tie.members.items()):
+        if (quantizer := cast(SparseLayer, layer).activation_quantizer) and quantizer.fixed():
+            warnings.warn(
+                f"{name}: a plain layer does not quantize its input, so the outputs will differ a "
+                "little from those in training; pack() keeps that.",
+                stacklevel=3,
+            )
+            break
+    for tie in ties:
+        settle(_layers(tie))
+    for tie in ties:
+        make_plain(_layers(tie))
+    shrinking.apply_()
+    tidy_up(model)
+
+
+def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
+    shrinking, packing = plan_shrinking(model, ties), []
+    only_shrunk = [tie for tie in ties if all(map(_only_shrinks, _layers(tie)))]
+    for tie in ties:
+        if not any(tie is other for other in only_shrunk):
+            layers = _layers(tie)
+            with located(tie.name):
+                inputs = [input_grid(layer) for layer in layers]
+            packing.append((layers, pack_weight(layers[0], shrinking.kept(layers[0])), inputs))
+    for tie in ties:
+        settle(_layers(tie), weight=any(tie is other for other in only_shrunk))
+    for tie in ties:
+        make_plain(_layers(tie))
+    shrinking.apply_()
+    for layers, packed, inputs in packing:
+        make_packed(layers, packed, inputs)
+    tidy_up(model)
+
+
+def tidy_up(model: nn.Module) -> None:
+    for module in model.modules():
+        progress.stop_tracking(module)
+    update_fused_paths(model)
+    release_freed_memory()
+
+
+def _only_shrinks(layer: SparseLayer) -> bool:
+    """What is left of such a layer is dense, and fastest as a plain one."""
+    cuts = [cut for cut in (layer.output_pruning, layer.input_pruning) if cut is not None]
+    others = (layer.pruning, layer.quantization, layer.activation_quantizer)
+    return bool(cuts) and all(cut.dependents for cut in cuts) and all(t is None for t in others)
+
+
+def _layers(tie: Tie) -> list[SparseLayer]:
+    return cast(list[SparseLayer], tie.layers)

@@ -1,0 +1,45 @@
+"""The smallest weights go."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ...errors import check_flag, located
+from ...gradients import straight_through
+from .base import Criterion
+
+if TYPE_CHECKING:
+    from ..ranking import Pruning
+
+
+@dataclass(frozen=True)
+class Magnitude(Criterion):
+    """With `regrow`, pruned weights keep their gradient, and return once they are large enough."""
+
+    name = "magnitude"
+    _: KW_ONLY
+    regrow: bool = False
+
+    def __post_init__(self) -> None:
+        with located("Magnitude"):
+            check_flag("regrow", self.regrow)
+
+    @property
+    def regrows(self) -> bool:
+        return self.regrow
+
+    @property
+    def needs_dense_gradient(self) -> bool:
+        return self.regrow
+
+    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+        return weight
+
+    def with_gradients(
+        self, state: "Pruning", masked: Tensor, unmasked: Tensor, weight: Tensor
+    ) -> Tensor:
+        return straight_through(masked, unmasked) if self.regrow else masked
+
+    def bias_with_gradients(self, state: "Pruning", masked: Tensor, unmasked: Tensor) -> Tensor:
+        return self.with_gradients(state, masked, unmasked, unmasked)

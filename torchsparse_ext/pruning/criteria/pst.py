@@ -1,0 +1,98 @@
+"""Parameter-efficient sparse training (Li et al., 2022): only low-rank factors learn."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import check_count, check_number, located
+from .base import Criterion
+
+if TYPE_CHECKING:
+    from ..ranking import Pruning
+
+
+@dataclass(frozen=True)
+class PST(Criterion):
+    """Freezes the layer, and trains W' = W + `scale` * U V of rank `rank` in its place.
+
+    Weight [i, j] scores |W'| + `score_scale` * (A B) + `offset_scale` * (R[i] + C[j]), where A B
+    has rank `score_rank`. Finishing merges the update, and thaws the layer.
+    """
+
+    name, signed, freezes_layer = "pst", True, True
+    _: KW_ONLY
+    rank: int = 8
+    scale: float = 1.0
+    score_rank: int = 8
+    score_scale: float = 1.0
+    offset_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        with located("PST"):
+            for name in ("rank", "score_rank"):
+                check_count(name, getattr(self, name))
+            for name in ("scale", "score_scale", "offset_scale"):
+                check_number(name, getattr(self, name))
+
+    @property
+    def needs_dense_gradient(self) -> bool:
+        return True
+
+    def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        rows, cols = weight.shape
+        factors = {
+            "u": weight.new_empty(rows, self.rank).normal_(),
+            "v": weight.new_zeros(self.rank, cols),
+            "a": weight.new_empty(rows, self.score_rank).normal_(),
+            "b": weight.new_zeros(self.score_rank, cols),
+            "r": weight.new_zeros(rows),
+            "c": weight.new_zeros(cols),
+        }
+        return {name: nn.Parameter(factor) for name, factor in factors.items()}
+
+    def has_learned(self, state: "Pruning") -> bool:
+        return bool(state.v.any() or state.b.any())
+
+    def updated(self, state: "Pruning", weight: Tensor) -> Tensor:
+        with _without_autocast(weight):
+            return torch.addmm(weight, state.u * self.scale, state.v)
+
+    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+        return weight.abs().float().addmm_(*(part.float() for part in self._score_factors(state)))
+
+    def with_gradients(
+        self, state: "Pruning", masked: Tensor, unmasked: Tensor, weight: Tensor
+    ) -> Tensor:
+        return _ScoreGradient.apply(masked, unmasked.detach(), weight, *self._score_factors(state))
+
+    def _score_factors(self, state: "Pruning") -> tuple[Tensor, Tensor]:
+        """Two thin matrices whose product is all of the score but |W'|."""
+        r, c = state.r[:, None] * self.offset_scale, state.c[None] * self.offset_scale
+        return (
+            torch.cat([state.a * self.score_scale, r, torch.ones_like(r)], 1),
+            torch.cat([state.b, torch.ones_like(c), c]),
+        )
+
+
+def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """The weight that trains must be the one that is merged, whatever the product runs in."""
+    return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
+
+
+class _ScoreGradient(torch.autograd.Function):
+    """The gradient of the mask, handed to |weight| + left @ right without ever computing that."""
+
+    @staticmethod
+    def forward(ctx: Any, masked: Tensor, *operands: Tensor) -> Tensor:
+        ctx.save_for_backward(*operands)
+        return masked.view_as(masked)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        unmasked, weight, left, right = ctx.saved_tensors
+        of_scores = grad * unmasked
+        of_left, of_right = of_scores @ right.T, left.T @ of_scores
+        return grad, None, weight.sign().mul_(of_scores), of_left, of_right

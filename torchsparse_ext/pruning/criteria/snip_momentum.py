@@ -1,0 +1,40 @@
+"""A decaying sum of |weight * gradient|: what the loss would lose without each weight."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ...errors import check_number, located
+from .base import Criterion, falling_back_on_magnitude
+
+if TYPE_CHECKING:
+    from ..ranking import Pruning
+
+
+@dataclass(frozen=True)
+class SnipMomentum(Criterion):
+    """At each optimizer step, score = `momentum` * score + |weight * gradient|."""
+
+    name, observes_gradients = "snip_momentum", True
+    _: KW_ONLY
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        with located("SnipMomentum"):
+            check_number("momentum", self.momentum, 0, 1)
+
+    def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        return {"scores": mask.new_zeros(mask.shape, dtype=torch.float32)}
+
+    def has_learned(self, state: "Pruning") -> bool:
+        return bool(state.scores.any())
+
+    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+        return falling_back_on_magnitude(state, state.scores, weight)
+
+    def observe(self, state: "Pruning", weight: Tensor, grad: Tensor) -> None:
+        saliency = state.gather((weight.float() * grad).abs_())
+        # An overflow that no gradient scaler caught would otherwise stay in the scores for good.
+        state.scores.mul_(self.momentum).add_(saliency.nan_to_num_(0, 0, 0))

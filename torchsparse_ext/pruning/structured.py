@@ -1,0 +1,132 @@
+"""Patterns whose units are whole rows, heads or channels, which shrinking can then remove."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import check_count, located
+from ..targets import Targets, check_targets
+from .criteria import Criterion
+from .patterns import Pattern, Ranked
+from .ranking import Pruning
+
+Side = Literal["outputs", "inputs"]
+
+
+@dataclass(frozen=True)
+class Structured(Pattern):
+    """`dependents` are the other modules that lose the same units.
+
+    Left out, they are found; `[]` means none, so the units are masked and never removed.
+    """
+
+    name: ClassVar[str]
+    side: ClassVar[Side] = "outputs"
+    dependents: Targets | None = None
+
+    def __post_init__(self) -> None:
+        with located(type(self).__name__):
+            check_targets([] if self.dependents is None else self.dependents)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def slot(self) -> str:
+        """The attribute of a training layer that holds the mask."""
+        return "output_pruning" if self.side == "outputs" else "input_pruning"
+
+
+@dataclass(frozen=True)
+class Rows(Structured):
+    """A linear layer's outputs, with their biases and the inputs of the layers that read them."""
+
+    name = "rows"
+
+
+@dataclass(frozen=True)
+class Channels(Structured):
+    """A convolution's filters, with their BatchNorm and the inputs of the layers that read them."""
+
+    name = "channels"
+
+
+@dataclass(frozen=True)
+class Heads(Structured):
+    """Attention heads. The target is the output projection; query, key and value depend on it.
+
+    `count` is how many heads each layer has, where that cannot be found.
+    """
+
+    name, side = "heads", "inputs"
+    _: KW_ONLY
+    count: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.count is not None:
+            with located("Heads"):
+                check_count("count", self.count)
+
+
+STRUCTURED: dict[str, type[Structured]] = {cls.name: cls for cls in (Rows, Heads, Channels)}
+
+
+class Member(NamedTuple):
+    """A module that has the units along one side, `parts` times over if it is a fused one."""
+
+    module: nn.Module
+    side: Side
+    parts: int = 1
+
+
+class Structure(Pruning):
+    """A mask with one entry for each of `units` equal runs of a weight's rows or columns."""
+
+    def __init__(
+        self,
+        like: Tensor,
+        criterion: Criterion,
+        pattern: Structured,
+        scope: str,
+        units: int,
+        dependents: Sequence[Member] = (),
+    ) -> None:
+        self.side, self.units, self.dependents = pattern.side, units, tuple(dependents)
+        size = like.shape[self.side == "inputs"]
+        if size % units or (self.side == "outputs" and size != units):
+            raise ValueError(f"its {size} {self.side} do not divide into {units} {pattern}")
+        super().__init__(like, criterion, pattern, scope)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"units": self.units}
+
+    def kept(self, size: int, parts: int = 1) -> Tensor:
+        """The mask along a side of length `size`."""
+        return self.mask[None, :, None].expand(parts, -1, size // parts // self.units).flatten()
+
+    def spread(self, like_mask: Tensor) -> Tensor:
+        rows, cols = self.weight_shape
+        if self.side == "outputs":
+            return like_mask[:, None].expand(rows, cols)
+        return like_mask[:, None].expand(-1, cols // self.units).flatten().expand(rows, cols)
+
+    def gather(self, like_weight: Tensor) -> Tensor:
+        across = 1 if self.side == "outputs" else 0
+        return like_weight.mean(across, dtype=torch.float32).view(self.units, -1).mean(1)
+
+    def ranked_units(self, weight: Tensor) -> Ranked:
+        criterion = self.criterion
+        scores = criterion.scores(self, weight)
+        scores = scores if criterion.signed else scores.abs()
+        scores = self.gather(scores) if scores.dim() == 2 else scores
+        kept = None if criterion.regrows else self.mask
+        # Under global scope too, a layer keeps its best unit: with none it would pass nothing on.
+        best = (scores if kept is None else scores.masked_fill(~kept, -1)).argmax()
+        return scores.index_fill(0, best, torch.inf), kept
+
+    def _mask_shape(self) -> Sequence[int]:
+        return (self.units,)

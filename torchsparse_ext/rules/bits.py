@@ -1,0 +1,38 @@
+"""What the two quantization rules share: a width that falls on a schedule."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+
+from ..nn import SparseLayer
+from ..schedule import Timeline
+from .base import LayerRule
+
+
+class BitsRule(LayerRule):
+    bits: int
+
+    def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
+        bits = int(self._transforms_of(layers)[0].bits)
+        if bits == self.bits:
+            return None
+        return f"{f'{bits} bits' if bits else 'no quantization'}, short of {self.bits} bits"
+
+    def _bits_at(self, timeline: Timeline, step: int) -> int:
+        """0 while off."""
+        bits = timeline.value(step, self._initial or max(8, self.bits), self.bits)
+        return 0 if bits is None else math.ceil(bits - 1e-9)
+
+    def _check_common(self) -> None:
+        super()._check_common()
+        if isinstance(self.bits, Integral) and not isinstance(self.bits, bool):
+            object.__setattr__(self, "bits", int(self.bits))
+
+    def _check_initial(self) -> None:
+        initial = self._initial
+        if initial is not None and not (
+            isinstance(initial, int | float) and self.bits <= initial <= 8
+        ):
+            raise ValueError(
+                f"{self}: initial must be from {self.bits} to 8 bits, found {initial!r}."
+            )

@@ -1,0 +1,1 @@
+"""Changes to a model's shape: which layers must lose units together, shrinking, and depth."""

@@ -1,0 +1,100 @@
+"""What the compressor looks out for while the user's loop runs."""
+
+import warnings
+from collections.abc import Iterable
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from .nn import SparseLayer
+from .nn.sparse import times_compiled
+from .survey import Tie
+
+# Above what ternary rounding leaves, so more likely the work of an earlier round of pruning.
+_PRUNED_FROM = 0.48
+
+
+class GradientWatch:
+    """Hands each step's weight and gradient to the criteria that score by them.
+
+    Both are caught in the backward pass: when a step is counted, the weight has already moved, and
+    the gradient may have been cleared.
+    """
+
+    def __init__(self, layers: Iterable[SparseLayer]) -> None:
+        self._layers = [
+            layer
+            for layer in layers
+            if any(p.criterion.observes_gradients for p in layer.prunings())
+        ]
+        self._caught: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._hooks = [
+            layer.weight.register_post_accumulate_grad_hook(self._catch)
+            for layer in self._layers
+            if layer.weight.requires_grad
+        ]
+
+    @torch.no_grad()
+    def deliver(self) -> None:
+        for layer in self._layers:
+            weight, grad = self._caught.pop(id(layer.weight), (layer.weight, None))
+            grad = grad if layer.weight.grad is None else layer.weight.grad
+            if grad is not None:
+                matrices = [layer.kind.to_matrix(tensor) for tensor in (weight, grad.to_dense())]
+                for pruning in layer.prunings():
+                    pruning.criterion.observe(pruning, *matrices)
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._layers, self._caught = [], {}
+
+    def _catch(self, weight: Tensor) -> None:
+        self._caught[id(weight)] = (weight.detach().clone(), weight.grad)
+
+
+class FirstStepWatch:
+    """Warns of what shows once training has begun, and would otherwise go unnoticed."""
+
+    def __init__(self, ties: Iterable[Tie]) -> None:
+        self._unseen, self._times_compiled = {tie.name: tie for tie in ties}, times_compiled()
+        self._unmasked_zeros = {
+            name: zeros
+            for name, tie in self._unseen.items()
+            if (zeros := _unmasked_zeros(cast(SparseLayer, tie.layers[0]))) > _PRUNED_FROM
+        }
+
+    def check(self) -> None:
+        for name, zeros in list(self._unmasked_zeros.items())[:1]:
+            self._unmasked_zeros.clear()
+            warnings.warn(
+                f"{name or 'the model'}: {zeros:.0%} of its weights were zero, and training will "
+                "fill them in; to keep them, add a Prune rule at that sparsity.",
+                stacklevel=2,
+            )
+        self._check_bypass()
+
+    def _check_bypass(self) -> None:
+        """A layer that never ran, yet has gradients, is read by another module."""
+        if times_compiled() != self._times_compiled:  # a compiled call leaves no trace
+            self._unseen.clear()
+        for name, tie in list(self._unseen.items()):
+            layers = cast(list[SparseLayer], tie.layers)
+            if any(layer.was_called for layer in layers):
+                del self._unseen[name]
+            elif layers[0].weight.grad is not None:
+                del self._unseen[name]
+                layers[0].is_bypassed = True
+                warnings.warn(
+                    f"{name}: another module computes with its raw weight, so training does not "
+                    "see it compressed; call the layer there, or use its effective_weight().",
+                    stacklevel=2,
+                )
+
+
+def _unmasked_zeros(layer: SparseLayer) -> float:
+    if layer.prunings() or not layer.weight.requires_grad:
+        return 0.0
+    kept = int(layer.weight.count_nonzero())
+    return 1 - kept / layer.weight.numel() if kept else 0.0  # all zero is just how it starts
