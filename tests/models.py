@@ -44,6 +44,38 @@ def gpt2(**overrides):
     return GPT2LMHeadModel(GPT2Config(vocab_size=VOCAB, **options | overrides))
 
 
+def llama(**overrides):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    options = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    options |= {"num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, **options | overrides))
+
+
+def t5(**overrides):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    options = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+    options |= {"dropout_rate": 0.0, "decoder_start_token_id": 0}
+    return T5ForConditionalGeneration(T5Config(vocab_size=VOCAB, **options | overrides))
+
+
+def resnet():
+    """Two bottleneck blocks, whose BatchNorms turn zero into something else."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(embedding_size=8, hidden_sizes=[32], depths=[2], num_labels=3)
+    return with_trained_norms(ResNetForImageClassification(config))
+
+
+def with_trained_norms(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.affine:
+            nn.init.uniform_(module.bias, 0.5, 1)
+            nn.init.normal_(module.running_mean)
+    return model
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -107,6 +139,11 @@ def start_run(build, rules=None):
 def one_shot(model, sparsity=0.8, bits=4):
     rules = [tsx.Prune(LAYERS, sparsity), tsx.Quantize(LAYERS, bits, group_size=16)]
     return tsx.compress(model.eval(), rules)
+
+
+def reloaded(model, build, folder):
+    tsx.save(model, folder / "model.safetensors")
+    return tsx.load(build().eval(), folder / "model.safetensors")
 
 
 def training_layers(model):

@@ -185,3 +185,42 @@ def test_save_names_a_bad_path_and_keeps_permissions(path):
     path.chmod(0o640)
     tsx.save(build(), path)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_part_that_holds_only_the_later_layer_of_a_tie_is_saved_whole(path):
+    model, ids, rules = models.t5(), models.tokens(), [tsx.Prune("shared", 0.8)]
+    compressor = tsx.compress(model, rules)
+    for finish in (lambda: None, compressor.pack):
+        finish()
+        snapshot = Snapshot(model)
+        tsx.save(model.encoder, path)
+        snapshot.assert_unchanged()
+        assert torch.equal(tsx.load(models.t5().encoder, path)(ids)[0], model.encoder(ids)[0])
+    other, state = tsx.compress(models.t5(), rules).pack().encoder, model.encoder.state_dict()
+    other.load_state_dict(state)
+    assert torch.equal(other(ids)[0], model.encoder(ids)[0])
+    with pytest.raises(RuntimeError, match=r"embed_tokens\.weight_description"):
+        other.load_state_dict({k: v for k, v in state.items() if "embed_tokens" not in k})
+
+
+def test_a_model_of_which_a_part_was_compressed_reloads(path):
+    model = nn.Sequential(build())
+    tsx.compress(model[0], [tsx.Prune("0", 0.8)]).step()
+    tsx.save(model, path)
+    loaded = tsx.load(nn.Sequential(build()), path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_save_refuses_what_load_would(path):
+    model, before = tsx.SparseLinear(8, 4, sparsity=0.8), path.read_bytes()
+    model.weight.data *= 1e9
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        tsx.save(tsx.PackedLinear.from_dense(model).half(), path)
+    with pytest.raises(ValueError, match="float64"):
+        tsx.save(model.double(), path)
+    assert path.read_bytes() == before
+
+
+def test_a_packed_state_dict_is_not_taken_for_a_file_of_ours(path):
+    save_file(tsx.load(build(), path).state_dict(), path)
+    assert_refused(build(), path, "save_pretrained.*torchsparse_ext.save")

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations
 import torchsparse_ext as tsx
 from tests import models
 from tests.models import Snapshot, training_layers
+from tests.numerics import assert_outputs_close
 from torchsparse_ext import Prune, Quantize
 
 
@@ -106,11 +107,12 @@ def test_a_module_under_two_names_is_one_layer(tmp_path):
         (lambda: [Prune("mlp", pattern="4:2")], "N must be less than M"),
         (lambda: [Prune("mlp", pattern="2:5")], r"h\.0\.mlp\.c_fc: .*divisible by 5, found 32"),
         (lambda: [Prune("wte", 0.5, pattern="4x1")], "wte: .*out_features divisible by 4"),
-        (lambda: [Prune("mlp", 0.5, pattern="rows")], "unknown pattern"),
+        (lambda: [Prune("mlp", 0.5, pattern="stripes")], "unknown pattern"),
         (lambda: [Prune("mlp", 0.5, scope="model")], "unknown scope"),
         (lambda: [Prune("mlp", 0.5, criterion="size")], "unknown criterion"),
         (lambda: [Prune("mlp", 0.5, schedule=10)], "must be a Schedule"),
         (lambda: [Prune("mlp", 0.5, schedule=tsx.Schedule(end=2, initial=0.7))], "is above"),
+        (lambda: [Prune("c_fc", 0.99, scope="row")], "c_fc: sparsity 0.99 rounds to all"),
         (lambda: [Quantize("mlp", 9)], "from 1 to 8"),
         (lambda: [Quantize("mlp", 4.0)], "whole number"),
         (lambda: [Quantize("mlp", 4, group_size=0)], "group_size"),
@@ -194,7 +196,8 @@ def test_a_layer_that_cannot_be_compressed_is_never_skipped_in_silence(make, rea
     assert row.state == "packed" or re.search(reason, row.note)
 
 
-def test_a_parent_that_computes_with_the_raw_weight_is_found_out():
+@pytest.mark.parametrize("rule", [Prune("proj", 0.5), Quantize("proj", 2)])
+def test_a_parent_that_computes_with_the_raw_weight_is_found_out(rule):
     class Parent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -204,7 +207,7 @@ def test_a_parent_that_computes_with_the_raw_weight_is_found_out():
             return x @ self.proj.weight.T
 
     model = Parent()
-    compressor = tsx.compress(model, [Prune("proj", 0.5)])
+    compressor = tsx.compress(model, [rule])
     model(torch.randn(2, 8)).sum().backward()
     with pytest.warns(UserWarning, match="proj: another module computes with its raw weight"):
         compressor.step()
@@ -231,3 +234,76 @@ def test_one_shot_compression_works_under_inference_mode():
         expected = model[0].effective_weight()
         compressor.pack()
     assert torch.equal(model[0].weight, expected) and model(x).requires_grad
+
+
+@pytest.mark.filterwarnings("error:.*raw weight")
+def test_a_compiled_layer_with_a_penalty_on_its_weight_is_not_accused():
+    torch.compiler.reset()
+    model = models.mlp()
+    compressor = tsx.compress(model, [Prune("0", 0.5)])
+    output = torch.compile(model, backend="eager", fullgraph=True)(torch.randn(2, 48))
+    (output.sum() + model[0].weight.square().sum()).backward()
+    compressor.step()
+    assert tsx.report(model)["0"].note is None
+
+
+def test_a_class_of_container_stands_for_the_layers_inside():
+    model = models.gpt2(n_layer=1)
+    block = model.transformer.h[0]
+    tsx.compress(model, [Prune(type(block), 0.5, exclude=type(block.attn))])
+    assert list(training_layers(block)) == ["mlp.c_fc", "mlp.c_proj"]
+
+
+@pytest.mark.parametrize("name", ["transformer.wte", "lm_head"])
+def test_a_tie_that_is_only_half_compressed_is_refused_whole(name, tmp_path):
+    model = models.gpt2()
+    cls = tsx.SparseLinear if name == "lm_head" else tsx.SparseEmbedding
+    model.set_submodule(name, cls.from_dense(model.get_submodule(name), sparsity=0.9))
+    compressor, snapshot = tsx.compress(model, [Quantize("mlp", 8)]), Snapshot(model)
+    for action in (compressor.pack, compressor.finalize, lambda: tsx.save(model, tmp_path / "m")):
+        with pytest.raises(ValueError, match="tied to lm_head, which is not compressed with it"):
+            action()
+    snapshot.assert_unchanged()
+    assert "not compressed with it" in tsx.report(model)[name].note
+
+
+def test_a_model_packs_without_its_compressor():
+    model, x = models.mlp(), torch.randn(2, 48)
+    with pytest.raises(ValueError, match="no training layers"):
+        tsx.pack(model)
+    model[0] = tsx.SparseLinear.from_dense(model[0], sparsity=0.8)
+    tsx.compress(model, [Quantize("2", 4, exclude=None)])
+    with pytest.raises(ValueError, match=r"deepcopy\(model\)"):
+        tsx.compress(model, [Quantize("2", 4)])
+    expected = model(x)
+    assert_outputs_close(tsx.pack(model)(x), expected)
+    assert [row.state for row in tsx.report(model).layers] == ["packed"] * 2
+
+
+def test_a_second_round_that_would_undo_the_first_is_pointed_out():
+    with pytest.warns(UserWarning, match="pruned weights return"):
+        rules = [Prune("", 0.95, schedule=tsx.Schedule(end=10))]
+        tsx.compress(tsx.SparseLinear(32, 32, sparsity=0.9), rules)
+    model = tsx.compress(models.mlp(), [Prune("0", 0.8)]).finalize()
+    compressor = tsx.compress(model, [Quantize("0", 8)])
+    model(torch.randn(2, 48)).sum().backward()
+    with pytest.warns(UserWarning, match="0: 80% of its weights were zero"):
+        compressor.step()
+
+
+def test_a_schedule_that_outlasts_the_run_is_pointed_out_at_once():
+    with pytest.warns(UserWarning, match="ends at step 1000, after the last of 10"):
+        tsx.compress(
+            models.mlp(), [Prune("0", 0.5, schedule=tsx.Schedule(end=1000))], total_steps=10
+        )
+
+
+def test_layers_replaced_or_resized_afterwards_are_pointed_out():
+    model = models.mlp()
+    compressor = tsx.compress(model, [Prune(nn.Linear, 0.5)])
+    model[2].weight = nn.Parameter(torch.randn(9, 64))
+    with pytest.raises(RuntimeError, match=r"resize a model's layers before compress\(\)"):
+        model(torch.randn(2, 48))
+    model[2] = nn.Linear(64, 3)
+    with pytest.warns(UserWarning, match="2 was replaced after compress"):
+        compressor.pack()

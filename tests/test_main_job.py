@@ -4,6 +4,7 @@ import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -191,3 +192,14 @@ def test_a_packed_language_model_generates_the_same_text():
     assert torch.equal(
         compressor.pack().generate(prompt, max_new_tokens=6, do_sample=False), expected
     )
+
+
+def test_t5_looks_at_a_packed_weight_without_decoding_it():
+    model, ids = models.t5().eval(), models.tokens()
+    compressor = tsx.compress(model, [tsx.Quantize("DenseReluDense", 4)])
+    layer = model.encoder.block[0].layer[1].DenseReluDense.wo
+    expected, weight = model(ids, labels=ids).logits, layer.effective_weight()
+    compressor.pack()
+    with mock.patch.object(layer.packed_weight, "decode", side_effect=AssertionError):
+        assert_outputs_close(model(ids, labels=ids).logits, expected)
+    assert torch.equal(layer.weight, weight) and layer.weight.tolist() == weight.tolist()

@@ -75,6 +75,8 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
         ('[{"type": "prune", "type": "quantize"}]', "given twice"),
         ("- {type: prune, targets: {class: Dense}, sparsity: 0.5}", "no class 'Dense'"),
         ("- {type: prune, targets: a, sparsity: 0.5, schedule: {stop: 3}}", "unknown key 'stop'"),
+        ("- {type: prune, targets: a, criterion: {type: pst, rnk: 2}}", "did you mean 'rank'"),
+        ("- {type: prune, targets: a, pattern: {count: 2}}", "a pattern with options needs a type"),
         ("- !!python/name:os.getcwd", "neither JSON nor YAML"),
     ],
 )
@@ -82,3 +84,27 @@ def test_a_wrong_recipe_names_the_file_and_the_cause(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"recipe.yaml: .*{message}"):
         tsx.compress(models.mlp(), tmp_path / "recipe.yaml")
+
+
+def test_every_technique_has_a_recipe(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("""
+    - {type: keep_layers, targets: layer$, layers: [0, 2]}
+    - {type: prune, targets: a, sparsity: 0.5, criterion: {type: PST, rank: 4}, pattern: Rows}
+    - {type: prune, targets: a, sparsity: 0.5, criterion: {type: magnitude, regrow: true}}
+    - type: prune
+      targets: a
+      sparsity: 0.5
+      criterion: movement
+      pattern: {type: heads, count: 4, dependents: [Query, {class: Linear}]}
+    - {type: quantize, targets: a, bits: 4, rounding: stochastic, blend: 10%}
+    - {type: quantize_activations, targets: a, static: true}
+    """)
+    heads = tsx.Heads(["Query", nn.Linear], count=4)
+    assert read_recipe(tmp_path / "recipe.yaml") == [
+        tsx.KeepLayers("layer$", [0, 2]),
+        tsx.Prune("a", 0.5, criterion=tsx.PST(rank=4), pattern=tsx.Rows()),
+        tsx.Prune("a", 0.5, criterion=tsx.Magnitude(regrow=True)),
+        tsx.Prune("a", 0.5, criterion="movement", pattern=heads),
+        tsx.Quantize("a", 4, rounding="stochastic", blend=0.1),
+        tsx.QuantizeActivations("a", static=True),
+    ]

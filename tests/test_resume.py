@@ -166,3 +166,26 @@ def test_weight_averaging_follows_the_masks():
         averaged.update_parameters(model)
     assert torch.equal(averaged.module.embed.mask, model.embed.mask)
     assert logits(averaged).isfinite().all()
+
+
+@pytest.mark.parametrize("sparsity", [0.2, 0.9])
+def test_rules_that_a_checkpoint_did_not_have_catch_up_at_the_next_step(sparsity):
+    source, model = models.mlp(), models.mlp()
+    compressor = tsx.compress(source, [tsx.Prune("0", 0.5)])
+    for _ in range(5):
+        compressor.step()
+    rules = [tsx.Prune("0", sparsity), tsx.Quantize("0", 4, schedule=tsx.Schedule(3))]
+    compressor = tsx.compress(model, rules)
+    model.load_state_dict(source.state_dict())
+    assert tsx.report(model)["0"].sparsity == 0.5
+    compressor.step()
+    assert (round(tsx.report(model)["0"].sparsity, 3), model[0].current_bits) == (sparsity, 4)
+
+
+def test_finishing_above_the_target_is_pointed_out():
+    source, model = models.mlp(), models.mlp()
+    tsx.compress(source, [tsx.Prune("0", 0.5)])
+    compressor = tsx.compress(model, [tsx.Prune("0", 0.2)])
+    model.load_state_dict(source.state_dict())
+    with pytest.warns(UserWarning, match=r"sparsity 0\.5, above 0\.2"):
+        compressor.pack()
