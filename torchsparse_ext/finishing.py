@@ -24,6 +24,8 @@ def training_ties(model: nn.Module, action: str) -> list[Tie]:
         if tie.obstacle:
             raise ValueError(f"{tie.name}: cannot {action}(), as {tie.obstacle}.")
     check_weights(ties)
+    for tie in ties:
+        _layers(tie)[0].refresh_()
     return ties
 
 
@@ -62,15 +64,26 @@ def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
 
 def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
     shrinking, packing = plan_shrinking(model, ties), []
-    only_shrunk = [tie for tie in ties if all(map(_only_shrinks, _layers(tie)))]
+    as_floats = []
+    dense = [tie for tie in ties if all(map(_ends_dense, _layers(tie)))]
     for tie in ties:
-        if not any(tie is other for other in only_shrunk):
+        if not any(tie is other for other in dense):
             layers = _layers(tie)
             with located(tie.name):
                 inputs = [input_grid(layer) for layer in layers]
-            packing.append((layers, pack_weight(layers[0], shrinking.kept(layers[0])), inputs))
+            packed = pack_weight(layers[0], shrinking.kept(layers[0]))
+            packing.append((layers, packed, inputs))
+            if layers[0].current_bits and not packed.description.encoding.bits:
+                as_floats.append(tie.name)
+    if as_floats:
+        more = f" (and {len(as_floats) - 1} more)" * (len(as_floats) > 1)
+        warnings.warn(
+            f"{as_floats[0] or 'the model'}{more}: packed as floats, since no codes give its weight "
+            "exactly; it is still blended, has been trained on, or has several float32 scales a row.",
+            stacklevel=3,
+        )
     for tie in ties:
-        settle(_layers(tie), weight=any(tie is other for other in only_shrunk))
+        settle(_layers(tie), weight=any(tie is other for other in dense))
     for tie in ties:
         make_plain(_layers(tie))
     shrinking.apply_()
@@ -86,11 +99,13 @@ def tidy_up(model: nn.Module) -> None:
     release_freed_memory()
 
 
-def _only_shrinks(layer: SparseLayer) -> bool:
-    """What is left of such a layer is dense, and fastest as a plain one."""
+def _ends_dense(layer: SparseLayer) -> bool:
+    """Whether no more than shrinking happens to it, so that it is fastest as a plain layer."""
     cuts = [cut for cut in (layer.output_pruning, layer.input_pruning) if cut is not None]
     others = (layer.pruning, layer.quantization, layer.activation_quantizer)
-    return bool(cuts) and all(cut.dependents for cut in cuts) and all(t is None for t in others)
+    if any(transform is not None for transform in others) or not all(c.dependents for c in cuts):
+        return False
+    return bool(cuts) or int(layer.weight.count_nonzero()) > 0.9 * layer.weight.numel()
 
 
 def _layers(tie: Tie) -> list[SparseLayer]:

@@ -4,10 +4,12 @@ Nothing here refers to a compressor, so a copied or pickled model stands on its 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .nn import SparseLayer
 from .nn.kinds import remove_attributes
@@ -15,7 +17,8 @@ from .pruning import Pruning, update_masks
 
 STEP, TOTAL_STEPS = "compression_step", "compression_total_steps"  # the latter is 0 until known
 COUNTERS = (STEP, TOTAL_STEPS)
-_HOOKS, _LOADED = "_compression_load_hooks", "_compression_was_loaded"
+_HOOKS, _ATTRIBUTES = "_compression_hooks", "_compression_attributes"
+_LOADED = "_compression_was_loaded"
 
 
 def is_tracked(model: nn.Module) -> bool:
@@ -32,16 +35,24 @@ def start_tracking(model: nn.Module) -> None:
         return
     for name, counter in initial_state(next(model.parameters()).device).items():
         model.register_buffer(name, counter)
-    vars(model)[_HOOKS] = [
+    hooks = [
         model.register_load_state_dict_pre_hook(check_checkpoint),
         model.register_load_state_dict_post_hook(_rerank_pools),
     ]
+    on_stop(model, hooks)
+
+
+def on_stop(model: nn.Module, hooks: Sequence[RemovableHandle], names: Sequence[str] = ()) -> None:
+    """Hooks and attributes of the model that are to go when the count does."""
+    vars(model)[_HOOKS] = [*vars(model).get(_HOOKS, ()), *hooks]
+    vars(model)[_ATTRIBUTES] = [*vars(model).get(_ATTRIBUTES, ()), *names]
 
 
 def stop_tracking(model: nn.Module) -> None:
     for handle in vars(model).get(_HOOKS, ()):
         handle.remove()
-    remove_attributes(model, *COUNTERS, _HOOKS, _LOADED)
+    remove_attributes(model, *vars(model).get(_ATTRIBUTES, ()), *COUNTERS)
+    remove_attributes(model, _HOOKS, _ATTRIBUTES, _LOADED)
 
 
 def read(model: nn.Module) -> tuple[int, int | None]:

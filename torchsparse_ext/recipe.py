@@ -37,7 +37,7 @@ def read_recipe(source: Any) -> list[Rule]:
 def _parse(content: bytes) -> Any:
     """JSON is tried first, as YAML takes no tabs; both find UTF-16 and byte-order marks."""
     try:
-        return json.loads(content, object_pairs_hook=_without_duplicates)
+        return json.loads(content, object_pairs_hook=without_duplicates)
     except (json.JSONDecodeError, UnicodeDecodeError):
         pass
     try:
@@ -46,7 +46,7 @@ def _parse(content: bytes) -> Any:
         raise ValueError(f"neither JSON nor YAML: {' '.join(str(error).split())}") from None
 
 
-def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -64,7 +64,7 @@ class _Loader(yaml.SafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_duplicates((str(key.value), None) for key, _ in node.value)
+        without_duplicates((str(key.value), None) for key, _ in node.value)
         return super().construct_mapping(node, deep)
 
 
@@ -114,7 +114,7 @@ def _build(cls: Any, entry: Mapping[str, Any]) -> Any:
 
 
 def _known(entry: Mapping[Any, Any], names: Sequence[str]) -> dict[str, Any]:
-    fields = _without_duplicates((str(key).lower(), value) for key, value in entry.items())
+    fields = without_duplicates((str(key).lower(), value) for key, value in entry.items())
     for key in fields:
         if key not in names:
             close = difflib.get_close_matches(key, names, 1)

@@ -50,6 +50,9 @@ class Transform(nn.Module):
         """What `save` records in its place."""
         return self
 
+    def refresh_(self) -> None:
+        """Catches up with state that changes outside any step, as `compat` allows it to."""
+
     def restart_(self, matrix: Tensor) -> None:
         """Forgets what it knew of the layer's weight, which `matrix` has replaced."""
 

@@ -216,6 +216,10 @@ class SparseLayer(CompressedLayer):
         matrix = self.kind.to_matrix(self.effective_weight()).detach()
         return Encoded(Matrix.of_floats(kept.of(matrix)))
 
+    def refresh_(self) -> None:
+        for pruning in self.prunings():
+            pruning.refresh_()
+
     def freeze_(self) -> None:
         """Until `strip_`."""
         for name in ("weight", "bias"):

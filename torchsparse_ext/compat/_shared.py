@@ -1,0 +1,60 @@
+"""What the translations share: others' checks, state dict keys and habits."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import topk_mask
+from ..pruning import Pruning, choose_masks
+from ..transform import Transform
+
+
+class ConfigError(AssertionError, ValueError):
+    """A failed check. Code written for the originals expects the first kind, and ours the second."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise ConfigError(message)
+
+
+def warn_of_unknown_keys(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in (key for key in given if key not in known):
+        close = difflib.get_close_matches(str(key).lower(), known, 1)
+        remedy = f"did you mean '{close[0]}'?" if close else f"the keys are {', '.join(known)}."
+        warnings.warn(f"{where}: the unknown key '{key}' is ignored; {remedy}", stacklevel=2)
+
+
+def highest(scores: Tensor, count: int) -> Tensor:
+    """1 for the `count` highest scores and 0 for the rest, in their dtype."""
+    ranked = scores if scores.is_floating_point() else scores.double()
+    return topk_mask(ranked, count).to(scores.dtype)
+
+
+class Unsaved(Transform):
+    """Adds no keys of ours to a state dict, which so stays what the original library wrote."""
+
+    get_extra_state = nn.Module.get_extra_state  # type: ignore[assignment]
+    set_extra_state = nn.Module.set_extra_state  # type: ignore[assignment]
+
+    def unsave_(self, *names: str) -> None:
+        self._non_persistent_buffers_set.update(names)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.extra_repr()})"
+
+
+def rank_(pruning: Pruning, matrix: Tensor, pruned: int) -> None:
+    """Prunes exactly that many entries of the mask, which is written only if it changes.
+
+    The originals rank in every forward pass, where a write would spoil an earlier pass's backward.
+    """
+    pruning.sparsity = pruned / pruning.mask.numel()
+    for _, mask in choose_masks([(pruning, matrix)], pruning.sparsity):
+        if not torch.equal(mask, pruning.mask):
+            pruning.mask.copy_(mask)

@@ -1,0 +1,162 @@
+"""`deepspeed.compression.compress`: the start and the end of the whole job."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ... import progress
+from ...finishing import check_weights
+from ...pruning import Structure
+from ...structure.dependents import CutFinder
+from ...survey import survey
+from ...undo import undone_on_error
+from .._shared import require
+from .basic_layer import prepared
+from .cleaning import settle_mask, settle_rounding, shrink
+from .config import ACTIVATIONS, SPARSE, WEIGHTS, Config, get_compression_config, is_snip
+from .helper import recursive_getattr, register_on_step_begin
+from .preparing import find_cuts, prepare
+from .selection import Selection, inner_model, select
+from .snip import Pruner
+from .switches import Clock, switches_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def init_compression(
+    model: Model, deepspeed_config: Config, teacher_model: nn.Module | None = None, mpu: Any = None
+) -> Model:
+    """Prepares, in place, the modules that the config selects. A scheduler switches them on."""
+    config, root = get_compression_config(deepspeed_config), inner_model(model)
+    selections, copies = select(root, config, mpu, warn=True), []
+    if config["layer_reduction"]["enabled"]:
+        require(teacher_model is not None, "layer_reduction needs a teacher_model to copy from.")
+        copies = _student_and_teacher_tensors(root, teacher_model, config["layer_reduction"])
+    originals = [(own, own.detach().clone()) for own, _ in copies]
+    try:
+        with undone_on_error(root):
+            _copy(copies)
+            prepare(root, selections)
+            if is_snip(config):
+                _start_snip(root, config[SPARSE])
+            elif switches_of(root):
+                Clock.start(root)
+    except BaseException:
+        _copy(originals)
+        raise
+    return model
+
+
+def redundancy_clean(model: Model, deepspeed_config: Config, mpu: Any = None) -> Model:
+    """Makes the config's compression permanent, in place, whether or not it was switched on."""
+    config, root = get_compression_config(deepspeed_config), inner_model(model)
+    finder = CutFinder(root)
+    selections = [s for s in select(root, config, mpu) if s.technique != ACTIVATIONS]
+    check_weights([tie for tie in survey(root) if tie.is_training and not tie.obstacle])
+    cuts = [cut for selection in selections for cut in _structures(finder, selection)]
+
+    for selection in selections:  # in the order of the techniques, which is the order to settle in
+        for layer in (finder.modules[name] for name in selection.names):
+            if selection.technique == WEIGHTS:
+                settle_rounding(root, layer)
+            elif (masking := prepared(layer, selection.technique)) is not None:
+                settle_mask(root, layer, masking)
+    for pruner in getattr(root, "pruners", ()) if is_snip(config) else ():
+        if not pruner.is_finished:
+            warnings.warn(
+                f"snip_momentum stops short of its dense_ratio, after {pruner.global_step} of "
+                f"{pruner.end} steps; each needs a forward pass and a scheduler.step().",
+                stacklevel=2,
+            )
+        for layer in pruner.layers.values():
+            settle_mask(root, layer, layer.pruning)
+    shrink(root, cuts)
+
+    left = switches_of(root)
+    has_pruners = any(pruner.layers for pruner in getattr(root, "pruners", ()))
+    if Clock.of(root) and not has_pruners and all(s.technique == ACTIVATIONS for s in left):
+        progress.stop_tracking(root)
+        for switch in left:
+            switch.made_by = None
+    return model
+
+
+def student_initialization(
+    student_model: nn.Module, teacher_model: nn.Module, deepspeed_config: Config
+) -> None:
+    """Copies the chosen layers of the teacher, and the other modules named, into the student."""
+    reduction = get_compression_config(deepspeed_config)["layer_reduction"]
+    require(reduction["enabled"], "student_initialization needs layer_reduction to be enabled.")
+    _copy(_student_and_teacher_tensors(inner_model(student_model), teacher_model, reduction))
+
+
+def _start_snip(model: nn.Module, technique: Mapping[str, Any]) -> None:
+    if technique["different_groups"]:
+        warnings.warn(
+            "snip_momentum ignores different_groups; use excluded_modules to leave layers out.",
+            stacklevel=3,
+        )
+    vars(model)["pruners"] = [Pruner(model, technique["shared_parameters"])]
+    Clock.start(model)
+    progress.on_stop(model, [register_on_step_begin(model)])
+
+
+def _structures(finder: CutFinder, selection: Selection) -> list[tuple[nn.Module, Structure]]:
+    """Those still to be settled, with the related modules that this config gives them."""
+    technique = selection.technique
+    names = [name for name in selection.names if prepared(finder.modules[name], technique)]
+    found = []
+    for name, cut in zip(names, find_cuts(finder, selection, names), strict=True):
+        if cut is not None:
+            structure = prepared(finder.modules[name], technique)
+            structure.dependents = cut.dependents
+            found.append((finder.modules[name], structure))
+    return found
+
+
+def _student_and_teacher_tensors(
+    student: nn.Module, teacher: Any, reduction: Mapping[str, Any]
+) -> list[tuple[Tensor, Tensor]]:
+    for key in ("module_name_prefix", "teacher_layer"):
+        require(key in reduction, f"layer_reduction: {key} is missing.")
+    prefix, chosen = reduction["module_name_prefix"], list(reduction["teacher_layer"])
+    others = reduction.get("other_module_name") or []
+    names = [(f"{prefix}.{place}", f"{prefix}.{index}") for place, index in enumerate(chosen)]
+    names += [(name, name) for name in ([others] if isinstance(others, str) else others)]
+
+    depth = len(list(_module(student, "student", prefix).children()))
+    require(
+        depth == len(chosen),
+        f"layer_reduction: teacher_layer lists {len(chosen)} layers, and the student's {prefix} has "
+        f"{depth}; build the student with that many.",
+    )
+    pairs = []
+    for own_name, name in names:
+        own, theirs = _module(student, "student", own_name), _module(inner_model(teacher), "teacher", name)
+        for kind in ("parameters", "buffers"):
+            tensors = [list(getattr(module, kind)()) for module in (own, theirs)]
+            require(
+                [t.shape for t in tensors[0]] == [t.shape for t in tensors[1]],
+                f"layer_reduction: the {kind} of the student's {own_name} differ in number or "
+                f"shape from those of the teacher's {name}; both must be plain, and equally wide.",
+            )
+            pairs += zip(*tensors, strict=True)
+    return pairs
+
+
+def _module(model: nn.Module, role: str, name: str) -> nn.Module:
+    try:
+        module = recursive_getattr(model, name)
+    except AttributeError:
+        module = None
+    require(isinstance(module, nn.Module), f"layer_reduction: the {role} has no module {name}.")
+    return module
+
+
+@torch.no_grad()
+def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for target, source in pairs:
+        target.copy_(source)

@@ -1,0 +1,201 @@
+"""The `compression_training` block: its defaults and its checks."""
+
+import copy
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from ...errors import located
+from ...recipe import without_duplicates
+from .._shared import require, warn_of_unknown_keys
+
+Config = Mapping[str, Any] | str | os.PathLike[str]
+
+BLOCK = "compression_training"
+WEIGHTS, ACTIVATIONS = "weight_quantization", "activation_quantization"
+SPARSE, ROWS, HEADS, CHANNELS = "sparse_pruning", "row_pruning", "head_pruning", "channel_pruning"
+
+_TYPES = ("symmetric", "asymmetric")
+
+# The shared parameters beside `enabled`, with their defaults. Of a tuple, the first is the default.
+_SHARED: dict[str, dict[str, Any]] = {
+    WEIGHTS: {
+        "quantizer_kernel": False,
+        "schedule_offset": 0,
+        "quantize_groups": 1,
+        "quantize_verbose": False,
+        "quantization_type": _TYPES,
+        "quantize_weight_in_forward": False,
+        "rounding": ("nearest", "stochastic"),
+    },
+    ACTIVATIONS: {
+        "quantization_type": _TYPES,
+        "range_calibration": ("dynamic", "static"),
+        "schedule_offset": 1000,
+    },
+    SPARSE: {"method": ("l1", "topk", "snip_momentum"), "schedule_offset": 1000},
+    ROWS: {"method": ("l1", "topk"), "schedule_offset": 1000},
+    HEADS: {"method": ("topk", "l1"), "schedule_offset": 1000},
+    CHANNELS: {"method": ("l1", "topk"), "schedule_offset": 1000},
+}
+TECHNIQUES = tuple(_SHARED)
+
+_SNIP = {"block_pattern": "4x1", "dense_ratio": 0.1, "schedule_offset_stride": 1, "excluded_modules": []}
+_BLEND = {"enabled": False, "quantize_change_ratio": 0.001}
+_REDUCTION = ("keep_number_layer", "module_name_prefix", "teacher_layer", "other_module_name")
+
+# Shared parameters that are kept only where they are given.
+_OPTIONAL = {
+    WEIGHTS: (),
+    ACTIVATIONS: (),
+    SPARSE: ("rank_at_offset", "schedule_offset_end"),
+    ROWS: ("rank_at_offset",),
+    HEADS: ("rank_at_offset", "num_heads"),
+    CHANNELS: ("rank_at_offset",),
+}
+
+# The least value of each whole number.
+_COUNTS = {"schedule_offset": 0, "schedule_offset_end": 0, "quantization_period": 0}
+_COUNTS |= dict.fromkeys(("quantize_groups", "schedule_offset_stride", "num_heads"), 1)
+_COUNTS |= dict.fromkeys(("start_bits", "target_bits", "bits"), 1)
+_FLAGS = ("enabled", "quantizer_kernel", "quantize_verbose", "quantize_weight_in_forward", "rank_at_offset")
+
+
+def read_config(config: Config) -> Mapping[str, Any]:
+    if isinstance(config, Mapping):
+        return config
+    if not isinstance(config, str | os.PathLike) or not os.path.isfile(config):
+        raise ValueError(f"A DeepSpeed config is a dict or the path of a JSON file, found {config!r}.")
+    with located(os.fspath(config)):
+        content = Path(config).read_bytes()
+        try:
+            found = json.loads(content, object_pairs_hook=without_duplicates)
+        except json.JSONDecodeError as error:
+            line = error.doc.splitlines()[error.lineno - 1 :][:1]
+            raise ValueError(
+                f"it is not JSON at line {error.lineno}, {''.join(line).strip()[:80]!r}; "
+                "correct that, or fill it in if the file is a template"
+            ) from None
+        if not isinstance(found, dict):
+            raise ValueError("it must hold one JSON object")
+    return found
+
+
+def get_compression_config(param_dict: Config) -> dict[str, Any]:
+    """Every technique of a whole DeepSpeed config, checked, with its defaults filled in."""
+    whole = read_config(param_dict)
+    if BLOCK not in whole:
+        misspelt = difflib.get_close_matches(BLOCK, [str(key) for key in whole], cutoff=0.8)
+        warn_of_unknown_keys("The config", [*misspelt, *whole.keys() & set(TECHNIQUES)], [BLOCK])
+    block = _section(copy.deepcopy(whole.get(BLOCK)), BLOCK, (*TECHNIQUES, "layer_reduction"))
+    config = {technique: _technique(technique, block.get(technique)) for technique in TECHNIQUES}
+    reduction = _section(block.get("layer_reduction"), "layer_reduction", ("enabled", *_REDUCTION))
+    _check_values("layer_reduction", reduction)
+    return config | {"layer_reduction": reduction if reduction.get("enabled") else {"enabled": False}}
+
+
+def as_patterns(patterns: Any) -> list[str]:
+    """A bare string is one pattern, and "*" means every module."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return [".*" if pattern == "*" else pattern for pattern in patterns]
+
+
+def is_snip(config: Mapping[str, Any]) -> bool:
+    shared = config[SPARSE]["shared_parameters"]
+    return bool(shared["enabled"]) and shared["method"] == "snip_momentum"
+
+
+def _section(value: Any, where: str, known: Any = None) -> dict[str, Any]:
+    require(isinstance(value, Mapping | None), f"{where} must be a JSON object, found {value!r}.")
+    if known is not None:
+        warn_of_unknown_keys(where, value or {}, known)
+    return dict(value or {})
+
+
+def _technique(technique: str, given: Any) -> dict[str, Any]:
+    given = _section(given, technique, ("shared_parameters", "different_groups"))
+    shared = _shared(technique, given.get("shared_parameters"))
+    where = f"{technique}.different_groups"
+    groups = _section(given.get("different_groups"), where)
+    return {
+        "shared_parameters": shared,
+        "different_groups": {n: _group(technique, f"{where}.{n}", group) for n, group in groups.items()},
+    }
+
+
+def _shared(technique: str, given: Any) -> dict[str, Any]:
+    where, defaults = f"{technique}.shared_parameters", {"enabled": False, **_SHARED[technique]}
+    more = {WEIGHTS: ["fp16_mixed_quantize"], SPARSE: list(_SNIP)}.get(technique, [])
+    given = _section(given, where, [*defaults, *_OPTIONAL[technique], *more])
+    if given.get("method") == "snip_momentum":
+        offset = given.get("schedule_offset", defaults["schedule_offset"])
+        defaults |= copy.deepcopy(_SNIP) | {"schedule_offset_end": offset}
+    shared = {key: given[key] for key in _OPTIONAL[technique] if key in given}
+    for key, default in defaults.items():
+        choices = default if isinstance(default, tuple) else None
+        shared[key] = given.get(key, choices[0] if choices else default)
+        if choices and shared[key] not in choices:
+            require(False, f"{where}: {key} must be {' or '.join(choices)}, found {shared[key]!r}.")
+    if technique == WEIGHTS:
+        blend = _BLEND | _section(given.get("fp16_mixed_quantize"), f"{where}.fp16_mixed_quantize", _BLEND)
+        _check_values(f"{where}.fp16_mixed_quantize", blend)
+        shared["fp16_mixed_quantize"] = blend["enabled"]
+        shared["quantize_change_ratio"] = blend["quantize_change_ratio"]
+    _check_values(where, shared)
+    if technique == HEADS and shared["enabled"]:
+        require("num_heads" in shared, f"{where}: num_heads is missing.")
+    if shared.get("method") == "snip_momentum":
+        require(0 < shared["dense_ratio"] < 1, f"{where}: dense_ratio must be between 0 and 1.")
+        require(
+            shared["schedule_offset_end"] >= shared["schedule_offset"],
+            f"{where}: schedule_offset_end comes before schedule_offset.",
+        )
+        _check_patterns(f"{where}.excluded_modules", shared["excluded_modules"])
+    return shared
+
+
+def _group(technique: str, where: str, given: Any) -> dict[str, Any]:
+    given = _section(given, where, ("params", "modules", "related_modules"))
+    needed = {WEIGHTS: ["start_bits", "target_bits"], ACTIVATIONS: ["bits"]}.get(technique, ["dense_ratio"])
+    defaults = {"quantization_period": 1} if technique == WEIGHTS else {}
+    params = defaults | _section(given.get("params"), f"{where}.params", [*needed, *defaults])
+    for key in needed:
+        require(key in params, f"{where}.params: {key} is missing.")
+    _check_values(f"{where}.params", params)
+    modules, related = given.get("modules", "*"), given.get("related_modules")
+    _check_patterns(f"{where}.modules", modules)
+    require(
+        isinstance(related, list | tuple | None),
+        f"{where}.related_modules must be a list with one list for each of modules, found {related!r}.",
+    )
+    for patterns in related or ():
+        _check_patterns(f"{where}.related_modules", patterns)
+    return {"params": params, "modules": modules, "related_modules": related}
+
+
+def _check_values(where: str, values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        number = value if isinstance(value, Real) and not isinstance(value, bool) else None
+        if key in _COUNTS:
+            is_valid = number is not None and _COUNTS[key] <= value < 2**62 and value == int(value)
+            require(is_valid, f"{where}: {key} must be a whole number from {_COUNTS[key]}, found {value!r}.")
+            values[key] = int(value)
+        elif key in ("dense_ratio", "quantize_change_ratio"):
+            is_valid = number is not None and 0 <= value <= 1
+            require(is_valid, f"{where}: {key} must be a number from 0 to 1, found {value!r}.")
+        elif key in _FLAGS:
+            require(value in (True, False), f"{where}: {key} must be true or false, found {value!r}.")
+
+
+def _check_patterns(where: str, patterns: Any) -> None:
+    require(isinstance(patterns, str | list | tuple), f"{where} must list patterns, found {patterns!r}.")
+    for pattern in as_patterns(patterns):
+        try:
+            re.compile(pattern)
+        except (re.error, TypeError) as error:
+            require(False, f"{where}: {pattern!r} is not a regular expression ({error}).")

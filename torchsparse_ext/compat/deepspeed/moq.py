@@ -1,0 +1,101 @@
+"""MoQ: a width that falls by one bit after periods that double, and a blend that each fall resets."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...quantization.deepspeed_grid import round_groups, scheme_for
+from .._shared import require
+
+_LOGGER = logging.getLogger(__name__)
+
+
+class Quantizer:
+    """`deepspeed.runtime.quantize.Quantizer`. `compression_scheduler` needs no help from it.
+
+    A weight takes part if it has the attributes `start_bits`, `target_bits` and `q_period`.
+    """
+
+    def __init__(
+        self,
+        q_groups: int = 1,
+        q_mixed_fp16: bool = False,
+        q_change_ratio: float = 0.01,
+        q_type: str | int = 0,
+        q_rounding: str | int = 0,
+        q_verbose: bool = False,
+        q_eigenvalue: bool = False,
+        use_quantizer_kernel: bool = False,
+        layer_num: int = 0,
+    ) -> None:
+        require(q_type in (0, 1, "symmetric", "asymmetric"), f"Quantizer: unknown q_type {q_type!r}.")
+        require(
+            q_rounding in (0, 1, "nearest", "stochastic"),
+            f"Quantizer: unknown q_rounding {q_rounding!r}.",
+        )
+        self.q_groups, self.q_mixed_fp16, self.q_change_ratio = q_groups, q_mixed_fp16, q_change_ratio
+        self.q_type, self.q_rounding, self.q_verbose = q_type, q_rounding, q_verbose
+        self.q_eigenvalue, self.use_quantizer_kernel = q_eigenvalue, use_quantizer_kernel
+        self.layer_num = layer_num
+        self.qsteps, self.quantize_real_ratio = 0, 1.0
+
+    @torch.no_grad()
+    def quantize(
+        self,
+        parameter_group: Iterable[Iterable[Any]],
+        overflow: bool = False,
+        eigenvalue_enabled: bool = False,
+        block_eigenvalue: Mapping[int, tuple[float | None, int]] | None = None,
+    ) -> None:
+        """One call of the schedule, which overwrites each weight with its quantized value."""
+        if overflow and not eigenvalue_enabled:
+            return
+        weights = [p for group in parameter_group for p in group if p.dim() > 1 and getattr(p, "start_bits", None)]
+        symmetric, nearest = self.q_type in (0, "symmetric"), self.q_rounding in (0, "nearest")
+        for weight in weights:
+            check_widths("Quantizer", weight.start_bits, weight.target_bits, symmetric, nearest)
+            check_groups("Quantizer", weight, self.q_groups)
+        self.begin_call()
+        for weight in weights:
+            eigenvalue = (block_eigenvalue or {}).get(id(weight), (None, 0))[0]
+            self.lower_if_due(weight, 1 if eigenvalue is None else 1 + math.floor(4 * eigenvalue))
+            bits = weight.start_bits
+            noise = None if nearest else torch.randint_like(weight, 256, dtype=torch.uint8)
+            rounded, _ = round_groups(weight, scheme_for(bits, symmetric), bits, self.q_groups, noise=noise)
+            weight.data = rounded.lerp(weight.data, self.float_share)
+
+    @property
+    def float_share(self) -> float:
+        return self.quantize_real_ratio if self.q_mixed_fp16 else 0.0
+
+    def begin_call(self) -> None:
+        self.qsteps += 1
+        if self.q_mixed_fp16:
+            self.quantize_real_ratio = max(0.0, self.quantize_real_ratio - self.q_change_ratio)
+
+    def lower_if_due(self, width: Any, stretch: int = 1) -> None:
+        if width.start_bits > width.target_bits and self.qsteps >= width.q_period:
+            width.start_bits, width.q_period = width.start_bits - 1, 2 * width.q_period * stretch
+            self.quantize_real_ratio = 1.0
+            if self.q_verbose:
+                _LOGGER.info("Call %d lowers a weight to %d bits.", self.qsteps, width.start_bits)
+
+
+def check_widths(where: str, start: int, target: int, symmetric: bool, nearest: bool) -> None:
+    require(start >= target, f"{where}: start_bits ({start}) is below target_bits ({target}).")
+    require(
+        target >= 3 or (symmetric and nearest),
+        f"{where}: {target}-bit weights need symmetric quantization and nearest rounding.",
+    )
+
+
+def check_groups(where: str, weight: Tensor, groups: int) -> None:
+    require(
+        weight.numel() % groups == 0,
+        f"{where}: quantize_groups ({groups}) must divide the {weight.numel()} values of a weight "
+        f"of shape {list(weight.shape)}.",
+    )

@@ -1,0 +1,109 @@
+"""A DeepSpeed config as a recipe for `compress`."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...recipe import RECIPE_VERSION, read_recipe
+from .._shared import require
+from .config import (
+    ACTIVATIONS,
+    CHANNELS,
+    HEADS,
+    ROWS,
+    SPARSE,
+    WEIGHTS,
+    Config,
+    as_patterns,
+    get_compression_config,
+    is_snip,
+)
+from .selection import groups_in_use
+
+_PATTERNS = {ROWS: "rows", HEADS: "heads", CHANNELS: "channels"}
+_CRITERIA = {"l1": "magnitude", "topk": "movement"}
+
+
+def to_recipe(deepspeed_config: Config) -> dict[str, Any]:
+    """The same techniques, layers, targets and offsets, as plain data to save or to compress with.
+
+    It uses our own grids and counts, so its numbers are close to DeepSpeed's and not equal.
+    """
+    config, rules = get_compression_config(deepspeed_config), []
+    if (reduction := config["layer_reduction"])["enabled"]:
+        for key in ("module_name_prefix", "teacher_layer"):
+            require(key in reduction, f"layer_reduction: {key} is missing.")
+        stack = f"^{re.escape(reduction['module_name_prefix'])}$"
+        rules.append({"type": "keep_layers", "targets": stack, "layers": reduction["teacher_layer"]})
+    for technique, options, pattern, related in groups_in_use(config):
+        rule = {"type": "", "targets": pattern, "schedule": {"start": options["schedule_offset"]}}
+        if technique == WEIGHTS:
+            rules.append(rule | _quantize(options))
+        elif technique == ACTIVATIONS:
+            rules.append(rule | _quantize_activations(options))
+        else:
+            rules.append(rule | _prune(technique, options, related))
+    if is_snip(config):
+        rules.append(_snip(config[SPARSE]["shared_parameters"]))
+    require(rules, "The config enables no compression, so there is no recipe to make of it.")
+    recipe = {"version": RECIPE_VERSION, "rules": rules}
+    read_recipe(recipe)  # refuses what has no counterpart, such as 16 bits
+    return recipe
+
+
+def _sparsity(options: Mapping[str, Any]) -> float:
+    return round(1 - options["dense_ratio"], 12)
+
+
+def _quantize(options: Mapping[str, Any]) -> dict[str, Any]:
+    first, bits = options["start_bits"], options["target_bits"]
+    rule = {"type": "quantize", "bits": bits, "group_size": None, "rounding": options["rounding"]}
+    rule["symmetric"] = options["quantization_type"] == "symmetric"
+    if options["quantize_weight_in_forward"]:
+        return rule
+    if first > bits:
+        start, falls = options["schedule_offset"], first - bits
+        end = start + max(options["quantization_period"] * 2 ** (falls - 1), falls)
+        rule["schedule"] = {"start": start, "end": end, "initial": min(first, 8)}
+    if options["fp16_mixed_quantize"] and options["quantize_change_ratio"]:
+        rule["blend"] = math.ceil(1 / options["quantize_change_ratio"] - 1e-9)
+    return rule
+
+
+def _quantize_activations(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "quantize_activations",
+        "bits": options["bits"],
+        "static": options["range_calibration"] == "static",
+        "symmetric": options["quantization_type"] == "symmetric",
+    }
+
+
+def _prune(technique: str, options: Mapping[str, Any], related: list[str]) -> dict[str, Any]:
+    rule = {"type": "prune", "sparsity": _sparsity(options), "criterion": _CRITERIA[options["method"]]}
+    if technique == SPARSE:
+        return rule
+    count = {"count": options["num_heads"]} if technique == HEADS else {}
+    return rule | {"pattern": {"type": _PATTERNS[technique], "dependents": related, **count}}
+
+
+def _snip(options: Mapping[str, Any]) -> dict[str, Any]:
+    pattern: Any = options["block_pattern"]
+    require(pattern != "channelx1", "block_pattern 'channelx1' has no counterpart in a recipe.")
+    if pattern == "1xchannel":
+        pattern = {"type": "rows", "dependents": []}
+    elif match := re.fullmatch(r"(\d+):(\d+)", pattern):  # there N are removed, and here kept
+        pattern = f"{int(match[2]) - int(match[1])}:{match[2]}"
+    start, stride = options["schedule_offset"], options["schedule_offset_stride"]
+    end = start + (options["schedule_offset_end"] - start) // stride * stride
+    return {
+        "type": "prune",
+        "targets": ".*",
+        "exclude": [{"class": "Embedding"}, *as_patterns(options["excluded_modules"])],
+        "sparsity": _sparsity(options),
+        "criterion": "snip_momentum",
+        "pattern": pattern,
+        "scope": "global",
+        "schedule": {"start": start, "end": end, "every": stride, "curve": "exponential"},
+    }

@@ -1,0 +1,131 @@
+"""Switches each technique on at its offset, and does what DeepSpeed's engine did beside that."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ... import progress
+from ...nn import SparseLayer
+from ...survey import walk
+from ...watching import GradientWatch
+from .._shared import require
+from .basic_layer import prepared
+from .config import (
+    ACTIVATIONS,
+    CHANNELS,
+    HEADS,
+    ROWS,
+    SPARSE,
+    TECHNIQUES,
+    WEIGHTS,
+    get_compression_config,
+)
+from .selection import inner_model, select
+from .snip import Pruner
+from .switches import Clock, switch_on
+
+
+class compression_scheduler:
+    """Call `step(step_zero_check=True)` before training, and `step()` after each optimizer step.
+
+    The count lives in the model's state dict, so loading a checkpoint resumes the schedule.
+    """
+
+    def __init__(self, model: nn.Module, compression_config: Any) -> None:
+        is_parsed = isinstance(compression_config, Mapping) and all(
+            technique in compression_config for technique in TECHNIQUES
+        )
+        config = compression_config if is_parsed else get_compression_config(compression_config)
+        self.model, self.compression_config = model, config
+        self._root, self._steps = inner_model(model), 0
+        self._layers: dict[str, list[nn.Module]] = {technique: [] for technique in TECHNIQUES}
+        modules = dict(walk(self._root))
+        for selection in select(self._root, config):
+            self._layers[selection.technique] += [modules[name] for name in selection.names]
+        selected = [layer for layers in self._layers.values() for layer in layers]
+        require(
+            not selected or any(isinstance(m, SparseLayer) for m in modules.values()),
+            "The model is not prepared for this config; call init_compression first.",
+        )
+        for technique in TECHNIQUES:
+            for switch in self._switches(technique):
+                switch.options["schedule_offset"] = self._offset(technique)
+        self._pruners = [p for p in getattr(self._root, "pruners", ()) if isinstance(p, Pruner)]
+        self._watch = GradientWatch(m for p in self._pruners for m in p.modules.values())
+
+    @property
+    def training_steps(self) -> int:
+        if progress.is_tracked(self._root):
+            self._steps = progress.read(self._root)[0]
+        return self._steps
+
+    @training_steps.setter
+    def training_steps(self, steps: int) -> None:
+        self._steps = steps
+        if progress.is_tracked(self._root):
+            progress.write(self._root, steps, None)
+
+    @property
+    def weight_quantization_enabled(self) -> bool:
+        return any(switch.enabled for switch in self._switches(WEIGHTS))
+
+    def step(self, step_zero_check: bool = False) -> None:
+        if not step_zero_check:
+            self.training_steps += 1
+            self._step_pruners()
+        self.check_all_modules()
+
+    def check_all_modules(self) -> None:
+        for technique in TECHNIQUES:
+            self._check(technique)
+
+    def check_weight_quantization(self) -> None:
+        self._check(WEIGHTS)
+
+    def check_activation_quantization(self) -> None:
+        self._check(ACTIVATIONS)
+
+    def check_sparse_pruning(self) -> None:
+        self._check(SPARSE)
+
+    def check_row_pruning(self) -> None:
+        self._check(ROWS)
+
+    def check_head_pruning(self) -> None:
+        self._check(HEADS)
+
+    def check_channel_pruning(self) -> None:
+        self._check(CHANNELS)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"training_steps": self.training_steps}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        self.training_steps = state_dict["training_steps"]
+        if clock := Clock.of(self._root):
+            clock.set_switches(self._root, self.training_steps)
+
+    def _offset(self, technique: str) -> int:
+        return self.compression_config[technique]["shared_parameters"]["schedule_offset"]
+
+    def _switches(self, technique: str) -> list[Any]:
+        """None for a technique that cleaning has made permanent."""
+        found = (prepared(layer, technique) for layer in self._layers[technique])
+        return [switch for switch in found if switch is not None]
+
+    def _check(self, technique: str) -> None:
+        if self.training_steps >= self._offset(technique):
+            for switch in self._switches(technique):
+                switch_on(switch)
+            if technique == WEIGHTS and (clock := Clock.of(self._root)):
+                clock.set_widths(self._root, self.training_steps)
+
+    def _step_pruners(self) -> None:
+        """Unless `rewrite_optimizer_step` has done so, or the model is cleaned."""
+        if any(pruner.is_driven or not pruner.layers for pruner in self._pruners):
+            self._watch.remove()
+            return
+        self._watch.deliver()
+        for pruner in self._pruners:
+            pruner.on_after_optimizer_step()

@@ -1,0 +1,31 @@
+"""ModelScope's sparsity and optimizer hooks, for its trainer or any loop with the same attributes."""
+
+from .hook import Hook, Priority, get_priority, register_with_modelscope, sort_hooks
+from .optimizer_hook import NoneOptimizerHook, OptimizerHook, OptimizerProcessor
+from .sparsity_hook import SparsityHook
+from .utils import (
+    SparseBinarizer,
+    SparseLinear,
+    convert_sparse_network,
+    generate_sparse_model,
+    schedule_sparsity_ratio,
+    update_network_sparsity,
+)
+
+__all__ = [
+    "Hook",
+    "NoneOptimizerHook",
+    "OptimizerHook",
+    "OptimizerProcessor",
+    "Priority",
+    "SparseBinarizer",
+    "SparseLinear",
+    "SparsityHook",
+    "convert_sparse_network",
+    "generate_sparse_model",
+    "get_priority",
+    "register_with_modelscope",
+    "schedule_sparsity_ratio",
+    "sort_hooks",
+    "update_network_sparsity",
+]

@@ -1,0 +1,112 @@
+"""The hook that back-propagates, accumulates, clips and steps."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._shared import require
+from .hook import Hook, Priority
+
+
+class OptimizerProcessor:
+    """What `OptimizerHook` does at each stage; subclass it for mixed precision and the like."""
+
+    def initialize_optimizer(self, trainer: Any) -> None:
+        trainer.optimizer.zero_grad()
+
+    def before_forward(self, trainer: Any) -> None:
+        pass
+
+    def backward(
+        self,
+        trainer: Any,
+        loss_keys: Sequence[str],
+        cumulative_iters: int,
+        grad_clip: Mapping[str, Any] | None,
+    ) -> None:
+        """The losses are summed and back-propagated once, and left as they are for the log."""
+        outputs = trainer.train_outputs
+        for key in loss_keys:
+            if key not in outputs:
+                raise KeyError(f"loss_keys names {key!r}, and the model's outputs are {list(outputs)}.")
+        first, *others = (outputs[key] for key in loss_keys)
+        (sum(others, first) / cumulative_iters).backward()
+        if Hook.every_n_iters(trainer, cumulative_iters):
+            if grad_clip is not None:
+                self.clip_grads(trainer.model.parameters(), **grad_clip)
+            trainer.optimizer.step()
+            trainer.optimizer.zero_grad()
+
+    @staticmethod
+    def clip_grads(params: Iterable[Tensor], **clip_args: Any) -> Tensor | None:
+        """The norm before clipping, or None if no trainable parameter has a gradient."""
+        trained = [p for p in params if p.requires_grad and p.grad is not None]
+        return nn.utils.clip_grad_norm_(trained, **clip_args) if trained else None
+
+
+class OptimizerHook(Hook):
+    """Steps the optimizer once in every `cumulative_iters` iterations, counted across epochs."""
+
+    PRIORITY = Priority.ABOVE_NORMAL
+
+    def __init__(
+        self,
+        cumulative_iters: int = 1,
+        grad_clip: Mapping[str, Any] | None = None,
+        loss_keys: str | Sequence[str] = "loss",
+        **kwargs: Any,
+    ) -> None:
+        keys = [loss_keys] if isinstance(loss_keys, str) else loss_keys
+        require(
+            isinstance(keys, list | tuple) and keys,
+            f"loss_keys must be a key of the model's outputs, or a list of them; found {keys!r}.",
+        )
+        require(
+            isinstance(cumulative_iters, int) and cumulative_iters > 0,
+            f"cumulative_iters must be a positive whole number, found {cumulative_iters!r}.",
+        )
+        self.cumulative_iters, self.grad_clip, self.loss_keys = cumulative_iters, grad_clip, keys
+        self.processor = OptimizerProcessor()
+        self._unapplied = 0
+
+    def set_processor(self, processor: OptimizerProcessor) -> None:
+        self.processor = processor
+
+    def before_run(self, trainer: Any) -> None:
+        trainer.cumulative_iters = self.cumulative_iters
+        self.processor.initialize_optimizer(trainer)
+
+    def before_train_iter(self, trainer: Any) -> None:
+        self.processor.before_forward(trainer)
+
+    def after_train_iter(self, trainer: Any) -> None:
+        self.processor.backward(trainer, self.loss_keys, self.cumulative_iters, self.grad_clip)
+        self._unapplied = (getattr(trainer, "iter", -1) + 1) % self.cumulative_iters
+
+    def after_run(self, trainer: Any) -> None:
+        if self._unapplied:
+            warnings.warn(
+                f"The gradients of the last {self._unapplied} iterations were not applied; make "
+                f"the run a multiple of cumulative_iters ({self.cumulative_iters}) long.",
+                stacklevel=2,
+            )
+
+
+class NoneOptimizerHook(OptimizerHook):
+    """For loops that optimize by themselves."""
+
+    def __init__(
+        self,
+        cumulative_iters: int = 1,
+        grad_clip: Mapping[str, Any] | None = None,
+        loss_keys: str | Sequence[str] = "loss",
+    ) -> None:
+        super().__init__(cumulative_iters, grad_clip, loss_keys)
+
+    def before_run(self, trainer: Any) -> None:
+        pass
+
+    def after_train_iter(self, trainer: Any) -> None:
+        pass

@@ -1,0 +1,127 @@
+"""The hook that runs PST from the start of training to a saved sparse model."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import __version__
+from ...attachment import add_parameters, remove_parameters, unwrap_optimizer
+from ...errors import check_count, check_number, located
+from ...survey import first_names, unwrap, walk
+from .._shared import warn_of_unknown_keys
+from .hook import Hook, Priority
+from .utils import (
+    FACTORS,
+    check_method,
+    generate_sparse_model,
+    schedule_sparsity_ratio,
+    sparse_layers,
+    update_network_sparsity,
+    wrap_layers,
+)
+
+_LAYER = {"weight_rank": 8, "weight_beta": 1, "mask_rank": 8, "mask_alpha1": 1, "mask_alpha2": 1}
+_RAMP = {"initial_warmup": 0.1, "final_warmup": 0.3, "initial_sparsity": 0.0, "final_sparsity": 0.0}
+
+
+class SparsityHook(Hook):
+    """The trainer needs `model`, `optimizer`, `iters_per_epoch`, `max_epochs` and `work_dir`."""
+
+    PRIORITY = Priority.HIGHEST
+    compress_module: list[str]
+    frequency: int
+    final_sparsity: float
+
+    def __init__(
+        self,
+        pruning_method: str,
+        config: Mapping[str, Any] | None = None,
+        save_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        check_method(pruning_method)
+        defaults = {"compress_module": [], "frequency": 1, **_LAYER, **_RAMP}
+        warn_of_unknown_keys("SparsityHook", config or {}, defaults)
+        vars(self).update({key: (config or {}).get(key, value) for key, value in defaults.items()})
+        with located("SparsityHook"):
+            check_count("frequency", self.frequency)
+            for key in _RAMP:
+                check_number(key, getattr(self, key), 0, 1)
+        if isinstance(self.compress_module, str):
+            self.compress_module = [self.compress_module]
+        self.pruning_method, self.save_dir = pruning_method, save_dir
+        self.step, self.total_step = 0, 0
+
+    def before_run(self, trainer: Any) -> None:
+        model, optimizer = trainer.model, unwrap_optimizer(trainer.optimizer)
+        modules = dict(walk(model))
+        roots = [name if name in modules else name.removeprefix("module.") for name in self.compress_module]
+        for name in roots:
+            if name not in modules:
+                raise ValueError(f"SparsityHook: compress_module names {name!r}, which the model lacks.")
+        epochs = getattr(trainer, "_max_epochs", None) or trainer.max_epochs
+        total_step = trainer.iters_per_epoch * epochs
+        save_dir = trainer.work_dir if self.save_dir is None else self.save_dir
+
+        options = {key: getattr(self, key) for key in ("pruning_method", *_LAYER)}
+        wrap_layers(model, roots or [""], getattr(trainer, "logger", None), **options)
+        self.total_step, self.save_dir = total_step, save_dir
+        add_parameters(optimizer, _factors(model))
+        remove_parameters(optimizer, [layer.weight for layer in sparse_layers(model)])
+
+    def before_train_iter(self, trainer: Any) -> None:
+        ramp = [getattr(self, key) for key in _RAMP]
+        sparsity = schedule_sparsity_ratio(self.step, self.total_step, self.frequency, *ramp)
+        update_network_sparsity(trainer.model, sparsity)
+        if (logger := getattr(trainer, "logger", None)) is not None and _is_first_rank():
+            logger.info(f"Step {self.step} of {self.total_step}: sparsity {sparsity:.4g}")
+        self.step += 1
+
+    def after_run(self, trainer: Any) -> None:
+        model, optimizer = trainer.model, unwrap_optimizer(trainer.optimizer)
+        factors = _factors(model)
+        update_network_sparsity(model, self.final_sparsity)
+        generate_sparse_model(model, getattr(trainer, "logger", None))
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        thawed = [(names[id(w)], w, factor) for _, factor, w in factors if w.requires_grad]
+        add_parameters(optimizer, thawed)
+        remove_parameters(optimizer, [factor for _, factor, _ in factors])
+        if _is_first_rank():
+            self._save(model, optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step = state_dict.get("step", self.step)
+
+    def _save(self, model: Any, optimizer: Any) -> None:
+        path = Path(self.save_dir or ".") / "compress_model.pth"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        state = {key: value.cpu() for key, value in unwrap(model).state_dict().items()}
+        meta = {"torchsparse_ext": __version__, "time": time.asctime()}
+        temporary = path.with_suffix(".tmp")
+        try:
+            torch.save({"meta": meta, "optimizer": optimizer.state_dict(), "state_dict": state}, temporary)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _factors(model: Any) -> list[tuple[str, Tensor, Tensor]]:
+    """The name of each, itself, and the weight that it stands in for."""
+    names = first_names(model)
+    return [
+        (f"{names[layer]}.{name}", getattr(layer, name), layer.weight)
+        for layer in sparse_layers(model)
+        for name in FACTORS.values()
+    ]
+
+
+def _is_first_rank() -> bool:
+    distributed = torch.distributed
+    return not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank())

@@ -1,0 +1,158 @@
+"""`torch.ao.pruning.sparsifier.utils`, and a way from torch's masks to packed layers."""
+
+import warnings
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.ao.pruning.sparsifier import utils
+from torch.ao.pruning.sparsifier.utils import (
+    fqn_to_module,
+    get_arg_info_from_tensor_fqn,
+    module_contains_param,
+    module_to_fqn,
+)
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
+from torch.nn.utils.prune import BasePruningMethod
+
+from ..errors import located
+from ..nn.convert import add_transform, update_fused_paths
+from ..nn.kinds import Kind, kind_of, remove_attributes
+from ..nn.projection import PROJECTIONS
+from ..plan import checked_matrix
+from ..pruning import Magnitude, Pruning, parse_pattern
+from ..survey import Tie, first_names, prefix_of, survey
+from ..undo import undone_on_error
+
+__all__ = [
+    "FakeSparsity",
+    "adopt_masks",
+    "fqn_to_module",
+    "get_arg_info_from_tensor_fqn",
+    "module_contains_param",
+    "module_to_fqn",
+    "swap_module",
+]
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class FakeSparsity(utils.FakeSparsity):
+    """torch's parametrization, with its mask in the state dict. One without a mask loads too."""
+
+    state_dict = nn.Module.state_dict  # type: ignore[assignment]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        state_dict.setdefault(f"{prefix}mask", self.mask)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def swap_module(mod: nn.Module, mapping: Mapping[type[nn.Module], Any]) -> nn.Module:
+    """`mapping[type].from_dense(mod)`, with the forward hooks of `mod` and their options."""
+    if (cls := mapping.get(type_before_parametrizations(mod))) is None:
+        return mod
+    devices = {tensor.device for tensor in chain(mod.parameters(), mod.buffers())}
+    if len(devices) > 1:
+        raise AssertionError(
+            f"swap_module needs a module on one device, found {sorted(map(str, devices))}."
+        )
+    new: nn.Module = cls.from_dense(mod)
+    # Our own `from_dense` has brought the hooks along already, under the same keys.
+    for key, hook in list(mod._forward_pre_hooks.items()):
+        if key not in new._forward_pre_hooks:
+            new.register_forward_pre_hook(hook, with_kwargs=key in mod._forward_pre_hooks_with_kwargs)
+    for key, hook in list(mod._forward_hooks.items()):
+        if key not in new._forward_hooks:
+            new.register_forward_hook(
+                hook,
+                with_kwargs=key in mod._forward_hooks_with_kwargs,
+                always_call=key in mod._forward_hooks_always_called,
+            )
+    return new.to(*devices) if devices else new
+
+
+def adopt_masks(model: Model) -> Model:
+    """Turns layers masked by `torch.nn.utils.prune` or `torch.ao.pruning` into training layers.
+
+    In place, with the same masks and parameters. Train on, or call `torchsparse_ext.pack(model)`.
+    """
+    with undone_on_error(model):
+        masks: dict[str, Tensor] = {}
+        for module, name in first_names(model).items():
+            with located(name):
+                masks |= {prefix_of(name) + key: mask for key, mask in _take_masks(module, name).items()}
+        if not masks:
+            raise ValueError(
+                "No layer of the model has a mask of torch's. If the masks were made permanent, "
+                "pack the zeros with PackedLinear.from_dense(layer), or with a Prune rule."
+            )
+        adopted = [(tie, _pruning(tie, masks)) for tie in survey(model) if _masks_of(tie, masks)]
+    for tie, pruning in adopted:
+        add_transform(tie.layers, "pruning", pruning)
+    update_fused_paths(model)
+    return model
+
+
+def _take_masks(module: nn.Module, name: str) -> dict[str, Tensor]:
+    """Frees each masked weight of the module, and gives its mask by the weight's name."""
+    weights = ["weight"] if kind_of(module) else []
+    if isinstance(module, nn.MultiheadAttention):
+        weights = [f"{projection}_weight" for projection in PROJECTIONS]
+    found: dict[str, tuple[Any, Tensor]] = {}
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, BasePruningMethod) and (own := hook._tensor_name) in weights:
+            found[own] = (getattr(module, f"{own}_orig"), getattr(module, f"{own}_mask"))
+            remove_attributes(module, own, f"{own}_orig", f"{own}_mask")
+            del module._forward_pre_hooks[key]
+        elif isinstance(hook, BasePruningMethod):
+            _warn_of_mask_left(prefix_of(name) + hook._tensor_name)
+    if is_parametrized(module):
+        chains: Any = module.parametrizations
+        masked = [own for own in chains if any(isinstance(p, utils.FakeSparsity) for p in chains[own])]
+        if all(own in weights and len(chains[own]) == 1 for own in chains) and masked == list(chains):
+            found |= {own: (chains[own].original, chains[own][0].mask) for own in masked}
+            # By hand, as torch's own removal edits a class that deep copies share.
+            module.__class__ = type_before_parametrizations(module)
+            remove_attributes(module, "parametrizations")
+        else:
+            for own in masked:
+                _warn_of_mask_left(prefix_of(name) + own)
+    for own, (weight, mask) in found.items():
+        if mask.shape != weight.shape or not ((mask == 0) | (mask == 1)).all():
+            raise ValueError(f"the mask of its {own} is not zeros and ones in that weight's shape")
+        others = dict(module._parameters)
+        module._parameters.clear()
+        module._parameters.update({own: weight, **others})
+    return {own: mask.bool() for own, (_, mask) in found.items()}
+
+
+def _warn_of_mask_left(name: str) -> None:
+    warnings.warn(
+        f"{name} keeps torch's mask: only the weight of a Linear, Conv1D, Conv2d, Embedding or "
+        "MultiheadAttention with no other parametrization can be adopted.",
+        stacklevel=5,
+    )
+
+
+def _masks_of(tie: Tie, masks: Mapping[str, Tensor]) -> dict[nn.Module, Tensor]:
+    keys = {key: m for name, m in tie.members.items() for key in (prefix_of(name) + "weight", f"{name}_weight")}
+    return {layer: masks[key] for key, layer in keys.items() if key in masks}
+
+
+def _pruning(tie: Tie, masks: Mapping[str, Tensor]) -> Pruning:
+    layer, own = tie.layers[0], list(_masks_of(tie, masks).values())
+    with located(tie.name):
+        if tie.obstacle:
+            raise ValueError(f"its mask cannot be adopted, as {tie.obstacle}")
+        if len(own) < len(tie.layers) or not all(torch.equal(mask, own[0]) for mask in own):
+            raise ValueError(
+                f"its weight is shared by {', '.join(tie.members)}, which must then share a mask; "
+                "give them all the same one"
+            )
+        kind: Kind = kind_of(layer)  # type: ignore[assignment]
+        pruning = Pruning(checked_matrix(layer), Magnitude(), parse_pattern("unstructured"), "layer")
+    pruning.mask.copy_(kind.to_matrix(own[0]))
+    pruning.sparsity = pruning.count_pruned() / pruning.mask.numel()
+    return pruning
