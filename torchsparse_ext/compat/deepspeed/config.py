@@ -149,6 +149,8 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
     _check_values(where, shared)
     if technique == HEADS and shared["enabled"]:
         require("num_heads" in shared, f"{where}: num_heads is missing.")
+    else:
+        shared.pop("num_heads", None)
     if shared.get("method") == "snip_momentum":
         require(0 < shared["dense_ratio"] < 1, f"{where}: dense_ratio must be between 0 and 1.")
         require(

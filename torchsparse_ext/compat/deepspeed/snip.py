@@ -49,10 +49,9 @@ class _Snip(SnipMomentum):
 class _Units:
     """A layer's blocks, or its runs of M. In a convolution they run along the input channels."""
 
-    def __init__(self, layer: Any, block: tuple[int, int], candidates: int) -> None:
+    def __init__(self, layer: Any, block: tuple[int, int], candidates: int, learned: bool) -> None:
         self.layer, self.pruning, self.block = layer, layer.pruning, Blocks(*block)
-        scores = self.pruning.scores
-        scores = self._reordered(scores if scores.any() else layer.matrix().abs().float())
+        scores = self._reordered(self.pruning.scores if learned else layer.matrix().abs().float())
         self.safe = None
         if candidates:
             self.safe = nm_mask(scores, block[1] - candidates, block[1])
@@ -197,7 +196,8 @@ class Pruner:
 
     def _rebuild(self, sparsity: float) -> None:
         layers = self.layers.values()
-        everyone = [_Units(m, self._block(m.matrix().shape), self._candidates) for m in layers]
+        learned = any(layer.pruning.scores.any() for layer in layers)  # else magnitude stands in
+        everyone = [_Units(m, self._block(m.matrix().shape), self._candidates, learned) for m in layers]
         total = sum(units.scores.numel() for units in everyone)
         budget, wanted = (int(total * min(s / self._reach, 1)) for s in (self.target, sparsity))
         if sum(units.pruned for units in everyone) > budget:
