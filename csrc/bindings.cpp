@@ -32,6 +32,14 @@ void bind(py::class_<cpu::Kernels>& table, const char* name,
       py::call_guard<py::gil_scoped_release>());
 }
 
+// A struct that the kernels take. Its bytes let the tests pass it to a build in another process.
+template <class T>
+py::class_<T> bind_struct(py::module_& module, const char* name) {
+  return py::class_<T>(module, name).def("__bytes__", [](const T& self) {
+    return py::bytes(reinterpret_cast<const char*>(&self), sizeof self);
+  });
+}
+
 // Asks for the whole 2 MB pages inside a fresh allocation to be faulted in as such: filling 64 MB
 // in 4 KB pages takes 16,384 faults, several times as long as any kernel here.
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t nbytes) {
@@ -44,35 +52,29 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 }
 
 void bind_cpu(py::module_& module) {
-  using cpu::Encoding, cpu::Kernels, cpu::Panels, cpu::Slices;
+  using cpu::Encoding, cpu::Kernels, cpu::Panels, cpu::Rounding, cpu::Slices;
   using namespace py::literals;
   using i64 = int64_t;
 
-  py::class_<Encoding>(module, "Encoding")
+  bind_struct<Encoding>(module, "Encoding")
       .def(py::init([](i64 rows, i64 cols, i64 group_size, int code_bits, int zero, int dtype) {
              return Encoding{rows, cols, group_size, code_bits, zero, Dtype{dtype}};
            }),
            "rows"_a, "cols"_a, "group_size"_a, "code_bits"_a, "zero_code"_a, "dtype"_a);
-  py::class_<Slices>(module, "Slices")
-      .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64>(),
-           "encoding"_a, "panels"_a, "panel_rows"_a, "tiles"_a, "tile_groups"_a, "edges"_a,
-           "offsets"_a, "lengths"_a, "rows"_a, "scales"_a, "zero_points"_a, "columns"_a);
-  py::class_<Panels>(module, "Panels")
+  bind_struct<Slices>(module, "Slices")
+      .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64>(),
+           "encoding"_a, "panels"_a, "panel_rows"_a, "tiles"_a, "tile_groups"_a, "block_height"_a,
+           "edges"_a, "offsets"_a, "lengths"_a, "rows"_a, "scales"_a, "zero_points"_a, "columns"_a);
+  bind_struct<Panels>(module, "Panels")
       .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64>(), "encoding"_a, "panels"_a,
            "groups"_a, "group_words"_a, "row_words"_a, "words"_a, "scales"_a, "zero_points"_a);
+  bind_struct<Rounding>(module, "Rounding")
+      .def(py::init<int, bool, float, int>(), "bits"_a, "symmetric"_a, "scale"_a, "zero_point"_a);
 
   py::class_<Kernels> table(module, "Kernels");
-  bind(table, "topk_mask", &Kernels::topk_mask);
-  bind(table, "apply_mask", &Kernels::apply_mask);
-  bind(table, "fake_quantize", &Kernels::fake_quantize);
-  bind(table, "quantize", &Kernels::quantize);
-  bind(table, "plan_slices", &Kernels::plan_slices);
-  bind(table, "fill_slices", &Kernels::fill_slices);
-  bind(table, "slices_linear", &Kernels::slices_linear);
-  bind(table, "slices_lookup", &Kernels::slices_lookup);
-  bind(table, "fill_panels", &Kernels::fill_panels);
-  bind(table, "panels_linear", &Kernels::panels_linear);
-  bind(table, "panels_lookup", &Kernels::panels_lookup);
+#define TSX_BIND(Type, name) bind(table, #name, &Kernels::name);
+  TSX_CPU_KERNELS(TSX_BIND)
+#undef TSX_BIND
 
   module.def("supported_kernels", [] {
     py::dict builds;

@@ -55,16 +55,21 @@ struct UniformGrid {
   }
 };
 
+template <class T>
+TSX_INLINE int32_t widest_bits(const Group<T>& group) {
+  Ints widest{};
+  for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+    widest = max(widest, Ints(magnitude(group.read(at, count))));
+  });
+  return reduce_max(widest);
+}
+
 struct FitSymmetric {
   int bits;
 
   template <class T>
   TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
-    Ints widest{};
-    for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
-      widest = max(widest, Ints(magnitude(group.read(at, count))));
-    });
-    const int32_t range = reduce_max(widest);
+    const int32_t range = widest_bits(group);
     const float top = (1 << (bits - 1)) - 1;
     const float scale = range < kInfinityBits ? round_scale_up(bit_cast<float>(range) / top) : kNaN;
     return {scale, top + 1, -top, top};
@@ -92,6 +97,18 @@ struct FitAsymmetric {
     const float scale = round_scale_up(std::abs(step));
     const float zero = std::min(round_even(-low / (scale > 0 ? scale : 1.0f)), top);
     return {scale, zero, -zero, top - zero};
+  }
+};
+
+// A range that was fixed in training. A NaN in the group must still reach the result.
+struct FitFixed {
+  Rounding rounding;
+
+  template <class T>
+  TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
+    const float top = (1 << rounding.bits) - 1, zero = rounding.zero_point;
+    const float scale = widest_bits(group) > kInfinityBits ? kNaN : rounding.scale;
+    return {scale, zero, rounding.symmetric - zero, top - zero};
   }
 };
 
@@ -135,65 +152,87 @@ struct FitSigns {
   }
 };
 
-// Calls emit(group, its grid, its first element's index, its own index) for every group.
-template <class T, class Emit>
-void for_each_group(const T* x, const uint8_t* mask, int64_t rows, int64_t cols, int bits,
-                    int64_t group_size, bool symmetric, int threads, const Emit& emit) {
-  const int64_t groups = ceil_div(cols, group_size);
-  const auto run = [&](auto fit) {
-    parallel_for(rows * groups, threads_for(rows * cols, threads), [=](int64_t begin, int64_t end) {
-      int64_t column = begin % groups * group_size;
-      int64_t start = begin / groups * cols + column;
-      for (int64_t index = begin; index < end; ++index) {
-        const int64_t size = std::min(group_size, cols - column);
-        const Group<T> group{x + start, mask ? mask + start : nullptr, size};
-        emit(group, fit(group), start, index);
-        start += size;
-        column = column + size < cols ? column + size : 0;
-      }
+// Calls body with the default grid's way to fit a group.
+template <class Body>
+void with_fit(const Rounding& rounding, const Body& body) {
+  if (rounding.scale > 0) return body(FitFixed{rounding});
+  if (!rounding.symmetric) return body(FitAsymmetric{rounding.bits});
+  if (rounding.bits <= 2) return body(FitSigns{rounding.bits});
+  body(FitSymmetric{rounding.bits});
+}
+
+template <class T, class Grid>
+TSX_INLINE void write_codes(const Group<T> group, const Grid grid, uint8_t* codes) {
+  for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+    prefetch_ahead(group.x + at, 1);
+    const Floats code = grid.levels(group.read(at, count)) + grid.zero;
+    store_bytes(codes + at, __builtin_convertvector(code, Ints), count);
+  });
+}
+
+template <class T, class Grid>
+TSX_INLINE void write_values(const Group<T> group, const Grid grid, T* out) {
+  const auto write = [&](const auto& finish) TSX_LAMBDA {
+    for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      prefetch_ahead(group.x + at, 1);
+      prefetch_ahead(out + at, 1);
+      const Floats value = grid.levels(group.read(at, count)) * grid.scale;
+      store_floats(out + at, finish(value, at, count), count);
     });
   };
-  if (!symmetric) return run(FitAsymmetric{bits});
-  if (bits <= 2) return run(FitSigns{bits});
-  run(FitSymmetric{bits});
+  // Only a scale that is huge or NaN needs saturating, or masking a second time.
+  if (grid.scale < largest(T{}) / 256) return write([](Floats value, auto...) { return value; });
+  write([&](Floats value, int64_t at, int64_t count) {
+    return group.masked(saturate<T>(value), at, count);
+  });
+}
+
+// Calls emit(group, its grid, its first element's index, its own index) for every group.
+template <class T, class Fit, class Emit>
+void for_each_group(const T* x, const uint8_t* mask, int64_t rows, int64_t cols, int64_t group_size,
+                    int threads, const Fit fit, const Emit& emit) {
+  const int64_t groups = ceil_div(cols, group_size);
+  parallel_for(rows * groups, threads_for(rows * cols, threads), [=](int64_t begin, int64_t end) {
+    int64_t column = begin % groups * group_size;
+    int64_t start = begin / groups * cols + column;
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t size = std::min(group_size, cols - column);
+      const Group<T> group{x + start, mask ? mask + start : nullptr, size};
+      if (mask) prefetch_ahead(group.mask, std::min<int64_t>(size, 512));
+      emit(group, fit(group), start, index);
+      start += size;
+      column = column + size < cols ? column + size : 0;
+    }
+  });
 }
 
 }  // namespace
 
 void fake_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
-                   int bits, int64_t group_size, bool symmetric, void* out, int threads) {
+                   int64_t group_size, const Rounding& rounding, void* out, int threads) {
   with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
-    const auto emit = [out](const Group<T> group, auto grid, int64_t start, int64_t) TSX_LAMBDA {
-      T* const target = static_cast<T*>(out) + start;
-      // Only a scale that is huge or NaN needs saturating, or masking a second time.
-      const bool ordinary = grid.scale < largest(T{}) / 256;
-      for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
-        Floats value = grid.levels(group.read(at, count)) * grid.scale;
-        if (__builtin_expect(!ordinary, 0)) value = group.masked(saturate<T>(value), at, count);
-        store_floats(target + at, value, count);
-      });
-    };
-    for_each_group(static_cast<const T*>(x), mask, rows, cols, bits, group_size, symmetric, threads,
-                   emit);
+    const auto emit = [out](const Group<T> group, auto grid, int64_t start, int64_t)
+                          TSX_LAMBDA { write_values(group, grid, static_cast<T*>(out) + start); };
+    with_fit(rounding, [&](auto fit) {
+      for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
+    });
   });
 }
 
-void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols, int bits,
-              int64_t group_size, bool symmetric, uint8_t* codes, BFloat16* scales,
+void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
+              int64_t group_size, const Rounding& rounding, uint8_t* codes, BFloat16* scales,
               uint8_t* zero_points, int threads) {
   with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     const auto emit = [=](const Group<T> group, auto grid, int64_t start, int64_t index) {
       scales[index].bits = bit_cast<uint32_t>(grid.scale) >> 16;
       if (zero_points) zero_points[index] = uint8_t(grid.zero);
-      for_each_vector(group.size, [&](int64_t at, int64_t count) TSX_LAMBDA {
-        const Floats code = grid.levels(group.read(at, count)) + grid.zero;
-        store_bytes(codes + start + at, __builtin_convertvector(code, Ints), count);
-      });
+      write_codes(group, grid, codes + start);
     };
-    for_each_group(static_cast<const T*>(x), mask, rows, cols, bits, group_size, symmetric, threads,
-                   emit);
+    with_fit(rounding, [&](auto fit) {
+      for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
+    });
   });
 }
 

@@ -41,9 +41,43 @@ struct PanelRow {
   TSX_INLINE Floats scale_vector(int64_t group) const {
     return load_floats(scales + group * kPanelHeight);
   }
-  TSX_INLINE Floats zero_vector(int64_t group) const {
-    return to_floats(zero_points ? load_bytes(zero_points + group * kPanelHeight)
-                                 : splat(zero_code));
+  TSX_INLINE Ints zero_vector(int64_t group) const {
+    return zero_points ? load_bytes(zero_points + group * kPanelHeight) : splat(zero_code);
+  }
+};
+
+// The rows that a kernel works on together.
+template <int kVectors>
+struct RowBlock {
+  static constexpr int kRows = kVectors * kLanes;
+  PanelRow vectors[kVectors];
+
+  // A vector past the last panel repeats that panel; its results are never stored.
+  RowBlock(const Panels& layout, const uint8_t* data, int64_t block) {
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t row = block * kRows + v * kLanes;
+      vectors[v] = PanelRow(layout, data, std::min(row, layout.panels * kPanelHeight - kLanes));
+    }
+  }
+
+  TSX_INLINE void prefetch(int64_t word) const {
+    for (int v = 0; v < kVectors; v += kPanelHeight / kLanes) {
+      prefetch_ahead(vectors[v].words + word * kPanelHeight, 1);
+    }
+  }
+
+  // y[token][the block's rows] = sums[token][kRows] + bias
+  template <class T>
+  static void write(const float* sums, int64_t tokens, int64_t block, int64_t rows, const T* bias,
+                    T* y) {
+    const int64_t first = block * kRows, size = std::min<int64_t>(kRows, rows - first);
+    for (int64_t token = 0; token < tokens; ++token) {
+      for_each_vector(size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+        const Floats shift = bias ? load_floats(bias + first + at, count) : Floats{};
+        store_floats(y + token * rows + first + at, load_floats(sums + token * kRows + at) + shift,
+                     count);
+      });
+    }
   }
 };
 

@@ -1,8 +1,8 @@
 // y[M, N] = x[M, K] * weight[N, K]^T + bias, for dense codes in panels, accumulated in float.
 // The lanes are rows of the weight, and a unit of work is one block of rows.
 //
-// Few tokens are bound by decoding, so codes are multiplied as they are, and each group's scale and
-// zero point are applied once:  sum(weight * x) = scale * (sum(code * x) - zero * sum(x)).
+// Few tokens are bound by decoding, so that takes two instructions a code, and each group's scale
+// is applied once:  sum(weight * x) = scale * sum((code - zero) * x).
 //
 // Many tokens are bound by arithmetic: a stretch of the block is decoded into cache once, and an
 // ordinary register-tiled product runs over it.
@@ -20,17 +20,7 @@ constexpr int kFewTokens = 4;
 constexpr int64_t kBlockTokens = 32 * kTileTokens;   // decoding is then 2% of the arithmetic
 constexpr int64_t kStretch = 4096 / kBlockRows * 2;  // columns decoded at once
 
-struct Block {
-  PanelRow vectors[kBlockVectors];
-
-  // A vector past the last panel repeats that panel; its results are never stored.
-  Block(const Panels& layout, const uint8_t* data, int64_t block) {
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const int64_t row = block * kBlockRows + v * kLanes;
-      vectors[v] = PanelRow(layout, data, std::min(row, layout.panels * kPanelHeight - kLanes));
-    }
-  }
-};
+using Block = RowBlock<kBlockVectors>;
 
 // One token of x as floats, with each group padded by zeros to whole words. Writes up to a vector
 // past the end.
@@ -47,76 +37,63 @@ void pad_groups(const Panels& layout, const T* x, float* padded) {
   }
 }
 
-// y[token][block's rows] = sums[token][kBlockRows] + bias
-template <class T>
-void write_block(const float* sums, int64_t tokens, int64_t block, int64_t rows, const T* bias,
-                 T* y) {
-  const int64_t first = block * kBlockRows;
-  for (int64_t token = 0; token < tokens; ++token) {
-    for_each_vector(std::min<int64_t>(kBlockRows, rows - first), [&](int64_t at, int64_t count) {
-      const Floats shift = bias ? load_floats(bias + first + at, count) : Floats{};
-      store_floats(y + token * rows + first + at,
-                   load_floats(sums + token * kBlockRows + at) + shift, count);
-    });
-  }
-}
-
 // ---- Few tokens ---------------------------------------------------------------------------------
 
-// Codes are masked where they lie in their half of the word, which saves a shift for each but
-// leaves code i multiplied by 2^shift_in_half(i). The activations are divided by that beforehand.
+// Half a word becomes the low mantissa bits of the float 2^23. Masking one code there, and taking
+// away the same float with the zero point in its place, needs neither a shift nor a conversion:
+//
+//     0x4b00 | c3 c2 c1 c0   ->   0x4b00 | 0 c2 0 0   ->   (c2 - zero) * 2^8
+//
+// The activations are divided by that power of two beforehand.
+constexpr uint32_t kTwoTo23 = 0x4b000000;
 constexpr int shift_in_half(int code, int bits) { return code * bits % 16; }
 
-// The activations of a token are its padded columns, then the sum of each group.
 void prepare_token(const Panels& layout, float* token) {
-  const int bits = layout.encoding.code_bits, codes = 32 / bits;
+  const int bits = layout.encoding.code_bits;
   const Floats factors =
       from_lanes<Floats>([&](int lane) { return 1.0f / float(1 << shift_in_half(lane, bits)); });
-  for (int64_t group = 0; group < layout.groups; ++group) {
-    const GroupSpan span(layout, group);
-    float* const x = token + span.first_word * codes;
-    Floats sum{};
-    for_each_vector(span.words * codes, [&](int64_t at, int64_t count) TSX_LAMBDA {
-      const Floats value = load_floats(x + at, count);
-      sum += value;
-      store_floats(x + at, value * factors, count);
-    });
-    token[layout.row_words * codes + group] = reduce_add(sum);
+  for (int64_t at = 0; at < layout.row_words * (32 / bits); at += kLanes) {
+    store(token + at, load_floats(token + at) * factors);
   }
 }
 
 template <int kBits, int kTokens>
 void multiply_codes(const Panels& layout, const Block& block, const float* x, int64_t x_stride,
                     float* __restrict sums) {
-  constexpr int kCodes = 32 / kBits;
+  constexpr int kCodes = 32 / kBits, kHalf = kCodes / 2;
   constexpr int kChains = kTokens == 1 ? 2 : 1;  // one token's sums alone would wait on latency
   std::fill_n(sums, kTokens * kBlockRows, 0.0f);
   for (int64_t group = 0; group < layout.groups; ++group) {
     const GroupSpan span(layout, group);
-    Floats dot[kTokens][kBlockVectors][kChains] = {};
+    Floats zeros[kBlockVectors][kHalf], dot[kTokens][kBlockVectors][kChains] = {};
+    unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+      const Words zero = Words(block.vectors[v].zero_vector(group));
+      unroll<kHalf>([&](auto i) TSX_LAMBDA { zeros[v][i] = Floats(zero << i * kBits | kTwoTo23); });
+    });
     for (int64_t word = span.first_word; word < span.first_word + span.words; ++word) {
-      Words words[kBlockVectors];
-      unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
-        words[v] = block.vectors[v].word_vector(word);
-        __builtin_prefetch(block.vectors[v].words + (word + 16) * kPanelHeight);
-      });
-      unroll<kCodes>([&](auto i) TSX_LAMBDA {
+      block.prefetch(word);
+      unroll<2>([&](auto upper) TSX_LAMBDA {
+        Words halves[kBlockVectors];
         unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
-          if (i == kCodes / 2) words[v] >>= 16;
-          constexpr uint32_t kField = ((1 << kBits) - 1) << shift_in_half(i, kBits);
-          const Floats code = to_floats(Ints(words[v] & kField));
-          unroll<kTokens>([&](auto t) TSX_LAMBDA {
-            dot[t][v][i % kChains] += code * x[t * x_stride + word * kCodes + i];
+          const Words words = block.vectors[v].word_vector(word);
+          halves[v] = (upper ? words >> 16 : words) | kTwoTo23;
+          keep_in_register(halves[v]);
+        });
+        unroll<kHalf>([&](auto i) TSX_LAMBDA {
+          constexpr uint32_t kField = ((1 << kBits) - 1) << i * kBits | kTwoTo23;
+          unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+            const Floats level = Floats(halves[v] & kField) - zeros[v][i];
+            unroll<kTokens>([&](auto t) TSX_LAMBDA {
+              dot[t][v][i % kChains] += level * x[t * x_stride + word * kCodes + upper * kHalf + i];
+            });
           });
         });
       });
     }
     unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
       const Floats scale = block.vectors[v].scale_vector(group);
-      const Floats zero = block.vectors[v].zero_vector(group);
       unroll<kTokens>([&](auto t) TSX_LAMBDA {
-        Floats total = -zero * x[t * x_stride + layout.row_words * kCodes + group];
-        unroll<kChains>([&](auto chain) TSX_LAMBDA { total += dot[t][v][chain]; });
+        const Floats total = kChains == 1 ? dot[t][v][0] : dot[t][v][0] + dot[t][v][kChains - 1];
         float* const sum = sums + t * kBlockRows + v * kLanes;
         store(sum, load_floats(sum) + scale * total);
       });
@@ -128,7 +105,7 @@ template <class T>
 void few_tokens(const Panels& layout, const uint8_t* data, const T* x, const T* bias,
                 int64_t tokens, T* y, int threads) {
   const Encoding& encoding = layout.encoding;
-  const int64_t stride = layout.row_words * (32 / encoding.code_bits) + layout.groups + kLanes;
+  const int64_t stride = layout.row_words * (32 / encoding.code_bits) + kLanes;
   parallel_for(ceil_div(encoding.rows, kBlockRows), threads, [&](int64_t begin, int64_t end) {
     float* const activations = scratch<float>(tokens * stride);
     for (int64_t token = 0; token < tokens; ++token) {
@@ -143,7 +120,7 @@ void few_tokens(const Panels& layout, const uint8_t* data, const T* x, const T* 
                                          sums);
         });
       });
-      write_block(sums, tokens, block, encoding.rows, bias, y);
+      Block::write(sums, tokens, block, encoding.rows, bias, y);
     }
   });
 }
@@ -160,7 +137,7 @@ void decode_stretch(const Panels& layout, const Block& block, int64_t begin, int
     for (int v = 0; v < kBlockVectors; ++v) {
       const PanelRow rows = block.vectors[v];
       const Floats scale = rows.scale_vector(group);
-      const Floats offset = rows.zero_vector(group) * scale;
+      const Floats offset = to_floats(rows.zero_vector(group)) * scale;
       for (int64_t at = word; at < stop; ++at) {
         const Words words = rows.word_vector(at);
         __builtin_prefetch(rows.words + (at + end - begin) * kPanelHeight, 0, 2);
@@ -236,7 +213,7 @@ void many_tokens(const Panels& layout, const uint8_t* data, const T* x, const T*
               });
         }
       }
-      write_block(sums, count, unit % blocks, encoding.rows, bias, y + first * encoding.rows);
+      Block::write(sums, count, unit % blocks, encoding.rows, bias, y + first * encoding.rows);
     }
   });
 }

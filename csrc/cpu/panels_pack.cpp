@@ -27,7 +27,7 @@ void decode_row(const Panels& layout, const PanelRow row, T* out) {
   constexpr int kCodes = 32 / kBits;
   for (int64_t group = 0; group < layout.groups; ++group) {
     const GroupSpan span(layout, group);
-    const float scale = bit_cast<float>(uint32_t{row.scales[group * kPanelHeight].bits} << 16);
+    const float scale = to_float(row.scales[group * kPanelHeight]);
     const int zero = row.zero_points ? row.zero_points[group * kPanelHeight] : row.zero_code;
     for_each_vector(span.columns, [&](int64_t at, int64_t count) TSX_LAMBDA {
       const Words words = from_lanes<Words>([&](int lane) TSX_LAMBDA {

@@ -22,9 +22,11 @@ inline int threads_for(int64_t elements, int threads) {
   return int(std::clamp<int64_t>(elements / kGrain, 1, threads));
 }
 
-// Calls body(begin, end) once in each thread, on even shares of [0, count).
-template <class Body>
-void parallel_for(int64_t count, [[maybe_unused]] int threads, const Body& body) {
+// Not a template, so that each kernel's body is compiled once.
+__attribute__((noinline)) inline void share_out(int64_t count, [[maybe_unused]] int threads,
+                                                const void* context,
+                                                void (*body)(const void* context, int64_t begin,
+                                                             int64_t end)) {
 #ifdef _OPENMP
   // One thread never enters the runtime, whose pool does not survive a fork.
   if (threads > 1 && count > 1) {
@@ -36,7 +38,7 @@ void parallel_for(int64_t count, [[maybe_unused]] int threads, const Body& body)
       const int64_t shares = std::min<int64_t>({count, threads, omp_get_num_threads()});
       const int64_t share = omp_get_thread_num();
       try {
-        if (share < shares) body(count * share / shares, count * (share + 1) / shares);
+        if (share < shares) body(context, count * share / shares, count * (share + 1) / shares);
       } catch (...) {
 #pragma omp critical
         failure = std::current_exception();
@@ -46,7 +48,16 @@ void parallel_for(int64_t count, [[maybe_unused]] int threads, const Body& body)
     return;
   }
 #endif
-  if (count > 0) body(int64_t{0}, count);
+  if (count > 0) body(context, 0, count);
+}
+
+// Calls body(begin, end) once in each thread, on even shares of [0, count).
+template <class Body>
+void parallel_for(int64_t count, int threads, const Body& body) {
+  share_out(count, threads, &body, [](const void* context, int64_t begin, int64_t end) {
+    const Body own = *static_cast<const Body*>(context);  // no store can alias a local's captures
+    own(begin, end);
+  });
 }
 
 // Uninitialized, cache-line-aligned memory of this thread, valid until the thread next asks for

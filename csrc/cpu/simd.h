@@ -1,5 +1,5 @@
 // Native-width vectors. Arithmetic is written once in GCC/Clang vector extensions; intrinsics
-// appear only in this file, for what compilers do badly from the portable form (widening,
+// appear only here and in simd_dot.h, for what compilers do badly from the portable form (widening,
 // narrowing and turning comparisons into bits run 5 to 11 times slower under GCC 12).
 #pragma once
 
@@ -17,6 +17,7 @@
 #endif
 
 #define TSX_INLINE inline __attribute__((always_inline))
+#define TSX_NOINLINE __attribute__((noinline))
 #define TSX_LAMBDA __attribute__((always_inline))
 
 namespace tsx::cpu::TSX_ISA {
@@ -78,6 +79,26 @@ template <class To, class From>
 TSX_INLINE To bit_cast(From value) {
   static_assert(sizeof(To) == sizeof(From));
   return load<To>(&value);
+}
+
+// Stops the compiler from loading `value` again at each use, or from regrouping sums through it.
+template <class V>
+TSX_INLINE void keep_in_register([[maybe_unused]] V& value) {
+#if defined(__AVX512F__) || defined(__AVX2__) && !defined(TSX_AVX512)
+  asm("" : "+v"(value));
+#elif defined(TSX_NEON)
+  asm("" : "+w"(value));
+#endif
+}
+
+// For a stream that has reached `count` elements at `source`: asks for as many, 2 KB further on.
+// Hardware prefetchers stop at every 4 KB page, and fall behind a loop that also computes.
+template <class T>
+TSX_INLINE void prefetch_ahead(const T* source, int64_t count) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(source) + 2048;
+  for (size_t at = 0; at < count * sizeof(T); at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+  }
 }
 
 // {lane(0), lane(1), ...}
@@ -156,17 +177,49 @@ struct SwapBlocks {
   }
 };
 
+// The lower or upper two of every four lanes, alternating between two rows.
+template <bool kUpper>
+struct Interleave {
+  static constexpr int lane(int i) { return i % 2 * kLanes + i / 4 * 4 + i % 4 / 2 + 2 * kUpper; }
+};
+
+// Transposes each 4 x 4 square of four rows. No shuffle here leaves its 128 bits, so all are cheap.
+TSX_INLINE void transpose_fours(Floats* rows) {
+  Floats pairs[4];
+  unroll<4>([&](auto i) TSX_LAMBDA {
+    pairs[i] = shuffle<Interleave<(i >= 2)>>(rows[i % 2 * 2], rows[i % 2 * 2 + 1]);
+  });
+  unroll<4>([&](auto i) TSX_LAMBDA {
+    rows[i] = shuffle<SwapBlocks<2, i % 2>>(pairs[i / 2 * 2], pairs[i / 2 * 2 + 1]);
+  });
+}
+
 // Transposes a square of floats in registers, by swapping ever smaller blocks.
 template <int kSide = kLanes / 2>
 TSX_INLINE void transpose(Floats (&square)[kLanes]) {
-  unroll<kLanes>([&](auto row) TSX_LAMBDA {
-    if constexpr (!(row & kSide)) {
-      const Floats a = square[row], b = square[row + kSide];
-      square[row] = shuffle<SwapBlocks<kSide, false>>(a, b);
-      square[row + kSide] = shuffle<SwapBlocks<kSide, true>>(a, b);
-    }
+  if constexpr (kSide >= 4) {
+    unroll<kLanes>([&](auto row) TSX_LAMBDA {
+      if constexpr (!(row & kSide)) {
+        const Floats a = square[row], b = square[row + kSide];
+        square[row] = shuffle<SwapBlocks<kSide, false>>(a, b);
+        square[row + kSide] = shuffle<SwapBlocks<kSide, true>>(a, b);
+      }
+    });
+    transpose<kSide / 2>(square);
+  } else {
+    unroll<kLanes / 4>([&](auto i) TSX_LAMBDA { transpose_fours(square + 4 * i); });
+  }
+}
+
+// Lane i of the result is the sum of all lanes of square[i], which is used up.
+template <int kSide = kLanes / 2>
+TSX_INLINE Floats sum_each(Floats (&square)[kLanes]) {
+  unroll<kSide>([&](auto row) TSX_LAMBDA {
+    const Floats a = square[row], b = square[row + kSide];
+    square[row] = shuffle<SwapBlocks<kSide, false>>(a, b) + shuffle<SwapBlocks<kSide, true>>(a, b);
   });
-  if constexpr (kSide > 1) transpose<kSide / 2>(square);
+  if constexpr (kSide > 1) return sum_each<kSide / 2>(square);
+  return square[0];
 }
 
 // ---- Widening and narrowing ---------------------------------------------------------------------
@@ -221,6 +274,8 @@ TSX_INLINE Bytes to_bytes(Ints value) {
 TSX_INLINE Floats load_floats(const float* source) { return load<Floats>(source); }
 TSX_INLINE void store_floats(float* target, Floats value) { store(target, value); }
 
+TSX_INLINE float to_float(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
 TSX_INLINE Floats load_floats(const BFloat16* source) {
   return Floats(widen(load<Halves>(source)) << 16);
 }
@@ -269,15 +324,23 @@ TSX_INLINE void store_floats(Float16* target, Floats value) {
 
 TSX_INLINE Ints load_bytes(const uint8_t* source) { return widen(load<Bytes>(source)); }
 
+// Stays a small loop. As a call to memcpy it would cost the hot loop around it its registers, and
+// unrolled it doubles the time that the kernels take to compile.
+template <class T>
+TSX_INLINE void copy_few(const T* source, int64_t count, T* target) {
+  for (int64_t i = 0; i < count; ++i) {
+    target[i] = source[i];
+    asm("" : "+r"(i));
+  }
+}
+
 // The ragged forms touch only the first `count` elements (any number above zero); missing lanes
 // load as zero. A count that is constant at the call leaves no branch behind.
 template <class T, class Load>
 TSX_INLINE auto load_ragged(const T* source, int64_t count, const Load& load_whole) {
   if (__builtin_expect(count >= kLanes, 1)) return load_whole(source);
   T padded[kLanes] = {};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < count) padded[lane] = source[lane];
-  }
+  copy_few(source, count, padded);
   return load_whole(padded);
 }
 
@@ -286,9 +349,7 @@ TSX_INLINE void store_ragged(T* target, int64_t count, const Store& store_whole)
   if (__builtin_expect(count >= kLanes, 1)) return store_whole(target);
   T padded[kLanes];
   store_whole(padded);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < count) target[lane] = padded[lane];
-  }
+  copy_few(padded, count, target);
 }
 
 template <class T>
@@ -327,16 +388,59 @@ TSX_INLINE Floats saturate(Floats value) {
 
 // ---- Comparisons as bits ------------------------------------------------------------------------
 
-// Bit i is a[i] > b[i].
-TSX_INLINE uint64_t greater_bits(Ints a, Ints b) {
-#if defined(TSX_AVX512)
-  return _mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b));
-#elif defined(TSX_AVX2)
-  return unsigned(_mm256_movemask_ps(__m256(a > b)));
-#elif defined(TSX_NEON)
-  return vaddvq_u32(uint32x4_t((a > b) & Ints{1, 2, 4, 8}));
+struct Comparison {
+  uint64_t above_low, above_high;
+};
+
+// One bit for each of 4 * kLanes keys, against each of two bounds with low <= high.
+TSX_INLINE Comparison compare_with_both(const Ints (&keys)[4], Ints low, Ints high) {
+#if defined(TSX_AVX2)
+  // Both answers are narrowed together, as 0, -1 or -2. Packing works within each 128 bits.
+  const auto pair = [&](int i) TSX_LAMBDA {
+    return _mm256_packs_epi32(__m256i((keys[i] > low) + (keys[i] > high)),
+                              __m256i((keys[i + 1] > low) + (keys[i + 1] > high)));
+  };
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(pair(0), pair(2)),
+                                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  return {uint32_t(_mm256_movemask_epi8(bytes)),
+          uint32_t(_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(-2))))};
 #else
-  return reduce_add((a > b) & Ints{1, 2, 4, 8});
+  const auto above = [&](Ints bound) TSX_LAMBDA {
+#if defined(TSX_AVX512)
+    uint64_t bits = 0;
+    unroll<4>([&](auto i) TSX_LAMBDA {
+      bits |= uint64_t{_mm512_cmpgt_epi32_mask(__m512i(keys[i]), __m512i(bound))} << i * kLanes;
+    });
+    return bits;
+#else
+    Ints bits{};
+    unroll<4>([&](auto i) TSX_LAMBDA { bits |= (keys[i] > bound) & Ints{1, 2, 4, 8} << 4 * i; });
+    return uint64_t(reduce_add(bits));
+#endif
+  };
+  return {above(low), above(high)};
+#endif
+}
+
+// One bit for each of 64 bytes that is not 0.
+TSX_INLINE uint64_t load_bits(const uint8_t* source) {
+#if defined(TSX_AVX512)
+  return _mm512_test_epi8_mask(load<__m512i>(source), load<__m512i>(source));
+#elif defined(TSX_AVX2)
+  const auto zeros = [&](int at) TSX_LAMBDA -> uint64_t {
+    return uint32_t(_mm256_movemask_epi8(_mm256_cmpeq_epi8(load<__m256i>(source + at), __m256i{})));
+  };
+  return ~(zeros(0) | zeros(32) << 32);
+#else
+  // Carry any set bit up to its byte's top bit; the product then lines those eight up.
+  constexpr uint64_t kLow = 0x7f7f7f7f7f7f7f7f;
+  uint64_t bits = 0;
+  for (int byte = 0; byte < 8; ++byte) {
+    const uint64_t eight = load<uint64_t>(source + 8 * byte);
+    const uint64_t tops = (((eight & kLow) + kLow) | eight) & ~kLow;
+    bits |= (tops >> 7) * 0x0102040810204080 >> 56 << 8 * byte;
+  }
+  return bits;
 #endif
 }
 
@@ -364,7 +468,8 @@ TSX_INLINE void store_bits(uint8_t* target, uint64_t bits) {
 
 // ---- Gathering ----------------------------------------------------------------------------------
 
-// Looks lanes up in 128 consecutive floats. Hardware gathers lose to both forms below.
+// Looks lanes up in 128 consecutive floats. Hardware gathers lose to both forms below. Indices come
+// in runs of kRun that are equal.
 class Table128 {
  public:
 #if defined(TSX_AVX512)
@@ -372,7 +477,8 @@ class Table128 {
   TSX_INLINE explicit Table128(const float* table) {
     unroll<8>([&](auto i) TSX_LAMBDA { parts_[i] = load<Floats>(table + i * kLanes); });
   }
-  TSX_INLINE Floats operator[](const uint8_t* indices) const {
+  template <int kRun>
+  TSX_INLINE Floats look_up(const uint8_t* indices) const {
     const Ints index = load_bytes(indices);
     const auto quarter = [&](int i) TSX_LAMBDA {
       return Floats(_mm512_permutex2var_ps(parts_[2 * i], __m512i(index), parts_[2 * i + 1]));
@@ -387,15 +493,17 @@ class Table128 {
   Floats parts_[8];
 #else
   TSX_INLINE explicit Table128(const float* table) : table_(table) {}
-  TSX_INLINE Floats operator[](const uint8_t* indices) const {
+  template <int kRun>
+  TSX_INLINE Floats look_up(const uint8_t* indices) const {
 #if defined(TSX_AVX2)
-    // A broadcast from memory needs only a load port, and a blend runs on any vector port.
-    const auto at = [&](int i) TSX_LAMBDA { return _mm256_broadcast_ss(table_ + indices[i]); };
-    const auto pair = [&](int i) TSX_LAMBDA { return _mm256_blend_ps(at(i), at(i + 1), 0xaa); };
-    const auto four = [&](int i) TSX_LAMBDA { return _mm256_blend_ps(pair(i), pair(i + 2), 0xcc); };
-    return _mm256_blend_ps(four(0), four(4), 0xf0);
+    // A broadcast from memory needs only a load port, and a blend runs on any vector port. Each
+    // half is built on its own, since some processors take a 256-bit operation as two.
+    const auto at = [&](int i) TSX_LAMBDA { return _mm_broadcast_ss(table_ + indices[i]); };
+    const auto pair = [&](int i) TSX_LAMBDA { return _mm_blend_ps(at(i), at(i + 1), 0xa); };
+    const auto four = [&](int i) TSX_LAMBDA { return _mm_blend_ps(pair(i), pair(i + 2), 0xc); };
+    return kRun == 4 ? _mm256_set_m128(at(4), at(0)) : _mm256_set_m128(four(4), four(0));
 #else
-    return from_lanes<Floats>([&](int lane) TSX_LAMBDA { return table_[indices[lane]]; });
+    return from_lanes<Floats>([&](int lane) TSX_LAMBDA { return table_[indices[lane & -kRun]]; });
 #endif
   }
 

@@ -12,6 +12,9 @@ constexpr int kTileColumns = 128;  // at most
 constexpr int kPanelRows = 256;    // at most
 constexpr int kTileGroups = 8;     // at most
 
+// A pattern is this layout without values. Its padding has the top bit of its column set instead.
+constexpr uint8_t kPadding = 0x80;
+
 // Value types beside the three floats.
 struct Code4 {};
 struct Code8 {};
@@ -24,6 +27,13 @@ auto with_value_type(const Encoding& encoding, const Body& body) {
   if (encoding.code_bits == 4) return body(Code4{});
   if (encoding.code_bits == 8) return body(Code8{});
   return with_dtype(encoding.dtype, body);
+}
+
+// Calls body with the number of neighbouring rows that share their columns, as a constant.
+template <class Body>
+auto with_block_height(const Slices& layout, const Body& body) {
+  if (layout.block_height == 4) return body(std::integral_constant<int, 4>{});
+  return body(std::integral_constant<int, 1>{});
 }
 
 // Typed pointers into the buffer. Byte is const for readers.
@@ -71,39 +81,61 @@ TSX_INLINE void for_each_slice(const SlicesView& weight, int64_t tile, const Bod
 // Entry i of a chunk belongs to row i % 8 of the slice at every width. A chunk of two steps may
 // run one step past its slice; the buffer is padded for that, and callers drop the extra lanes.
 constexpr int kChunk = std::max(kLanes, kSliceRows);
-constexpr int kChunkVectors = kChunk / kLanes;
+constexpr int kChunkVectors = kChunk / kLanes, kChunkSteps = kChunk / kSliceRows;
 
-template <class Value>
+// A weight is scaled(unscaled(...)), and the scaling may wait until a row's products are summed.
+// With kSeveralGroups in a tile it cannot, and each entry picks its parameters by its column.
+template <class Value, bool kSeveralGroups>
 class SliceDecoder {
  public:
-  TSX_INLINE SliceDecoder(const SlicesView& weight, int64_t slice) : weight_(weight) {
+  TSX_INLINE SliceDecoder(const SlicesView& weight, int64_t slice, int64_t entry)
+      : weight_(weight),
+        columns_(weight.columns + entry),
+        values_(weight.values + entry / kSliceRows * kStepBytes) {
+    // For a weight that comes from memory: about a slice's worth of each array, further on.
+    prefetch_ahead(columns_, 192);
+    prefetch_ahead(values_, 16 * kStepBytes + 64);
+    __builtin_prefetch(weight.rows + (slice + 32) * kSliceRows);
     if constexpr (kIsCode<Value>) {
-      first_ = parameters(slice * weight.tile_groups);
-      for (int group = 1; group < weight.tile_groups; ++group) {
-        others_[group - 1] = parameters(slice * weight.tile_groups + group);
+      const int groups = kSeveralGroups ? weight.tile_groups : 1;
+      __builtin_prefetch(weight.scales + (slice + 32) * groups * kSliceRows);
+      first_ = parameters(slice * groups);
+      for (int group = 1; group < groups; ++group) {
+        others_[group - 1] = parameters(slice * groups + group);
       }
     }
   }
 
-  // The weights in vector `part` of the chunk that starts at `entry`.
-  TSX_INLINE Floats operator()(int64_t entry, int part) const {
-    const int64_t at = entry + part * kLanes;
-    if constexpr (kIsCode<Value>) {
+  // Vector `part` of the chunk that starts at `step`.
+  TSX_INLINE const uint8_t* columns(int64_t step, int part) const {
+    return columns_ + step * kSliceRows + part * kLanes;
+  }
+  TSX_INLINE Floats unscaled(int64_t step, int part) const {
+    const uint8_t* const at = values_ + step * kStepBytes + part * kLanes * kStepBytes / kSliceRows;
+    if constexpr (!kIsCode<Value>) {
+      return load_floats(reinterpret_cast<const Value*>(at));
+    } else if constexpr (!kSeveralGroups) {
+      return to_floats(codes(at) - first_.zero[part]);
+    } else {
       Floats scale = first_.scale[part];
       Ints zero = first_.zero[part];
+      const Ints column = load_bytes(columns(step, part));
       for (int group = 1; group < weight_.tile_groups; ++group) {
-        const Ints column = load_bytes(weight_.columns + at);
-        const int start = group * weight_.group_size;
-        scale = column >= start ? others_[group - 1].scale[part] : scale;
-        zero = column >= start ? others_[group - 1].zero[part] : zero;
+        const Ints is_earlier = column < group * weight_.group_size;
+        scale = is_earlier ? scale : others_[group - 1].scale[part];
+        zero = is_earlier ? zero : others_[group - 1].zero[part];
       }
       return to_floats(codes(at) - zero) * scale;
-    } else {
-      return load_floats(reinterpret_cast<const Value*>(weight_.values) + at);
     }
+  }
+
+  TSX_INLINE Floats scaled(Floats value, int part) const {
+    return kIsCode<Value> && !kSeveralGroups ? value * first_.scale[part] : value;
   }
 
  private:
+  static constexpr int kStepBytes = std::is_same_v<Value, Code4> ? 4 : kSliceRows * sizeof(Value);
+
   struct Parameters {
     Floats scale[kChunkVectors];
     Ints zero[kChunkVectors];
@@ -126,40 +158,55 @@ class SliceDecoder {
     return result;
   }
 
-  TSX_INLINE Ints codes(int64_t at) const {
+  TSX_INLINE Ints codes(const uint8_t* at) const {
     if constexpr (std::is_same_v<Value, Code8>) {
-      return load_bytes(weight_.values + at);
+      return load_bytes(at);
     } else {
-      const uint8_t* const nibbles = weight_.values + (at >> 1);
-      Ints words = splat(load<int32_t>(nibbles));
+      Ints words = splat(load<int32_t>(at));
       if constexpr (kLanes > kSliceRows) {
-        words = lane_numbers() < kSliceRows ? words : splat(load<int32_t>(nibbles + 4));
+        words = lane_numbers() < kSliceRows ? words : splat(load<int32_t>(at + 4));
       }
       return words >> (lane_numbers() % kSliceRows * 4) & 15;
     }
   }
 
   const SlicesView& weight_;
-  Parameters first_, others_[kTileGroups - 1];
+  const uint8_t *columns_, *values_;
+  Parameters first_, others_[kSeveralGroups ? kTileGroups - 1 : 1];
 };
 
+// Calls body with a null pointer to the layout's kind of decoder.
+template <class Body>
+auto with_decoder(const Slices& layout, const Body& body) {
+  return with_value_type(layout.encoding, [&](auto value) {
+    using Value = decltype(value);
+    if constexpr (kIsCode<Value>) {
+      if (layout.tile_groups > 1) return body(static_cast<SliceDecoder<Value, true>*>(nullptr));
+    }
+    return body(static_cast<SliceDecoder<Value, false>*>(nullptr));
+  });
+}
+
 // Decodes a whole slice into weights[length * 8], rounded up to a chunk.
-template <class Value>
+template <class Decoder>
 void decode_slice(const SlicesView& shared, int64_t slice, int64_t entry, int length,
                   float* __restrict weights) {
   const SlicesView weight = shared;
-  const SliceDecoder<Value> decode(weight, slice);
-  for (int i = 0; i < length * kSliceRows; i += kChunk) {
-    unroll<kChunkVectors>(
-        [&](auto part) TSX_LAMBDA { store(weights + i + part * kLanes, decode(entry + i, part)); });
+  const Decoder decoder(weight, slice, entry);
+  for (int64_t step = 0; step < length; step += kChunkSteps) {
+    unroll<kChunkVectors>([&](auto part) TSX_LAMBDA {
+      store(weights + step * kSliceRows + part * kLanes,
+            decoder.scaled(decoder.unscaled(step, part), part));
+    });
   }
 }
 
 using DecodeSlice = void(const SlicesView&, int64_t, int64_t, int, float*);
 
-inline DecodeSlice* slice_decoder(const Encoding& encoding) {
-  return with_value_type(encoding,
-                         [](auto value) -> DecodeSlice* { return decode_slice<decltype(value)>; });
+inline DecodeSlice* slice_decoder(const Slices& layout) {
+  return with_decoder(layout, [](auto* decoder) -> DecodeSlice* {
+    return decode_slice<std::remove_pointer_t<decltype(decoder)>>;
+  });
 }
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -9,111 +9,84 @@
 //   128 columns +----------+                             +----------+  (up to 256 rows)
 //
 // Every multiply-add needs its own load, so the bound is the load ports, not the arithmetic or the
-// size of the weight. A unit of work is one block of tokens by one panel.
+// size of the weight. Where four rows share their columns, one load serves all four. A unit of work
+// is one block of tokens by one panel.
 //
 // Very few tokens: the lanes are the 8 rows of a slice, and activations are looked up by column.
-#include "slices.h"
+#include "token_blocks.h"
 
 namespace tsx::cpu::TSX_ISA {
 namespace {
 
-// 48 tokens by 128 columns take 24 KB, which leaves a 32 KB L1 room for the sums passing through.
-constexpr int kBlockVectors = std::min(48 / kLanes, kRegisters == 16 ? 6 : 12);
-
-// Up to here, a pass for each token beats one pass that is padded to a whole vector of tokens.
-constexpr int kFewTokens = kLanes == 16 ? 2 : 1;
-
 // ---- Many tokens --------------------------------------------------------------------------------
 
-// transposed[column][width] = x[token][column], with zeros for the tokens past the last.
-template <class T>
-void transpose_in(const T* x, int64_t tokens, int64_t cols, int width, float* transposed) {
-  for (int token = 0; token < width; token += kLanes) {
-    for_each_vector(cols, [&](int64_t column, int64_t count) TSX_LAMBDA {
-      Floats square[kLanes];
-      unroll<kLanes>([&](auto i) TSX_LAMBDA {
-        square[i] =
-            token + i < tokens ? load_floats(x + (token + i) * cols + column, count) : Floats{};
-      });
-      transpose(square);
-      unroll<kLanes>(
-          [&](auto i) TSX_LAMBDA { store(transposed + (column + i) * width + token, square[i]); });
+struct DecodedSlice {
+  const float* weights;
+  const uint8_t *columns, *rows;
+  int length;
+};
+
+// Rows `first` on of a slice, kRows of them, times kVectors of a tile that is kWidth tokens wide.
+// All rows of a slice are equally long, so the loop over steps has one exit.
+template <int kRows, int kVectors, int kWidth, int kHeight>
+TSX_INLINE void multiply_rows(const DecodedSlice slice, int first, const float* x, float* sums) {
+  Floats sum[kRows][kVectors];
+  const auto for_each_sum = [&](const auto& body) TSX_LAMBDA {
+    unroll<kRows>([&](auto r) TSX_LAMBDA {
+      float* const row = sums + slice.rows[first + r] * kWidth;
+      unroll<kVectors>([&](auto v) TSX_LAMBDA { body(sum[r][v], row + v * kLanes); });
     });
-  }
-}
-
-// y[token][row] = sums[row][token] + bias[row]
-template <class T>
-void transpose_out(const float* sums, int width, int64_t tokens, int64_t rows, const T* bias, T* y,
-                   int64_t y_stride) {
-  for (int token = 0; token < tokens; token += kLanes) {
-    for_each_vector(rows, [&](int64_t row, int64_t count) TSX_LAMBDA {
-      Floats square[kLanes];
-      unroll<kLanes>([&](auto i)
-                         TSX_LAMBDA { square[i] = load_floats(sums + (row + i) * width + token); });
-      transpose(square);
-      const Floats shift = bias ? load_floats(bias + row, count) : Floats{};
-      unroll<kLanes>([&](auto i) TSX_LAMBDA {
-        if (token + i < tokens) {
-          store_floats(y + (token + i) * y_stride + row, square[i] + shift, count);
-        }
+  };
+  for_each_sum([](Floats& own, const float* at) TSX_LAMBDA { own = load_floats(at); });
+  int64_t entry = first;
+  do {
+    unroll<kRows / kHeight>([&](auto block) TSX_LAMBDA {
+      const float* const column = column_at<kWidth>(x, slice.columns[entry + block * kHeight]);
+      Floats activations[kVectors];
+      unroll<kVectors>([&](auto v) TSX_LAMBDA {
+        activations[v] = load_floats(column + v * kLanes);
+        if constexpr (kHeight > 1) keep_in_register(activations[v]);
+      });
+      unroll<kHeight>([&](auto i) TSX_LAMBDA {
+        constexpr int kRow = block * kHeight + i;
+        const Floats weight = splat(slice.weights[entry + kRow]);
+        unroll<kVectors>([&](auto v) TSX_LAMBDA { sum[kRow][v] += weight * activations[v]; });
       });
     });
-  }
+    entry += kSliceRows;
+  } while (entry < slice.length * kSliceRows);
+  for_each_sum([](Floats own, float* at) TSX_LAMBDA { store(at, own); });
 }
 
-// As many of a slice's rows as have their sums in registers at once: enough to hide the latency of
-// a multiply-add. All rows of a slice are equally long, so the loop over steps has one exit.
-constexpr int rows_in_flight(int vectors) {
-  int rows = kSliceRows;
-  while (rows * vectors > std::min(kRegisters * 3 / 4, 24)) rows /= 2;
-  return rows;
-}
-
-template <int kVectors>
-TSX_INLINE void multiply_slice(const float* weights, const uint8_t* columns, const uint8_t* rows,
-                               int length, const float* x, float* sums) {
-  constexpr int kWidth = kVectors * kLanes;
-  constexpr int kRows = rows_in_flight(kVectors);
+// As many sums as fit stay in registers, which hides the latency of a multiply-add.
+template <int kVectors, int kHeight, int kDone = 0>
+TSX_INLINE void multiply_slice(const DecodedSlice slice, const float* x, float* sums) {
+  constexpr int kPasses = ceil_div(kVectors - kDone, kRegisters * 3 / 4 / kHeight);
+  constexpr int kNow = ceil_div(kVectors - kDone, kPasses), kRows = rows_in_flight(kNow);
+#pragma GCC unroll 1
   for (int first = 0; first < kSliceRows; first += kRows) {
-    Floats sum[kRows][kVectors];
-    unroll<kRows>([&](auto r) TSX_LAMBDA {
-      const float* const row = sums + rows[first + r] * kWidth;
-      unroll<kVectors>([&](auto v) TSX_LAMBDA { sum[r][v] = load_floats(row + v * kLanes); });
-    });
-    int64_t entry = first;
-    do {
-      unroll<kRows>([&](auto r) TSX_LAMBDA {
-        const Floats weight = splat(weights[entry + r]);
-        const float* column = x + size_t{columns[entry + r]} * kWidth;
-        // Keeps the address in one register: Intel cores split an indexed multiply-add in two.
-        asm("" : "+r"(column));
-        unroll<kVectors>(
-            [&](auto v) TSX_LAMBDA { sum[r][v] += weight * load_floats(column + v * kLanes); });
-      });
-      entry += kSliceRows;
-    } while (entry < length * kSliceRows);
-    unroll<kRows>([&](auto r) TSX_LAMBDA {
-      float* const row = sums + rows[first + r] * kWidth;
-      unroll<kVectors>([&](auto v) TSX_LAMBDA { store(row + v * kLanes, sum[r][v]); });
-    });
+    multiply_rows<kRows, kNow, kVectors * kLanes, kHeight>(slice, first, x + kDone * kLanes,
+                                                           sums + kDone * kLanes);
   }
+  if constexpr (kPasses > 1) multiply_slice<kVectors, kHeight, kDone + kNow>(slice, x, sums);
 }
 
-template <int kVectors>
+template <int kVectors, int kHeight>
 void multiply_panel(const Slices& layout, const SlicesView& weight, int64_t panel,
                     const float* transposed, float* sums) {
-  DecodeSlice* const decode = slice_decoder(layout.encoding);
+  constexpr int kWidth = kVectors * kLanes;
+  DecodeSlice* const decode = slice_decoder(layout);
   alignas(64) float weights[kTileColumns * kSliceRows + kChunk];
-  std::fill_n(sums, round_up(layout.panel_rows, kLanes) * kVectors * kLanes, 0.0f);
-  for (int64_t tile = 0; tile < layout.tiles; ++tile) {
-    const float* const x = transposed + int64_t{weight.edges[tile]} * kVectors * kLanes;
-    for_each_slice(weight, panel * layout.tiles + tile,
-                   [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
-                     decode(weight, slice, entry, length, weights);
-                     multiply_slice<kVectors>(weights, weight.columns + entry,
-                                              weight.rows + slice * kSliceRows, length, x, sums);
-                   });
+  std::fill_n(sums, round_up(layout.panel_rows, kLanes) * kWidth, 0.0f);
+  for (int64_t across = 0; across < layout.tiles; ++across) {
+    const int64_t tile = panel * layout.tiles + across;
+    const float* const x = transposed + int64_t{weight.edges[across]} * kWidth;
+    for_each_slice(weight, tile, [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
+      prefetch_next_tile<kWidth>(x + kTileColumns * kWidth, slice - tile * weight.tile_slices);
+      decode(weight, slice, entry, length, weights);
+      multiply_slice<kVectors, kHeight>(
+          {weights, weight.columns + entry, weight.rows + slice * kSliceRows, length}, x, sums);
+    });
   }
 }
 
@@ -121,57 +94,61 @@ template <class T>
 void many_tokens(const Slices& layout, const SlicesView& weight, const T* x, const T* bias,
                  int64_t tokens, T* y, int threads) {
   const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
-  const int64_t vectors = ceil_div(tokens, kLanes);
-  const int64_t blocks = ceil_div(vectors, kBlockVectors);
   // Threads take runs of panels within a block, and each transposes the blocks that it meets. That
   // repeats a little work, but needs no barrier and leaves x^T in the cache of the core using it.
-  parallel_for(blocks * layout.panels, threads, [&](int64_t begin, int64_t end) {
-    constexpr int kMostTokens = kBlockVectors * kLanes;
-    float* const sums = scratch<float>((kPanelRows + round_up(cols, kLanes)) * kMostTokens);
-    float* const transposed = sums + kPanelRows * kMostTokens;
+  parallel_for(TokenBlock::count(tokens) * layout.panels, threads, [&](int64_t begin, int64_t end) {
+    float* const sums = scratch<float>((kPanelRows + round_up(cols, kLanes)) * kBlockTokens);
+    float* const transposed = sums + kPanelRows * kBlockTokens;
     for (int64_t unit = begin; unit < end; ++unit) {
-      const int64_t block = unit / layout.panels, panel = unit % layout.panels;
-      const int64_t first = vectors * block / blocks * kLanes;
-      const int width = vectors * (block + 1) / blocks * kLanes - first;
-      const int64_t count = std::min<int64_t>(width, tokens - first);
-      if (unit == begin || panel == 0)
-        transpose_in(x + first * cols, count, cols, width, transposed);
-      with_constant<kBlockVectors>(width / kLanes, [&](auto kVectors) {
-        multiply_panel<kVectors>(layout, weight, panel, transposed, sums);
+      const TokenBlock block(tokens, unit / layout.panels);
+      const int64_t panel = unit % layout.panels, row = panel * layout.panel_rows;
+      if (unit == begin || panel == 0) transpose_in(x, cols, cols, block, transposed);
+      with_block_height(layout, [&](auto kHeight) {
+        with_constant<kBlockVectors>(block.width / kLanes, [&](auto kVectors) {
+          multiply_panel<kVectors, kHeight>(layout, weight, panel, transposed, sums);
+        });
       });
-      const int64_t row = panel * layout.panel_rows;
-      transpose_out(sums, width, count, std::min(layout.panel_rows, rows - row),
-                    bias ? bias + row : nullptr, y + first * rows + row, rows);
+      transpose_out(sums, block, std::min(layout.panel_rows, rows - row),
+                    bias ? bias + row : nullptr, y + row, rows);
     }
   });
 }
 
 // ---- Very few tokens ----------------------------------------------------------------------------
 
-template <class Value>
+// Up to here, a pass for each token beats one pass that is padded to a whole vector of tokens.
+constexpr int kFewTokens = 2;
+
+template <class Decoder, int kHeight>
 void multiply_panel_by_token(const Slices& layout, const SlicesView& shared, int64_t panel,
                              const float* x, float* __restrict sums) {
   const SlicesView weight = shared;
   for (int64_t tile = 0; tile < layout.tiles; ++tile) {
     const Table128 activations(x + weight.edges[tile]);
     const auto multiply = [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
-      const SliceDecoder<Value> decode(weight, slice);
+      const Decoder decoder(weight, slice, entry);
       Floats sum[kChunkVectors] = {};
-      const auto plus_chunk = [&](int64_t at, int part) TSX_LAMBDA {
-        return sum[part] + decode(at, part) * activations[weight.columns + at + part * kLanes];
+      const auto plus_chunk = [&](int64_t step, int part) TSX_LAMBDA {
+        const Floats found = activations.look_up<kHeight>(decoder.columns(step, part));
+        return sum[part] + decoder.unscaled(step, part) * found;
       };
-      const int64_t end = entry + length * kSliceRows;
-      for (; entry + kChunk <= end; entry += kChunk) {
-        unroll<kChunkVectors>([&](auto part) TSX_LAMBDA { sum[part] = plus_chunk(entry, part); });
+      int64_t step = 0;
+      for (; step + kChunkSteps <= length; step += kChunkSteps) {
+        unroll<kChunkVectors>([&](auto part) TSX_LAMBDA { sum[part] = plus_chunk(step, part); });
       }
-      if constexpr (kChunk > kSliceRows) {  // an odd last step, then the two steps' sums as one
-        if (entry < end) sum[0] = lane_numbers() < kSliceRows ? plus_chunk(entry, 0) : sum[0];
+      if constexpr (kChunkSteps > 1) {  // an odd last step, then the two steps' sums as one
+        if (step < length) sum[0] = lane_numbers() < kSliceRows ? plus_chunk(step, 0) : sum[0];
         sum[0] += shuffle<Exchange<kChunk / 2>>(sum[0], sum[0]);
       }
       float lanes[kChunk];
-      std::memcpy(lanes, sum, sizeof lanes);
+      unroll<kChunkVectors>([&](auto part) TSX_LAMBDA {
+        store(lanes + part * kLanes, decoder.scaled(sum[part], part));
+      });
       const uint8_t* const rows = weight.rows + slice * kSliceRows;
-      unroll<kSliceRows>([&](auto r) TSX_LAMBDA { sums[rows[r]] += lanes[r]; });
+      unroll<kSliceRows / kHeight>([&](auto block) TSX_LAMBDA {
+        float* const target = sums + rows[block * kHeight];
+        unroll<kHeight>([&](auto i) TSX_LAMBDA { target[i] += lanes[block * kHeight + i]; });
+      });
     };
     for_each_slice(weight, panel * layout.tiles + tile, multiply);
   }
@@ -181,8 +158,11 @@ template <class T>
 void few_tokens(const Slices& layout, const SlicesView& weight, const T* x, const T* bias,
                 int64_t tokens, T* y, int threads) {
   const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
-  const auto multiply = with_value_type(
-      layout.encoding, [](auto value) { return &multiply_panel_by_token<decltype(value)>; });
+  const auto multiply = with_decoder(layout, [&](auto* decoder) {
+    return with_block_height(layout, [](auto kHeight) {
+      return &multiply_panel_by_token<std::remove_pointer_t<decltype(decoder)>, kHeight>;
+    });
+  });
   parallel_for(layout.panels, threads, [&](int64_t begin, int64_t end) {
     const int64_t stride = round_up(cols, kLanes) + kTileColumns;  // a table is always read whole
     float* const activations = scratch<float>(tokens * stride);
@@ -214,11 +194,9 @@ void slices_linear(const Slices& layout, const uint8_t* data, const void* x, con
   const int64_t entries = weight.values - weight.columns;
   with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
-    (tokens <= kFewTokens
-         ? few_tokens<T>
-         : many_tokens<T>)(layout, weight, static_cast<const T*>(x), static_cast<const T*>(bias),
-                           tokens, static_cast<T*>(y),
-                           threads_for(entries * ceil_div(tokens, kLanes), threads));
+    const auto multiply = tokens <= kFewTokens ? few_tokens<T> : many_tokens<T>;
+    multiply(layout, weight, static_cast<const T*>(x), static_cast<const T*>(bias), tokens,
+             static_cast<T*>(y), threads_for(entries * ceil_div(tokens, kLanes), threads));
   });
 }
 

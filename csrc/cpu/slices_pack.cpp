@@ -12,35 +12,49 @@ namespace {
 // One bit a column, lowest first; each row starts on a byte.
 class Bitmask {
  public:
-  Bitmask(const uint8_t* bytes, const Encoding& encoding)
-      : bytes_(bytes), row_bytes_(ceil_div(encoding.cols, 8)), size_(encoding.rows * row_bytes_) {}
+  Bitmask(const uint8_t* bytes, const Slices& layout)
+      : bytes_(bytes),
+        rows_(layout.encoding.rows),
+        row_bytes_(ceil_div(layout.encoding.cols, 8)),
+        block_height_(layout.block_height) {}
 
-  // body(bits, column of the lowest) over columns [begin, end) of a row.
+  // body(bits of the row, bits of any row in its block, column of the lowest) over [begin, end).
   template <class Body>
   TSX_INLINE void for_each_word(int64_t row, int64_t begin, int64_t end, const Body& body) const {
     constexpr int64_t kStride = 56;  // what 8 bytes hold from any bit of the first
     for (int64_t column = begin; column < end; column += kStride) {
-      const int64_t at = row * row_bytes_ + column / 8;
-      uint64_t word = 0;
-      if (at + 8 <= size_) {
-        word = load<uint64_t>(bytes_ + at);
-      } else {
-        std::memcpy(&word, bytes_ + at, size_ - at);
-      }
-      body(word >> column % 8 & ((uint64_t{1} << std::min(kStride, end - column)) - 1), column);
+      const uint64_t inside = (uint64_t{1} << std::min(kStride, end - column)) - 1;
+      const uint64_t own = word(row, column);
+      uint64_t block = own;
+      for (int other = 1; other < block_height_; ++other) block |= word(row ^ other, column);
+      body(own & inside, block & inside, column);
     }
   }
 
-  int64_t count(int64_t row, int64_t begin, int64_t end) const {
-    int64_t total = 0;
-    for_each_word(row, begin, end,
-                  [&](uint64_t bits, int64_t) { total += __builtin_popcountll(bits); });
-    return total;
+  // The values that a row has, and the entries that it takes.
+  std::pair<int64_t, int64_t> count(int64_t row, int64_t begin, int64_t end) const {
+    int64_t values = 0, entries = 0;
+    for_each_word(row, begin, end, [&](uint64_t own, uint64_t block, int64_t) {
+      values += __builtin_popcountll(own);
+      entries += __builtin_popcountll(block);
+    });
+    return {values, entries};
   }
 
  private:
+  TSX_INLINE uint64_t word(int64_t row, int64_t column) const {
+    const int64_t at = row * row_bytes_ + column / 8, size = rows_ * row_bytes_;
+    uint64_t word = 0;
+    if (at + 8 <= size) {
+      word = load<uint64_t>(bytes_ + at);
+    } else {
+      std::memcpy(&word, bytes_ + at, size - at);
+    }
+    return word >> column % 8;
+  }
+
   const uint8_t* bytes_;
-  int64_t row_bytes_, size_;
+  int64_t rows_, row_bytes_, block_height_;
 };
 
 // A stable counting sort of a tile's rows, fullest first.
@@ -58,11 +72,13 @@ struct Source {
   const uint8_t* zero_points;
 };
 
+struct NoValue {};  // of a pattern
+
 template <class Value>
 TSX_INLINE void copy_value(const void* source, int64_t index, uint8_t* values, int64_t entry) {
   if constexpr (std::is_same_v<Value, Code4>) {
     values[entry / 2] |= static_cast<const uint8_t*>(source)[index] << entry % 2 * 4;
-  } else {
+  } else if constexpr (!std::is_same_v<Value, NoValue>) {
     constexpr size_t kSize = sizeof(Value);
     std::memcpy(values + entry * kSize, static_cast<const char*>(source) + index * kSize, kSize);
   }
@@ -87,7 +103,14 @@ void fill_tile(const Slices& layout, const SlicesArrays<uint8_t> weight, const S
     for (int lane = 0; lane < kSliceRows; ++lane) {
       const int64_t row = first_row + weight.rows[slice * kSliceRows + lane];
       int64_t entry = slice_start + lane;
-      uint8_t zero_code = std::max(encoding.zero_code, 0);
+      const auto write_zero = [&](int64_t column) TSX_LAMBDA {
+        if constexpr (kIsCode<Value>) {
+          const uint8_t code = source.zero_points && row < encoding.rows
+                                   ? source.zero_points[row * groups + column / encoding.group_size]
+                                   : std::max(encoding.zero_code, 0);
+          copy_value<Value>(&code, 0, weight.values, entry);
+        }
+      };
       if (row < encoding.rows) {
         for (int64_t group = 0; kIsCode<Value> && group < tile_groups; ++group) {
           const int64_t from = row * groups + first_group + group;
@@ -95,20 +118,24 @@ void fill_tile(const Slices& layout, const SlicesArrays<uint8_t> weight, const S
           weight.scales[to] = source.scales[from];
           if (source.zero_points) weight.zero_points[to] = source.zero_points[from];
         }
-        if (source.zero_points) zero_code = source.zero_points[row * groups + first_group];
         int64_t value = next_value[row];
-        source.bitmask.for_each_word(row, begin, end, [&](uint64_t bits, int64_t column) {
-          for (; bits; bits &= bits - 1, entry += kSliceRows) {
-            weight.columns[entry] = column - begin + __builtin_ctzll(bits);
-            copy_value<Value>(source.values, value++, weight.values, entry);
+        const auto write = [&](uint64_t own, uint64_t block, int64_t first_column) TSX_LAMBDA {
+          for (; block; block &= block - 1, entry += kSliceRows) {
+            const int64_t column = first_column + __builtin_ctzll(block);
+            weight.columns[entry] = column - begin;
+            if (own & block & -block) {
+              copy_value<Value>(source.values, value++, weight.values, entry);
+            } else {
+              write_zero(column);
+            }
           }
-        });
+        };
+        source.bitmask.for_each_word(row, begin, end, write);
         next_value[row] = value;
       }
-      if constexpr (kIsCode<Value>) {
-        for (; entry < slice_end; entry += kSliceRows) {
-          copy_value<Value>(&zero_code, 0, weight.values, entry);
-        }
+      for (; entry < slice_end; entry += kSliceRows) {
+        write_zero(begin);
+        if constexpr (std::is_same_v<Value, NoValue>) weight.columns[entry] = kPadding;
       }
     }
     slice_start = slice_end;
@@ -139,7 +166,7 @@ void decode_row(const Slices& layout, const SlicesView& weight, DecodeSlice* dec
 
 int64_t plan_slices(const Slices& layout, const uint8_t* bits, uint8_t* data, int threads) {
   const SlicesArrays<uint8_t> weight(layout, data);
-  const Bitmask bitmask(bits, layout.encoding);
+  const Bitmask bitmask(bits, layout);
   const int64_t tiles = layout.panels * layout.tiles;
   parallel_for(tiles, threads, [&](int64_t first, int64_t last) {
     for (int64_t tile = first; tile < last; ++tile) {
@@ -148,7 +175,7 @@ int64_t plan_slices(const Slices& layout, const uint8_t* bits, uint8_t* data, in
       uint8_t counts[kPanelRows] = {};
       for (int row = 0; row < std::min(layout.panel_rows, layout.encoding.rows - first_row);
            ++row) {
-        counts[row] = bitmask.count(first_row + row, edge[0], edge[1]);
+        counts[row] = bitmask.count(first_row + row, edge[0], edge[1]).second;
       }
       uint8_t* const order = weight.rows + tile * layout.panel_rows;
       sort_rows(counts, layout.panel_rows, order);
@@ -167,24 +194,26 @@ void fill_slices(const Slices& layout, const uint8_t* bits, const void* values,
                  const BFloat16* scales, const uint8_t* zero_points, uint8_t* data, int threads) {
   const Encoding& encoding = layout.encoding;
   const SlicesArrays<uint8_t> weight(layout, data);
-  const Source source{{bits, encoding}, values, scales, zero_points};
+  const Source source{{bits, layout}, values, scales, zero_points};
   std::vector<int64_t> next_value(encoding.rows + 1);
   for (int64_t row = 0; row < encoding.rows; ++row) {
-    next_value[row + 1] = next_value[row] + source.bitmask.count(row, 0, encoding.cols);
+    next_value[row + 1] = next_value[row] + source.bitmask.count(row, 0, encoding.cols).first;
   }
-  with_value_type(encoding, [&](auto value) {
+  const auto fill = [&](auto value) {
     parallel_for(layout.panels, threads, [&](int64_t first, int64_t last) {
       for (int64_t tile = first * layout.tiles; tile < last * layout.tiles; ++tile) {
         fill_tile<decltype(value)>(layout, weight, source, tile, next_value.data());
       }
     });
-  });
+  };
+  if (!values && next_value.back() > 0) return fill(NoValue{});
+  with_value_type(encoding, fill);
 }
 
 void slices_lookup(const Slices& layout, const uint8_t* data, const int64_t* indices, int64_t count,
                    void* out, int threads) {
   const SlicesView weight(layout, data);
-  DecodeSlice* const decode = slice_decoder(layout.encoding);
+  DecodeSlice* const decode = slice_decoder(layout);
   const int64_t cols = layout.encoding.cols;
   parallel_for(count, threads_for(count * cols, threads), [&](int64_t first, int64_t last) {
     float* const row = scratch<float>(cols + kLanes);

@@ -1,11 +1,9 @@
-// One build's table of kernels, in the order of the struct.
+// One build's table of kernels.
 #include "kernels.h"
 
 namespace tsx::cpu::TSX_ISA {
 
-extern const Kernels kKernels = {
-    topk_mask,     apply_mask,    fake_quantize, quantize,      plan_slices,   fill_slices,
-    slices_linear, slices_lookup, fill_panels,   panels_linear, panels_lookup,
-};
+#define TSX_ADDRESS(Type, name) name,
+extern const Kernels kKernels = {TSX_CPU_KERNELS(TSX_ADDRESS)};
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -22,6 +22,9 @@ def arguments(name):
         "scheduled_fake_quantize": (weight, torch.tensor(4), None, False, None),
         "masked_matmul": (x, weight, mask, bias),
         "masked_outer": (torch.randn(3, 4, requires_grad=True), x, mask),
+        "pruned_matmul": (x, (weight * mask).detach().requires_grad_(), mask, bias, True),
+        "pruned_outer": (torch.randn(3, 4, requires_grad=True), x, mask),
+        "rounded_linear": (x.detach(), dense.data, dense.layout, None, 8, True, 0.0, 0),
         "packed_linear": (x, sparse.data, sparse.layout, bias),
         "packed_lookup": (torch.tensor([[3, 0]]), dense.data, dense.layout),
     }[name]

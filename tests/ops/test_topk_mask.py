@@ -73,7 +73,7 @@ def test_thread_count_changes_nothing(device, set_threads, threads):
 def test_a_sample_that_misleads_still_gives_the_exact_mask(device, fill):
     # Replays the CPU kernel's draws, and puts an extreme value at each of them.
     scores, state = torch.randn(LONG), 0
-    draws = int(LONG ** (2 / 3) / 2)
+    draws = int(LONG ** (2 / 3))
     for i in range(draws):
         state = (state * 6364136223846793005 + 1442695040888963407) % 2**64
         scores[i * (LONG // draws) + ((state >> 32) * (LONG // draws) >> 32)] = fill

@@ -34,5 +34,5 @@ def random_matrix(rows, cols, grid, dtype=torch.float32, density=0.2):
 
 
 def packed_as(kind, matrix, device):
-    with mock.patch.object(_packed_weight, "choose_layout", lambda encoding, *_: kind(encoding)):
+    with mock.patch.object(_packed_weight, "choose_layout", lambda found, *_: kind(found.encoding)):
         return _packed_weight.PackedWeight(matrix.convert(matrix.encoding.dtype, device))

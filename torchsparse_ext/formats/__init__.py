@@ -6,18 +6,20 @@
 
 from .choice import choose_layout, parse_layout
 from .layout import Layout
-from .matrix import DTYPES, Encoding, Matrix, dtype_name
+from .matrix import DTYPES, Encoding, Matrix, Rounding, dtype_name
 from .panels import Panels
 from .plain import Plain
-from .slices import Slices
+from .slices import Blocks, Slices
 
 __all__ = [
     "DTYPES",
+    "Blocks",
     "Encoding",
     "Layout",
     "Matrix",
     "Panels",
     "Plain",
+    "Rounding",
     "Slices",
     "choose_layout",
     "dtype_name",

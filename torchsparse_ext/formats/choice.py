@@ -2,26 +2,35 @@
 
 from functools import lru_cache
 
-import torch
-
+from .bits import count_bits
 from .layout import Layout
-from .matrix import DTYPES, Encoding
+from .matrix import DTYPES, Encoding, Matrix
 from .panels import Panels
 from .plain import Plain
-from .slices import Slices
+from .slices import Blocks, Slices
 
 # The share of zeros from which the sparse CPU kernel is ahead; see docs/performance.md.
 SPARSE_FLOATS_FROM = 0.5
 SPARSE_CODES_FROM = 0.68
+SPARSE_OVER_INTEGERS_FROM = 0.8
+
+# What an entry costs in 4x1 blocks, as a share of one that stands alone.
+BLOCK_ENTRY_COST = 0.75
 
 
-def choose_layout(encoding: Encoding, nonzeros: int, device: torch.device) -> Layout:
-    """The fastest layout on `device`. It never depends on the backend, so any can run it."""
-    zeros = 1 - nonzeros / (encoding.rows * encoding.cols)
-    sparse_from = SPARSE_CODES_FROM if encoding.bits else SPARSE_FLOATS_FROM
-    if device.type == "cpu" and zeros >= sparse_from:
-        return Slices(encoding)
-    return Panels(encoding) if encoding.bits else Plain(encoding)
+def choose_layout(matrix: Matrix, nonzeros: int, rounds_input: bool = False) -> Layout:
+    """The fastest layout on the matrix's device. Any backend can run it."""
+    e = matrix.encoding
+    dense = Panels(e) if e.bits else Plain(e)
+    over_codes = SPARSE_OVER_INTEGERS_FROM if rounds_input else SPARSE_CODES_FROM
+    most_entries = (1 - (over_codes if e.bits else SPARSE_FLOATS_FROM)) * e.rows * e.cols + 0.5
+    if not matrix.values.is_cpu or BLOCK_ENTRY_COST * nonzeros > most_entries:
+        return dense
+    if e.rows % (height := Blocks.block_height) == 0:
+        cost = BLOCK_ENTRY_COST * height * count_bits(matrix.block_bitmask(height))
+        if cost < min(nonzeros, most_entries):
+            return Blocks(e)
+    return Slices(e) if nonzeros <= most_entries else dense
 
 
 @lru_cache(maxsize=1024)
@@ -30,5 +39,5 @@ def parse_layout(key: str) -> Layout:
     encoding = Encoding(
         int(rows), int(cols), DTYPES[dtype], int(bits) or None, int(group_size), symmetric == "1"
     )
-    kinds: dict[str, type[Layout]] = {kind.name: kind for kind in (Plain, Panels, Slices)}
+    kinds: dict[str, type[Layout]] = {kind.name: kind for kind in (Plain, Panels, Slices, Blocks)}
     return kinds[name](encoding)

@@ -1,6 +1,8 @@
 """A compressed weight in its plainest form: a float or a byte for each number."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +53,15 @@ class Encoding:
         return 1 << max(self.bits, 2) - 1 if self.symmetric else None
 
 
+class Rounding(NamedTuple):
+    """The default grid as a kernel takes it. Only a layer's input may have a fixed range."""
+
+    bits: int
+    symmetric: bool
+    scale: float = 0.0  # of a fixed range, a bfloat16 value; 0 where each group has its own
+    zero_point: int = 0  # of a fixed range: the code of level 0
+
+
 @dataclass(frozen=True)
 class Matrix:
     """`values` is [rows, cols]; or, with a `bitmask`, one value for each set bit, row by row.
@@ -82,6 +93,13 @@ class Matrix:
         present = self.values != self._zeros()
         bitmask = pack_bits(present.view(torch.uint8), 1)
         return replace(self, values=self.values.masked_select(present), bitmask=bitmask)
+
+    def block_bitmask(self, height: int) -> Tensor:
+        """A bit for each column of each `height` rows, set where any of them has a value."""
+        bitmask = self.bitmask
+        if bitmask is None:
+            bitmask = pack_bits((self.values != self._zeros()).view(torch.uint8), 1)
+        return reduce(torch.bitwise_or, bitmask.unflatten(0, (-1, height)).unbind(1))
 
     def dense(self) -> "Matrix":
         if self.bitmask is None:

@@ -23,7 +23,9 @@ sorting keeps to a few percent:
 Nothing here depends on the vector width.
 """
 
+from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -40,6 +42,7 @@ TILE_GROUPS = 8
 
 class Slices(Layout):
     name = "slices"
+    block_height: ClassVar[int] = 1
 
     @cached_property
     def panel_rows(self) -> int:
@@ -80,10 +83,13 @@ class Slices(Layout):
             **self._group_arrays(*slices, self.tile_groups, SLICE_ROWS),
         }
 
-    def new_buffer(self, steps: int, device: torch.device) -> Tensor:
+    def nbytes(self, steps: int, with_values: bool = True) -> int:
+        step_bytes = SLICE_ROWS + with_values * self._step_bytes
+        return self.offsets["end"] + steps * step_bytes + ALIGNMENT
+
+    def new_buffer(self, steps: int, device: torch.device, with_values: bool = True) -> Tensor:
         """A buffer with room for `steps`: its edges, and otherwise zeros."""
-        nbytes = self.offsets["end"] + steps * (SLICE_ROWS + self._step_bytes) + ALIGNMENT
-        data = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        data = torch.zeros(self.nbytes(steps, with_values), dtype=torch.uint8, device=device)
         self.view(data, "edges").copy_(torch.tensor(self.edges))
         return data
 
@@ -175,3 +181,20 @@ class Slices(Layout):
         group = first_groups[:, None] + torch.arange(self.tile_groups, device=data.device)
         row, group = self._global_rows(data).unsqueeze(3), group.view(1, self.tiles, 1, -1, 1)
         return row * e.groups + group, (row < e.rows) & (group < e.groups)
+
+
+class Blocks(Slices):
+    """The same bytes, for a weight pruned in blocks of 4 rows by 1 column or multiples of that.
+
+    A row also stores the zeros in columns that any of its four uses. All four are then equally
+    long, the stable sort keeps them together, and a kernel loads an activation once for them.
+    """
+
+    name = "blocks"
+    block_height = 4
+
+    def pack(self, matrix: Matrix) -> Tensor:
+        bitmask = matrix.block_bitmask(self.block_height).repeat_interleave(self.block_height, 0)
+        widened = replace(matrix, bitmask=bitmask)
+        values = matrix.dense().values.masked_select(widened.present())
+        return super().pack(replace(widened, values=values))

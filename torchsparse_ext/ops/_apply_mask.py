@@ -7,12 +7,14 @@ from torch import Tensor
 
 from .. import backends
 from ._checks import ANY_FLOAT, check_companion, check_dtype
-from ._library import define
+from ._library import define, needs_torch_ops
 
 
 def apply_mask(x: Tensor, mask: Tensor | None) -> Tensor:
     """`x` where `mask` is true and zero elsewhere; so is its gradient."""
-    return x if mask is None else _op(x, mask)
+    if mask is None:
+        return x
+    return torch.where(mask, x, 0) if needs_torch_ops() else _op(x, mask)
 
 
 def _check(x: Tensor, mask: Tensor) -> None:

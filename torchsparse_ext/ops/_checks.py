@@ -1,6 +1,8 @@
 """Argument checks that several ops share."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,22 @@ from ..formats import DTYPES, dtype_name
 
 KERNEL_DTYPES = tuple(DTYPES.values())
 ANY_FLOAT = (*KERNEL_DTYPES, torch.float64)
+
+
+def check_tensors(op: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, found {type(value).__name__}.")
+
+
+def whole_number(op: str, name: str, value: Any) -> Any:
+    """`value` as an int if it is one of any kind, NumPy's included. A traced one stays as it is."""
+    if isinstance(value, int | torch.SymInt):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a whole number, found {value!r}.") from None
 
 
 def check_dtype(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:

@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..formats import Encoding, Matrix
+from ..formats import Encoding, Matrix, Rounding
 from ._apply_mask import apply_mask
-from ._checks import KERNEL_DTYPES, as_rows, check_companion, check_dtype
-from ._library import define
+from ._checks import (
+    KERNEL_DTYPES,
+    as_rows,
+    check_companion,
+    check_dtype,
+    check_tensors,
+    whole_number,
+)
+from ._library import define, needs_torch_ops
 
 
 def fake_quantize(
@@ -25,15 +32,28 @@ def fake_quantize(
     The last group of a row may be short; `group_size=None` is one group a row. Where `mask` is
     false the result and the gradient are zero, and the value plays no part in its group's range.
     """
+    check_tensors("fake_quantize", x=x)
+    bits = whole_number("fake_quantize", "bits", bits)
+    if group_size is not None:
+        group_size = whole_number("fake_quantize", "group_size", group_size)
     check_grid("fake_quantize", bits, group_size, symmetric)
-    return _op(x, bits, group_size, symmetric, mask)
+    return _call(_op, x, bits, group_size, symmetric, mask)
 
 
 def scheduled_fake_quantize(
     x: Tensor, bits: Tensor, group_size: int | None, symmetric: bool, mask: Tensor | None
 ) -> Tensor:
     """Reads the width from a tensor, so that a compiled graph follows a schedule. 0 only masks."""
-    return _scheduled_op(x, bits, group_size, symmetric, mask)
+    return _call(_scheduled_op, x, bits, group_size, symmetric, mask)
+
+
+def _call(
+    op: Any, x: Tensor, bits: Any, group_size: int | None, symmetric: bool, mask: Tensor | None
+) -> Tensor:
+    if not needs_torch_ops():
+        return op(x, bits, group_size, symmetric, mask)
+    kept = apply_mask(x, mask)
+    return op(x.detach(), bits, group_size, symmetric, mask) + (kept - kept.detach())
 
 
 def quantize(
@@ -59,6 +79,13 @@ def check_grid(where: str, bits: Any, group_size: Any, symmetric: Any) -> None:
             f"{where}: group_size must be a positive whole number, or None for one group a row, "
             f"found {group_size!r}."
         )
+
+
+def check_rounding(where: str, rounding: Rounding) -> None:
+    bits, symmetric, scale, zero_point = rounding
+    check_grid(where, bits, None, symmetric)
+    if scale and not (scale > 0 and bits > 1 and 0 <= zero_point < 1 << bits):
+        raise ValueError(f"{where}: {rounding} is not a fixed range on the default grid.")
 
 
 def _check(x: Tensor, group_size: int | None, mask: Tensor | None) -> None:

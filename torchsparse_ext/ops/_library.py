@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 # `Library.define` and `impl` cost half as much per call as `torch.library.custom_op`.
 _LIBRARY = torch.library.Library("torchsparse_ext", "DEF")
@@ -11,20 +13,35 @@ _LIBRARY = torch.library.Library("torchsparse_ext", "DEF")
 
 def define(
     schema: str,
-    compute: Callable[..., Any],
+    compute: Callable[..., Tensor],
     fake: Callable[..., Any],
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Any:
     """Registers one op for every device and returns it.
 
-    `compute` checks its arguments itself, so that no call can bring a bad pointer to a kernel.
-    `fake` gives the output's shape to tracers; outputs are always contiguous and never alias.
+    `compute` checks dtypes, shapes and devices itself, before any pointer reaches a kernel. `fake`
+    gives the output's shape to tracers; outputs are always contiguous and never alias.
     """
+
+    def compute_whole(*args: Any) -> Tensor:
+        """Autograd forbids changing a view from inside an op in place, as `ReLU(True)` does."""
+        out = compute(*args)
+        return torch.ops.aten._unsafe_view.default(out, out.shape) if out._is_view() else out
+
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, compute if backward is None else compute_whole, "CompositeExplicitAutograd")
     op = getattr(torch.ops.torchsparse_ext, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if backward is not None:
         torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
     return op
+
+
+def needs_torch_ops() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work.
+
+    Neither can use a custom op's gradient, and the second would take it for zero; so each op then
+    spells its differentiable part in torch's own ops.
+    """
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -1,8 +1,10 @@
 """A linear layer's product with a masked weight, and the masked weight gradient that it needs."""
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backends
@@ -13,15 +15,37 @@ from ._checks import (
     check_companion,
     check_dtype,
     check_features,
+    check_tensors,
 )
-from ._library import define
+from ._library import define, needs_torch_ops
 
 
 def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear(x, weight * mask, bias)` for a bool mask, with its gradients. Follows autocast."""
+    check_tensors("masked_matmul", x=x, weight=weight, mask=mask)
+    if needs_torch_ops():
+        return F.linear(x, torch.where(mask, weight, 0), bias)
+    x, weight, bias = _autocast(x, weight, bias)
+    return _masked_op(x, weight, mask, bias)
+
+
+def pruned_matmul(
+    x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None, dense_gradient: bool
+) -> Tensor:
+    """`F.linear(x, weight, bias)` for a weight that is zero outside `mask`, which may save work.
+
+    Without `dense_gradient`, the weight's gradient outside the mask may be left at zero.
+    """
+    if not x.is_cpu or needs_torch_ops():
+        return F.linear(x, weight, bias)
+    x, weight, bias = _autocast(x, weight, bias)
+    return _pruned_op(x, weight, mask, bias, dense_gradient)
+
+
+def _autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
     if dtype := autocast_dtype(x):
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    return _matmul_op(x, weight, mask, bias)
+        return x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    return x, weight, bias
 
 
 def _check_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> None:
@@ -37,63 +61,70 @@ def _check_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) 
     check_companion("masked_matmul", "bias", bias, x.dtype, weight.shape[:1], x)
 
 
-def _fake_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:
+def _fake_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None, *_: bool) -> Tensor:
     _check_matmul(x, weight, mask, bias)
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-def _compute_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:
+def _compute_matmul(
+    name: str, x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None, *_: bool
+) -> Tensor:
     _check_matmul(x, weight, mask, bias)
-    with torch.autocast(x.device.type, enabled=False):
-        y = backends.run("masked_matmul", x.device, as_rows(x), weight, mask, bias)
+    y = _run(name, as_rows(x), weight, mask, bias)
     return y.view(*x.shape[:-1], weight.shape[0])
 
 
-def _save_three(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+def _run(name: str, first: Tensor, *others: Tensor | None) -> Tensor:
+    if autocast_dtype(first) is None:
+        return backends.run(name, first.device, first, *others)
+    with torch.autocast(first.device.type, enabled=False):
+        return backends.run(name, first.device, first, *others)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
+    ctx.options = inputs[4:]
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, mask = ctx.saved_tensors
-    needs_x, needs_weight, _, needs_bias = ctx.needs_input_grad
-    rows = as_rows(grad)
-    return (
-        _matmul_op(grad, weight.T, mask.T, None) if needs_x else None,
-        _outer_op(rows, as_rows(x), mask) if needs_weight else None,
-        None,
-        rows.sum(0) if needs_bias else None,
-    )
+    needs_x, needs_weight, _, needs_bias = ctx.needs_input_grad[:4]
+    matmul, outer = (_pruned_op, _pruned_outer_op) if ctx.options else (_masked_op, _outer_op)
+    rows, grad_weight = as_rows(grad), None
+    if needs_weight:
+        grad_weight = rows.T @ as_rows(x) if any(ctx.options) else outer(rows, as_rows(x), mask)
+    grad_x = matmul(grad, weight.T, mask.T, None, *ctx.options) if needs_x else None
+    grad_bias = rows.sum(0) if needs_bias else None
+    return grad_x, grad_weight, None, grad_bias, *(None for _ in ctx.options)
 
 
 def _fake_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
     return x.new_empty(mask.shape)
 
 
-def _compute_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+def _compute_outer(name: str, grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
     (tokens, in_features), out_features = x.shape, grad.shape[-1]
-    check_dtype("masked_outer", "x", x, ANY_FLOAT)
-    check_companion("masked_outer", "grad", grad, x.dtype, (tokens, out_features), x)
-    check_companion("masked_outer", "mask", mask, torch.bool, (out_features, in_features), x)
-    with torch.autocast(x.device.type, enabled=False):
-        return backends.run("masked_outer", x.device, grad, x, mask)
+    check_dtype(name, "x", x, ANY_FLOAT)
+    check_companion(name, "grad", grad, x.dtype, (tokens, out_features), x)
+    check_companion(name, "mask", mask, torch.bool, (out_features, in_features), x)
+    return _run(name, grad, x, mask)
 
 
 def _outer_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
     grad, x, mask = ctx.saved_tensors
-    return _matmul_op(x, upstream, mask, None), _matmul_op(grad, upstream.T, mask.T, None), None
+    return _masked_op(x, upstream, mask, None), _masked_op(grad, upstream.T, mask.T, None), None
 
 
-_matmul_op = define(
-    "masked_matmul(Tensor x, Tensor weight, Tensor mask, Tensor? bias) -> Tensor",
-    _compute_matmul,
-    _fake_matmul,
-    _save_three,
-    _matmul_backward,
-)
-_outer_op = define(
-    "masked_outer(Tensor grad, Tensor x, Tensor mask) -> Tensor",
-    _compute_outer,
-    _fake_outer,
-    _save_three,
-    _outer_backward,
-)
+def _define_matmul(name: str, options: str = "") -> Any:
+    schema = f"{name}(Tensor x, Tensor weight, Tensor mask, Tensor? bias{options}) -> Tensor"
+    return define(schema, partial(_compute_matmul, name), _fake_matmul, _save, _matmul_backward)
+
+
+def _define_outer(name: str) -> Any:
+    schema = f"{name}(Tensor grad, Tensor x, Tensor mask) -> Tensor"
+    return define(schema, partial(_compute_outer, name), _fake_outer, _save, _outer_backward)
+
+
+_masked_op, _outer_op = _define_matmul("masked_matmul"), _define_outer("masked_outer")
+_pruned_op = _define_matmul("pruned_matmul", ", bool dense_gradient")
+_pruned_outer_op = _define_outer("pruned_outer")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ._checks import ANY_FLOAT, check_dtype
+from ._checks import ANY_FLOAT, check_dtype, check_tensors, whole_number
 from ._library import define
 
 
@@ -13,6 +13,8 @@ def nm_mask(scores: Tensor, n: int, m: int, *, absolute: bool = False) -> Tensor
 
     Ties go to the lowest index, and NaN ranks highest. With `absolute`, magnitudes are ranked.
     """
+    check_tensors("nm_mask", scores=scores)
+    n, m = whole_number("nm_mask", "n", n), whole_number("nm_mask", "m", m)
     return _op(scores.detach(), n, m, absolute)
 
 

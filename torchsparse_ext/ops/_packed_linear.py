@@ -2,12 +2,23 @@
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backends
-from ..formats import parse_layout
-from ._checks import KERNEL_DTYPES, autocast_dtype, check_companion, check_dtype, check_features
-from ._library import define
+from ..backends.native.cpu.shortcut import try_linear
+from ..formats import Layout, Rounding, parse_layout
+from ._checks import (
+    KERNEL_DTYPES,
+    autocast_dtype,
+    check_companion,
+    check_dtype,
+    check_features,
+    check_tensors,
+)
+from ._fake_quantize import check_rounding
+from ._library import define, needs_torch_ops
 from ._packed_lookup import check_buffer, decode
 from ._packed_weight import PackedWeight
 
@@ -17,24 +28,67 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
 
     Gradients reach `x` and `bias`, through a decoded weight; the weight itself is fixed.
     """
+    if type(weight) is not PackedWeight:
+        raise TypeError(
+            "packed_linear: weight must be the packed_weight of a packed layer, "
+            f"found {type(weight).__name__}."
+        )
+    if (y := try_linear(weight.layout, weight._buffers["data"], x, bias, None)) is not None:
+        return y
+    check_tensors("packed_linear", x=x)
+    if x.layout is torch.jagged:
+        values, offsets, lengths = x.values(), x.offsets(), x.lengths()  # type: ignore[attr-defined]
+        product = packed_linear(values, weight, bias)
+        return torch.nested.nested_tensor_from_jagged(product, offsets, lengths)
     if dtype := autocast_dtype(x):
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    elif x.dtype != weight.dtype:
+    else:
         check_dtype("packed_linear", "the input, like the layer,", x, (weight.dtype,))
+    if needs_torch_ops():
+        return F.linear(x, weight.decode().to(x.dtype), bias)
     return _op(x, weight.data, weight.layout, bias)
 
 
-def _fake(x: Tensor, data: Tensor, layout: str, bias: Tensor | None) -> Tensor:
+def try_rounded_linear(
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, rounding: Rounding
+) -> Tensor | None:
+    """`packed_linear` of `x` rounded token by token, as one op, which may stay in integers.
+
+    That op is for inference on the CPU; anywhere else this returns None.
+    """
+    data = weight._buffers["data"]
+    if (y := try_linear(weight.layout, data, x, bias, rounding)) is not None:
+        return y
+    learns = x.requires_grad or (bias is not None and bias.requires_grad)
+    if (learns and torch.is_grad_enabled()) or needs_torch_ops():
+        return None
+    if not x.is_cpu or x.is_nested or x.dtype != weight.dtype or autocast_dtype(x):
+        return None
+    return _rounded_op(x, data, weight.layout, bias, *rounding)
+
+
+def _fake(x: Tensor, data: Tensor, layout: str, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], parse_layout(layout).encoding.rows)
 
 
-def _compute(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> Tensor:
+def _checked(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> Layout:
     layout = parse_layout(key)
     check_dtype("packed_linear", "x", x, KERNEL_DTYPES)
     check_features("packed_linear", x, layout.encoding.cols)
     check_companion("packed_linear", "bias", bias, x.dtype, (layout.encoding.rows,), x)
     check_buffer("packed_linear", data, layout, x)
+    return layout
+
+
+def _compute(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> Tensor:
+    layout = _checked(x, data, key, bias)
     return backends.run(f"{layout.name}.linear", x.device, layout, data, x, bias)
+
+
+def _compute_rounded(x: Tensor, data: Tensor, key: str, bias: Tensor | None, *grid: Any) -> Tensor:
+    layout, rounding = _checked(x, data, key, bias), Rounding(*grid)
+    check_rounding("packed_linear", rounding)
+    return backends.run(f"{layout.name}.rounded_linear", x.device, layout, data, x, bias, rounding)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -49,10 +103,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, Tensor
     return grad_x, None, None, grad.reshape(-1, rows).sum(0) if needs_bias else None
 
 
-_op = define(
-    "packed_linear(Tensor x, Tensor data, str layout, Tensor? bias) -> Tensor",
-    _compute,
+_OPERANDS = "Tensor x, Tensor data, str layout, Tensor? bias"
+_op = define(f"packed_linear({_OPERANDS}) -> Tensor", _compute, _fake, _save, _backward)
+_rounded_op = define(
+    f"rounded_linear({_OPERANDS}, int bits, bool symmetric, float scale, int zero_point) -> Tensor",
+    _compute_rounded,
     _fake,
-    _save,
-    _backward,
 )

@@ -27,7 +27,7 @@ class PackedWeight(nn.Module):
 
     def assign(self, matrix: Matrix) -> None:
         device, nonzeros = matrix.values.device, matrix.count_nonzero()
-        layout = choose_layout(matrix.encoding, nonzeros, device)
+        layout = choose_layout(matrix, nonzeros)
         with torch.inference_mode(False):
             data = backends.run(f"{layout.name}.pack", device, layout, matrix)
         self.register_buffer("data", data, persistent=False)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ._checks import ANY_FLOAT, as_rows, check_companion, check_dtype
+from ._checks import ANY_FLOAT, as_rows, check_companion, check_dtype, check_tensors, whole_number
 from ._library import define
 
 
@@ -13,7 +13,8 @@ def topk_mask(scores: Tensor, k: int, *, dim: int | None = None, absolute: bool 
 
     Ties go to the lowest index, and NaN ranks highest. With `absolute`, magnitudes are ranked.
     """
-    return _op(scores.detach(), k, dim, absolute, None)
+    check_tensors("topk_mask", scores=scores)
+    return _op(scores.detach(), whole_number("topk_mask", "k", k), dim, absolute, None)
 
 
 def topk_mask_preferring(scores: Tensor, k: int, dim: int | None, prefer: Tensor | None) -> Tensor:

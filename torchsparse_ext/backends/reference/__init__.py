@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .fake_quantize import fake_quantize, quantize
-from .masked_matmul import apply_mask, masked_matmul, masked_outer
-from .packed import pack, packed_linear, packed_lookup
+from .masked_matmul import apply_mask, masked_matmul, masked_outer, pruned_matmul, pruned_outer
+from .packed import pack, packed_linear, packed_lookup, rounded_linear
 from .topk_mask import topk_mask
 
 _OPS: dict[str, Callable[..., Any]] = {
@@ -17,8 +17,11 @@ _OPS: dict[str, Callable[..., Any]] = {
     "quantize": quantize,
     "masked_matmul": masked_matmul,
     "masked_outer": masked_outer,
+    "pruned_matmul": pruned_matmul,
+    "pruned_outer": pruned_outer,
     "pack": pack,
     "linear": packed_linear,
+    "rounded_linear": rounded_linear,
     "lookup": packed_lookup,
 }
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...formats import Encoding, Matrix
+from ...formats import Encoding, Matrix, Rounding
 from ...formats.bits import ceil_div, pad_last
 from ...formats.matrix import saturate
 from .masked_matmul import apply_mask
@@ -92,6 +92,16 @@ def fake_quantize(
         levels, scale, _ = round_groups(x, bits, group_size, symmetric, mask)
         x = saturate(levels * scale, x.dtype).flatten(1)[:, : x.shape[1]]
     return x.clone(memory_format=torch.contiguous_format) if mask is None else apply_mask(x, mask)
+
+
+def round_tokens(x: Tensor, rounding: Rounding) -> Tensor:
+    """[..., K] over a fixed range, or else each token over its own. A NaN spoils its token."""
+    bits, symmetric, scale, zero = rounding
+    if not scale:
+        tokens = x.reshape(-1, x.shape[-1])
+        return fake_quantize(tokens, bits, x.shape[-1], symmetric, None).view(x.shape)
+    levels = (x.float() / scale).round().clamp(symmetric - zero, 2**bits - 1 - zero)
+    return saturate(levels * scale, x.dtype).masked_fill(x.isnan().any(-1, True), torch.nan)
 
 
 def quantize(x: Tensor, encoding: Encoding, mask: Tensor | None) -> Matrix:

@@ -17,3 +17,13 @@ def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) 
 def masked_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
     """The weight gradient: [M, N] and [M, K] to [N, K]."""
     return apply_mask(grad.T @ x, mask)
+
+
+def pruned_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:
+    """`masked_matmul` for a weight that is zero outside the mask already."""
+    return F.linear(x, weight, bias)
+
+
+def pruned_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+    """`masked_outer` for a caller that ignores what lies outside the mask."""
+    return grad.T @ x

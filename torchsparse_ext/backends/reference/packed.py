@@ -3,7 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...formats import Layout, Matrix
+from ...formats import Layout, Matrix, Rounding
+from .fake_quantize import round_tokens
 
 
 def pack(layout: Layout, matrix: Matrix) -> Tensor:
@@ -13,6 +14,12 @@ def pack(layout: Layout, matrix: Matrix) -> Tensor:
 def packed_linear(layout: Layout, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     """[..., K] to [..., N], in the dtype of `x` and `bias`."""
     return F.linear(x, layout.unpack(data).decode().to(x.dtype), bias).contiguous()
+
+
+def rounded_linear(
+    layout: Layout, data: Tensor, x: Tensor, bias: Tensor | None, rounding: Rounding
+) -> Tensor:
+    return packed_linear(layout, data, round_tokens(x, rounding), bias)
 
 
 def packed_lookup(layout: Layout, data: Tensor, indices: Tensor) -> Tensor:

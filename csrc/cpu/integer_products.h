@@ -1,0 +1,96 @@
+// The ways to multiply a vector of words, one a row, by the same columns of one token. All are
+// exact.
+//
+// A method splits a word into `kParts` operands: as it is, or its even and then its odd columns. A
+// token is stored to match, as `Element`s that fill one 32-bit broadcast for each part.
+#pragma once
+
+#include "simd_dot.h"
+
+namespace tsx::cpu::TSX_ISA {
+namespace {  // the names mean other methods in the build that has TSX_DOT
+
+// What most methods share.
+template <int kCodeBits, class TokenElement, int kWordParts>
+struct Method {
+  using Element = TokenElement;
+  using Partial = Ints;
+  static constexpr int kBits = kCodeBits, kParts = kWordParts;
+  static constexpr int kRun = 0;        // words that a Partial can sum, if that is limited
+  static constexpr int kCodeShift = 0;  // taken from each code by `split`
+  static constexpr bool kHasCrossTerms = false;
+
+  static TSX_INLINE Ints widen(Ints partial) { return partial; }
+};
+
+TSX_INLINE Words nibbles(Words word, int part) { return word >> 4 * part & 0x0f0f0f0f; }
+
+#ifdef TSX_DOT
+
+struct Nibbles : Method<4, int8_t, 2> {
+  static constexpr int kVectors = 2, kTokens = kRegisters / 4;
+
+  static TSX_INLINE Words split(Words word, int part) { return nibbles(word, part); }
+  static TSX_INLINE Ints add(Ints sum, const Words* codes, const Ints* x) {
+    return add_dot_bytes(add_dot_bytes(sum, codes[0], x[0]), codes[1], x[1]);
+  }
+};
+
+struct Octets : Method<8, int8_t, 1> {
+  static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 8 : 6;
+  static constexpr int kCodeShift = kDotTakesSignedCodes ? 128 : 0;
+
+  static TSX_INLINE Words split(Words word, int) { return word ^ 0x01010101u * kCodeShift; }
+  static TSX_INLINE Ints add(Ints sum, const Words* codes, const Ints* x) {
+    return add_dot_bytes(sum, codes[0], x[0]);
+  }
+};
+using OctetsForManyTokens = Octets;
+
+#else
+
+// 16 products of at most 15 * 128 fit in 16 bits, so four words are summed before widening.
+struct Nibbles : Method<4, int8_t, 2> {
+  using Partial = Shorts;
+  static constexpr int kRun = 4, kVectors = kRegisters / 16, kTokens = 5;
+
+  static TSX_INLINE Words split(Words word, int part) { return nibbles(word, part); }
+  static TSX_INLINE Shorts add(Shorts sum, const Words* codes, const Ints* x) {
+    return sum + dot_byte_pairs(codes[0], x[0]) + dot_byte_pairs(codes[1], x[1]);
+  }
+  static TSX_INLINE Ints widen(Shorts partial) { return dot_shorts(partial, Shorts{} + 1); }
+};
+
+// Two products of whole bytes can saturate 16 bits, so these are multiplied as 16-bit numbers.
+struct Octets : Method<8, int16_t, 2> {
+  static constexpr int kVectors = 2, kTokens = 2;
+
+  static TSX_INLINE Words split(Words word, int part) {
+    return Words(part ? high_bytes(word) : low_bytes(word));
+  }
+  static TSX_INLINE Ints add(Ints sum, const Words* codes, const Ints* x) {
+    return sum + dot_shorts(Shorts(codes[0]), Shorts(x[0])) +
+           dot_shorts(Shorts(codes[1]), Shorts(x[1]));
+  }
+};
+
+// Winograd's inner product trades every second multiply for an addition, which has more ports:
+//
+//     (c0 + x1) * (c1 + x0) = c0 * x0 + c1 * x1  +  c0 * c1  +  x0 * x1
+//
+// The two cross terms belong to the row alone and the token alone, and are taken away at the end.
+struct OctetsForManyTokens : Octets {
+  static constexpr int kVectors = kRegisters / 16, kTokens = 8;
+  static constexpr bool kHasCrossTerms = true;
+
+  static TSX_INLINE Ints add(Ints sum, const Words* codes, const Ints* x) {
+    const Ints products =
+        dot_shorts(Shorts(codes[0]) + Shorts(x[1]), Shorts(codes[1]) + Shorts(x[0]));
+    return Ints(Words(sum) + Words(products));  // may wrap, until the cross terms are gone
+  }
+};
+
+#endif
+
+}  // namespace
+}  // namespace tsx::cpu::TSX_ISA

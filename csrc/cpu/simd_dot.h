@@ -1,0 +1,67 @@
+// Integer multiplies that add neighbouring products, so that a 32-bit lane sums several columns.
+#pragma once
+
+#include "simd.h"
+
+#if defined(TSX_BASELINE) && defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+namespace tsx::cpu::TSX_ISA {
+
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+TSX_INLINE Shorts low_bytes(Words value) { return Shorts(value & 0x00ff00ff); }
+TSX_INLINE Shorts high_bytes(Words value) { return Shorts(UnsignedShorts(value) >> 8); }
+
+// Lane i is a[2i] * b[2i] + a[2i + 1] * b[2i + 1].
+TSX_INLINE Ints dot_shorts(Shorts a, Shorts b) {
+#if defined(TSX_AVX512)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(TSX_AVX2)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(TSX_NEON)
+  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  const int32x4_t lower = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+  return Ints(vpaddq_s32(lower, vmull_high_s16(left, right)));
+#elif defined(__SSE2__)
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto even = [](Shorts value) { return Ints(Words(value) << 16) >> 16; };
+  return even(a) * even(b) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
+// The same for unsigned bytes times signed ones, where the sums fit in 16 bits.
+TSX_INLINE Shorts dot_byte_pairs(Words codes, Ints x) {
+#if defined(TSX_AVX512)
+  return Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(x)));
+#elif defined(TSX_AVX2)
+  return Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));
+#else
+  const Shorts even = Shorts(UnsignedShorts(x) << 8) >> 8, odd = Shorts(x) >> 8;
+  return low_bytes(codes) * even + high_bytes(codes) * odd;
+#endif
+}
+
+#ifdef TSX_DOT
+#ifdef TSX_NEON
+constexpr bool kDotTakesSignedCodes = true;
+#else
+constexpr bool kDotTakesSignedCodes = false;
+#endif
+
+// sum + the products of each lane's four bytes: VNNI, or Arm's dot product.
+TSX_INLINE Ints add_dot_bytes(Ints sum, Words codes, Ints x) {
+#if defined(TSX_AVX512)
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
+#elif defined(TSX_AVX2)
+  return Ints(_mm256_dpbusd_epi32(__m256i(sum), __m256i(codes), __m256i(x)));
+#else
+  return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(x)));
+#endif
+}
+#endif
+
+}  // namespace tsx::cpu::TSX_ISA

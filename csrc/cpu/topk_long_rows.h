@@ -1,0 +1,158 @@
+// Top-k of a row that does not fit in cache. A sample brackets the threshold; one pass over memory
+// then settles everything outside the bracket, and collects the few percent inside for a search.
+#pragma once
+
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "parallel.h"
+#include "topk_threshold.h"
+
+namespace tsx::cpu::TSX_ISA {
+
+// Writes the keys at `indices` to `target`, padded to a whole vector.
+template <class Keys>
+TSX_NOINLINE void gather_keys(const Keys keys, const int64_t* indices, int64_t size,
+                              int32_t* target) {
+  constexpr int64_t kBatch = 256;
+  typename Keys::Score scores[kBatch];
+  uint8_t prefer[kBatch];
+  for (int64_t start = 0; start < size; start += kBatch) {
+    const int64_t count = std::min(kBatch, size - start);
+    for (int64_t i = 0; i < count; ++i) {
+      scores[i] = keys.scores[indices[start + i]];
+      if constexpr (Keys::kHasPrefer) prefer[i] = keys.prefer[indices[start + i]];
+    }
+    store_keys(Keys{scores, prefer}, count, target + start);
+  }
+}
+
+// Keys set aside for a closer look, in index order.
+struct Candidates {
+  std::vector<int64_t> indices;
+  std::vector<int32_t> keys;  // padded as StoredKeys are
+
+  void reserve(size_t count) {
+    indices.reserve(count);
+    keys.reserve(count + kLanes);
+  }
+
+  template <class Keys>
+  void append(const Keys source, const int64_t* begin, const int64_t* end) {
+    const size_t first = indices.size();
+    indices.insert(indices.end(), begin, end);
+    keys.resize(indices.size() + kLanes);
+    gather_keys(source, begin, end - begin, keys.data() + first);
+    store(keys.data() + indices.size(), splat(kNoKey));
+  }
+};
+
+// Keys in (low, high], which should be about `share` of all. Leaving `low` itself out keeps the
+// zeros of a pruned weight, which may be nine tenths of it, from becoming candidates.
+struct Bracket {
+  int32_t low, high;
+  double share;
+};
+
+// The sample's rank of the true threshold is binomial; four deviations miss once in 16,000 calls.
+template <class Keys>
+Bracket bracket_threshold(const Keys keys, int64_t size, int64_t k) {
+  // Each draw is a cache miss and the candidates fall as its square root, hence the power 2/3.
+  const int64_t draws = std::min<int64_t>(std::pow(size, 2.0 / 3), 1 << 20);
+  const int64_t stride = size / draws;
+  std::vector<int64_t> indices(draws);
+  uint64_t random = 0;
+  for (int64_t i = 0; i < draws; ++i) {  // jittered, or every draw could fall in one column
+    random = random * 6364136223846793005 + 1442695040888963407;
+    indices[i] = i * stride + int64_t((random >> 32) * stride >> 32);
+  }
+  Candidates sample;
+  sample.append(keys, indices.data(), indices.data() + draws);
+  const StoredKeys drawn{sample.keys.data()};
+
+  const double share = double(k) / size;
+  const double margin = 4 * std::sqrt(draws * share * (1 - share)) + 4;
+  const int64_t most = share * draws + margin, least = share * draws - margin;
+  return {most < draws ? int32_t(find_threshold(drawn, draws, most).key) : kNoKey,
+          least > 0 ? int32_t(find_threshold(drawn, draws, least).key) : kMagnitudeBits,
+          2 * margin / draws};
+}
+
+// Marks the keys of [begin, end) above the bracket, collects those in it, and counts the former.
+template <class Keys>
+int64_t sift(const Keys keys, int64_t begin, int64_t end, Bracket bracket, uint8_t* mask,
+             Candidates& candidates) {
+  constexpr int64_t kRun = 2048;  // short enough for the candidates' scores to be still in L1
+  constexpr int kBlind = 4;
+  int64_t above = 0;
+  for (int64_t run = begin; run < end; run += kRun) {
+    int64_t found[kRun + kBlind];
+    int64_t* next = found;
+    for (int64_t at = run; at < std::min(run + kRun, end); at += kBlock) {
+      keys.prefetch(at, kBlock);
+      const Comparison bits = compare_block(keys, at, end, bracket.low, bracket.high);
+      store_block(mask, at, end, bits.above_high);
+      above += __builtin_popcountll(bits.above_high);
+      // A block has 1 or 2 candidates on average, but never a predictable number. Writing four
+      // indices blindly and counting only the real ones avoids a missed branch in most blocks.
+      uint64_t inside = bits.above_low & ~bits.above_high;
+      int64_t* out = next;
+      next += __builtin_popcountll(inside);
+      do {
+        unroll<kBlind>([&](auto) TSX_LAMBDA {
+          *out++ = at + __builtin_ctzll(inside | uint64_t{1} << 63);
+          inside &= inside - 1;
+        });
+      } while (inside);
+    }
+    candidates.append(keys, found, next);
+  }
+  return above;
+}
+
+// Marks the highest `wanted` of all threads' candidates; returns how many too few there were.
+TSX_NOINLINE inline int64_t choose_among(std::vector<Candidates>& parts, int64_t wanted,
+                                         uint8_t* mask) {
+  std::vector<int32_t>& pooled = parts[0].keys;
+  int64_t total = parts[0].indices.size();
+  for (size_t i = 1; i < parts.size(); total += parts[i++].indices.size()) {
+    pooled.resize(total);
+    pooled.insert(pooled.end(), parts[i].keys.begin(), parts[i].keys.end());
+  }
+  std::vector<uint8_t> chosen(total, 1);
+  if (wanted < total) {
+    Hint none;
+    pooled.resize(total + kLanes, kNoKey);
+    select_by_threshold(StoredKeys{pooled.data()}, total, wanted, none, chosen.data());
+  }
+  const uint8_t* verdict = chosen.data();
+  for (const Candidates& part : parts) {
+    for (const int64_t index : part.indices) mask[index] = *verdict++;
+  }
+  return std::max<int64_t>(wanted - total, 0);
+}
+
+// Returns false, with the mask unfinished, if the sample misled.
+template <class Keys>
+bool select_by_sampling(const Keys keys, int64_t size, int64_t k, uint8_t* mask, int threads) {
+  const Bracket bracket = bracket_threshold(keys, size, k);
+  const int64_t share = round_up(ceil_div(size, threads), kBlock);
+  std::vector<Candidates> candidates(threads);
+  std::vector<int64_t> above(threads);
+  parallel_for(threads, threads, [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
+      candidates[i].reserve(1.25 * bracket.share * (i ? share : size));
+      const int64_t end = std::min(size, (i + 1) * share);
+      above[i] = sift(keys, i * share, end, bracket, mask, candidates[i]);
+    }
+  });
+
+  const int64_t wanted = k - std::accumulate(above.begin(), above.end(), int64_t{0});
+  if (wanted < 0) return false;
+  // If every candidate was needed, the rest must come from the keys equal to the lower bound.
+  const int64_t missing = choose_among(candidates, wanted, mask);
+  return missing == 0 || write_mask(keys, size, bracket.low, missing, true, mask) == 0;
+}
+
+}  // namespace tsx::cpu::TSX_ISA

@@ -1,0 +1,63 @@
+"""The layout for 4x1 blocks, and the choice between the layouts."""
+
+import pytest
+import torch
+
+from tests.numerics import DTYPES, assert_identical, assert_product_close
+from tests.ops.weights import GRIDS, packed_as
+from torchsparse_ext import ops
+from torchsparse_ext.formats import Blocks, Matrix, Panels, Plain, Slices, choose_layout
+from torchsparse_ext.ops._fake_quantize import quantize
+
+
+def block_matrix(rows, cols, grid, dtype=torch.float32, density=0.2, height=4):
+    """With some zeros inside the blocks too, as rounding leaves them."""
+    blocks = (torch.rand(rows // height, cols) < density).repeat_interleave(height, 0)
+    mask = blocks & (torch.rand(rows, cols) < 0.95)
+    weight = torch.where(mask, (1 + torch.rand(rows, cols)) * torch.randn(rows, cols).sign(), 0).to(
+        dtype
+    )
+    return Matrix.of_floats(weight) if grid is None else quantize(weight, *grid, mask)
+
+
+@pytest.mark.parametrize("grid", [None, *GRIDS], ids=str)
+@pytest.mark.parametrize(("rows", "cols"), [(4, 1), (20, 50), (300, 333)])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_packing_and_product(device, dtype, rows, cols, grid):
+    matrix = block_matrix(rows, cols, grid, dtype)
+    weight, bias = packed_as(Blocks, matrix, device), torch.randn(rows).to(dtype)
+    assert torch.equal(weight.data, Blocks(matrix.encoding).pack(matrix))
+    assert_identical(weight.matrix().values, matrix.values)
+    assert_identical(weight.decode(), matrix.decode())
+    for tokens in (1, 7, 50):
+        x = torch.randn(tokens, cols).to(dtype)
+        assert_product_close(ops.packed_linear(x, weight, bias), x, matrix.decode().T, bias)
+
+
+def test_every_width_of_token_block(device):
+    matrix = block_matrix(68, 150, GRIDS[0])
+    weight = packed_as(Blocks, matrix, device)
+    for tokens in range(2, 53, 4):
+        x = torch.randn(tokens, 150)
+        assert_product_close(ops.packed_linear(x, weight), x, matrix.decode().T)
+
+
+@pytest.mark.parametrize(
+    ("grid", "density", "height", "rounds_input", "expected"),
+    [
+        (None, 0.9, 1, False, Plain),
+        (None, 0.3, 1, False, Slices),
+        (None, 0.3, 8, False, Blocks),
+        (None, 0.3, 2, False, Slices),
+        (GRIDS[0], 0.7, 1, False, Panels),
+        (GRIDS[0], 0.9, 4, False, Panels),
+        (GRIDS[0], 0.3, 1, False, Slices),
+        (GRIDS[0], 0.3, 1, True, Panels),
+        (GRIDS[0], 0.1, 1, True, Slices),
+        (GRIDS[0], 0.1, 4, False, Blocks),
+    ],
+)
+def test_the_layout_follows_the_zeros(grid, density, height, rounds_input, expected):
+    matrix = block_matrix(128, 256, grid, density=density, height=height)
+    for form in (matrix, matrix.sparse()):
+        assert type(choose_layout(form, form.count_nonzero(), rounds_input)) is expected
