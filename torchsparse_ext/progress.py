@@ -4,10 +4,12 @@ Nothing here refers to a compressor, so a copied or pickled model stands on its 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .nn import SparseLayer
 from .nn.kinds import remove_attributes
@@ -15,7 +17,8 @@ from .pruning import Pruning, update_masks
 
 STEP, TOTAL_STEPS = "compression_step", "compression_total_steps"  # the latter is 0 until known
 COUNTERS = (STEP, TOTAL_STEPS)
-_HOOKS = "_compression_load_hooks"
+_HOOKS, _ATTRIBUTES = "_compression_hooks", "_compression_attributes"
+_LOADED = "_compression_was_loaded"
 
 
 def is_tracked(model: nn.Module) -> bool:
@@ -32,16 +35,24 @@ def start_tracking(model: nn.Module) -> None:
         return
     for name, counter in initial_state(next(model.parameters()).device).items():
         model.register_buffer(name, counter)
-    vars(model)[_HOOKS] = [
+    hooks = [
         model.register_load_state_dict_pre_hook(check_checkpoint),
         model.register_load_state_dict_post_hook(_rerank_pools),
     ]
+    on_stop(model, hooks)
+
+
+def on_stop(model: nn.Module, hooks: Sequence[RemovableHandle], names: Sequence[str] = ()) -> None:
+    """Hooks and attributes of the model that are to go when the count does."""
+    vars(model)[_HOOKS] = [*vars(model).get(_HOOKS, ()), *hooks]
+    vars(model)[_ATTRIBUTES] = [*vars(model).get(_ATTRIBUTES, ()), *names]
 
 
 def stop_tracking(model: nn.Module) -> None:
     for handle in vars(model).get(_HOOKS, ()):
         handle.remove()
-    remove_attributes(model, *COUNTERS, _HOOKS)
+    remove_attributes(model, *vars(model).get(_ATTRIBUTES, ()), *COUNTERS)
+    remove_attributes(model, _HOOKS, _ATTRIBUTES, _LOADED)
 
 
 def read(model: nn.Module) -> tuple[int, int | None]:
@@ -54,6 +65,12 @@ def read(model: nn.Module) -> tuple[int, int | None]:
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
     model.get_buffer(STEP).fill_(step)
     model.get_buffer(TOTAL_STEPS).fill_(total_steps or 0)
+    vars(model).pop(_LOADED, None)
+
+
+def was_loaded(model: nn.Module) -> bool:
+    """Whether a checkpoint has come in since the last `write`."""
+    return _LOADED in vars(model)
 
 
 def agreed_total(saved: int | None, given: int | None) -> int | None:
@@ -84,15 +101,16 @@ def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, 
 
 def _rerank_pools(model: nn.Module, _: Any) -> None:
     """Layers rank a dense checkpoint one by one as it loads; global scope needs them together."""
-    pools: dict[int, list[SparseLayer]] = defaultdict(list)
-    for layer in model.modules():
-        pruning = layer.transforms().get("pruning") if isinstance(layer, SparseLayer) else None
-        if isinstance(pruning, Pruning) and pruning.scope == "global":
-            pools[pruning.pool].append(layer)  # type: ignore[arg-type]
-    for layers in pools.values():
-        if any(layer.was_reranked for layer in layers):
-            pairs = [(layer.pruning, layer.matrix()) for layer in layers if layer.pruning]
-            pruned = sum(pruning.sparsity * weight.numel() for pruning, weight in pairs)
-            for pruning, _ in pairs:
+    vars(model)[_LOADED] = True
+    pools: dict[int, list[tuple[Pruning, SparseLayer]]] = defaultdict(list)
+    for layer in (module for module in model.modules() if isinstance(module, SparseLayer)):
+        for pruning in layer.transforms().values():
+            if isinstance(pruning, Pruning) and pruning.scope == "global":
+                pools[pruning.pool].append((pruning, layer))
+    for pool in pools.values():
+        if any(layer.was_reranked for _, layer in pool):
+            pruned = sum(pruning.sparsity * pruning.mask.numel() for pruning, _ in pool)
+            total = sum(pruning.mask.numel() for pruning, _ in pool)
+            for pruning, _ in pool:
                 pruning.mask.fill_(True)
-            update_masks(pairs, pruned / sum(weight.numel() for _, weight in pairs))
+            update_masks([(pruning, layer.matrix()) for pruning, layer in pool], pruned / total)

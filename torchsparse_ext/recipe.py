@@ -13,11 +13,17 @@ import yaml
 from torch import nn
 
 from .errors import located
-from .rules import Prune, Quantize, Rule
+from .pruning import CRITERIA, STRUCTURED
+from .rules import KeepLayers, Prune, Quantize, QuantizeActivations, Rule
 from .schedule import Schedule
 
 RECIPE_VERSION = 1
-RULE_TYPES: dict[str, type[Rule]] = {"prune": Prune, "quantize": Quantize}
+RULE_TYPES: dict[str, type[Rule]] = {
+    "prune": Prune,
+    "quantize": Quantize,
+    "quantize_activations": QuantizeActivations,
+    "keep_layers": KeepLayers,
+}
 
 
 def read_recipe(source: Any) -> list[Rule]:
@@ -31,7 +37,7 @@ def read_recipe(source: Any) -> list[Rule]:
 def _parse(content: bytes) -> Any:
     """JSON is tried first, as YAML takes no tabs; both find UTF-16 and byte-order marks."""
     try:
-        return json.loads(content, object_pairs_hook=_without_duplicates)
+        return json.loads(content, object_pairs_hook=without_duplicates)
     except (json.JSONDecodeError, UnicodeDecodeError):
         pass
     try:
@@ -40,7 +46,7 @@ def _parse(content: bytes) -> Any:
         raise ValueError(f"neither JSON nor YAML: {' '.join(str(error).split())}") from None
 
 
-def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -58,7 +64,7 @@ class _Loader(yaml.SafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_duplicates((str(key.value), None) for key, _ in node.value)
+        without_duplicates((str(key.value), None) for key, _ in node.value)
         return super().construct_mapping(node, deep)
 
 
@@ -85,15 +91,15 @@ def _rules(recipe: Any) -> list[Rule]:
     rules = []
     for index, entry in enumerate(recipe):
         with located(f"rules[{index}]"):
-            rules.append(entry if isinstance(entry, Rule) else _rule(entry))
+            rules.append(entry if isinstance(entry, Rule) else _typed("a rule", RULE_TYPES, entry))
     return rules
 
 
-def _rule(entry: Any) -> Rule:
+def _typed(what: str, types: Mapping[str, type], entry: Any) -> Any:
     fields = {str(key).lower(): v for key, v in entry.items()} if isinstance(entry, Mapping) else {}
-    cls = RULE_TYPES.get(str(fields.pop("type", "")).lower())
+    cls = types.get(str(fields.pop("type", "")).lower())
     if cls is None:
-        raise ValueError(f"a rule needs a type, one of {', '.join(RULE_TYPES)}; found {entry!r}")
+        raise ValueError(f"{what} needs a type, one of {', '.join(types)}; found {entry!r}")
     return _build(cls, fields)
 
 
@@ -108,7 +114,7 @@ def _build(cls: Any, entry: Mapping[str, Any]) -> Any:
 
 
 def _known(entry: Mapping[Any, Any], names: Sequence[str]) -> dict[str, Any]:
-    fields = _without_duplicates((str(key).lower(), value) for key, value in entry.items())
+    fields = without_duplicates((str(key).lower(), value) for key, value in entry.items())
     for key in fields:
         if key not in names:
             close = difflib.get_close_matches(key, names, 1)
@@ -118,7 +124,11 @@ def _known(entry: Mapping[Any, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def _value(name: str, value: Any) -> Any:
-    if name in ("targets", "exclude"):
+    if name in ("criterion", "pattern") and isinstance(value, Mapping):
+        return _typed(
+            f"a {name} with options", CRITERIA if name == "criterion" else STRUCTURED, value
+        )
+    if name in ("targets", "exclude", "dependents"):
         return [_target(item) for item in value] if isinstance(value, list) else _target(value)
     if name == "schedule" and isinstance(value, Mapping):
         return _build(Schedule, value)
