@@ -2,6 +2,7 @@
 
 Each folder has a recipe, and a run of it saved after 2 of its 8 steps (with `save`, and as a state
 dict) and packed at the end. expected.safetensors holds the effective weights at those two times.
+Its folder techniques/ has the same for the other rules, and a model packed on DeepSpeed's grids.
 """
 
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import torchsparse_ext as tsx
+from tests.numerics import assert_outputs_close
 
 VERSIONS = sorted(Path(__file__).with_name("fixtures").glob("v*"))
 every_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -53,3 +55,26 @@ def test_a_run_resumes_with_its_recipe(folder, form):
         compressor.step()
     for name, layer in compressor.pack().items():
         assert torch.equal(layer.weight, expected[f"packed.{name}"])
+
+
+class Techniques(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 8, 1))
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 12, 0.0) for _ in range(2))
+
+    def forward(self, x):
+        x = self.conv(x).flatten(2).mT
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+@every_version
+@pytest.mark.parametrize("name", ["training", "packed", "deepspeed"])
+def test_a_file_with_the_other_techniques_opens(folder, name):
+    expected = load_file(folder / "techniques" / "expected.safetensors")
+    model = tsx.load(Techniques().eval(), folder / "techniques" / f"{name}.safetensors")
+    if name == "training":
+        assert tsx.compress(model, folder / "techniques" / "recipe.yaml").steps == 2
+    assert_outputs_close(model(expected["x"]), expected[name])
