@@ -78,8 +78,9 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
     if as_floats:
         more = f" (and {len(as_floats) - 1} more)" * (len(as_floats) > 1)
         warnings.warn(
-            f"{as_floats[0] or 'the model'}{more}: packed as floats, since no codes give its weight "
-            "exactly; it is still blended, has been trained on, or has several float32 scales a row.",
+            f"{as_floats[0] or 'the model'}{more}: packed as floats, as no codes give its weight "
+            "exactly: it is still blended, or is on DeepSpeed's grid with several scales to a row, "
+            "over 8 bits, or training since it was cleaned.",
             stacklevel=3,
         )
     for tie in ties:

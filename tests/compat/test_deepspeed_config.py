@@ -29,8 +29,12 @@ def test_defaults_are_filled_in():
 
 
 def test_groups_may_be_left_out_and_the_callers_dict_is_not_changed():
-    given = config(snip(), {"row_pruning": {"shared_parameters": {"enabled": False}}}, weights("fc"))
-    del given["compression_training"]["weight_quantization"]["different_groups"]["group"]["params"]["quantization_period"]
+    given = config(
+        snip(), {"row_pruning": {"shared_parameters": {"enabled": False}}}, weights("fc")
+    )
+    del given["compression_training"]["weight_quantization"]["different_groups"]["group"]["params"][
+        "quantization_period"
+    ]
     before = copy.deepcopy(given)
     found = ds.get_compression_config(given)
     assert given == before and found["sparse_pruning"]["different_groups"] == {}
@@ -39,7 +43,9 @@ def test_groups_may_be_left_out_and_the_callers_dict_is_not_changed():
 
 @pytest.mark.parametrize("ratio", [1.5, -0.3, "0.5"])
 def test_a_dense_ratio_out_of_range_is_refused(ratio):
-    with pytest.raises(AssertionError, match=r"sparse_pruning\..*dense_ratio must be a number from 0"):
+    with pytest.raises(
+        AssertionError, match=r"sparse_pruning\..*dense_ratio must be a number from 0"
+    ):
         ds.get_compression_config(config(pruning("sparse", "fc", ratio, enabled=False)))
 
 
@@ -60,11 +66,22 @@ def test_a_pattern_that_matches_nothing_is_reported():
 
 @pytest.mark.parametrize(
     "key",
-    ["compression_training", "weight_quantization", "shared_parameters", "quantize_groups", "modules", "quantization_period", "quantize_change_ratio", "teacher_layer"],
+    [
+        "compression_training",
+        "weight_quantization",
+        "shared_parameters",
+        "quantize_groups",
+        "modules",
+        "quantization_period",
+        "quantize_change_ratio",
+        "teacher_layer",
+    ],
 )
 def test_a_misspelt_key_gets_a_warning_that_names_it(key):
     blend, reduction = {"quantize_change_ratio": 0.1}, {"layer_reduction": {"teacher_layer": [0]}}
-    text = json.dumps(config(weights("fc", quantize_groups=2, fp16_mixed_quantize=blend), reduction))
+    text = json.dumps(
+        config(weights("fc", quantize_groups=2, fp16_mixed_quantize=blend), reduction)
+    )
     with pytest.warns(UserWarning, match=f"'{key[:-1]}' is ignored; did you mean '{key}'"):
         ds.get_compression_config(json.loads(text.replace(f'"{key}"', f'"{key[:-1]}"')))
 
@@ -125,7 +142,13 @@ def test_a_config_becomes_a_recipe_with_the_same_targets_and_offsets(tmp_path):
     reduction = {"enabled": True, "module_name_prefix": "layers", "teacher_layer": [1]}
     given = config(
         {"layer_reduction": reduction},
-        weights(["embed", "query"], 4, start_bits=6, period=2, fp16_mixed_quantize={"enabled": True, "quantize_change_ratio": 0.5}),
+        weights(
+            ["embed", "query"],
+            4,
+            start_bits=6,
+            period=2,
+            fp16_mixed_quantize={"enabled": True, "quantize_change_ratio": 0.5},
+        ),
         activations("up", range_calibration="static", quantization_type="asymmetric"),
         pruning("sparse", "down", 0.25, schedule_offset=2),
         pruning("row", "up", 0.5, [["down"]], method="topk"),
@@ -150,7 +173,9 @@ def test_snip_momentum_becomes_a_global_rule(pattern, ours):
     shared = {"block_pattern": pattern, "dense_ratio": 0.75, "excluded_modules": ["head"]}
     model = helpers.Attention()
     compressor = tsx.compress(model, ds.to_recipe(config(snip(schedule_offset_end=3, **shared))))
-    helpers.train(model, torch.optim.SGD(model.parameters()), compressor, torch.randint(11, (3, 2, 3)))
+    helpers.train(
+        model, torch.optim.SGD(model.parameters()), compressor, torch.randint(11, (3, 2, 3))
+    )
     rows = [row for row in tsx.report(model).layers if row.state == "training"]
     assert len(rows) == 12 and {row.pattern for row in rows} == {ours}
     assert sum(row.sparsity * row.weights for row in rows) == pytest.approx(224)

@@ -10,7 +10,17 @@ from torch import nn
 import torchsparse_ext as tsx
 from tests import models
 from tests.compat import helpers
-from tests.compat.helpers import MLP, ConvNet, activations, config, pruning, snip, start, train, weights
+from tests.compat.helpers import (
+    MLP,
+    ConvNet,
+    activations,
+    config,
+    pruning,
+    snip,
+    start,
+    train,
+    weights,
+)
 from tests.models import Snapshot, logits, training_layers
 from tests.numerics import assert_identical, assert_outputs_close
 from tests.test_compress import Doubled
@@ -80,7 +90,14 @@ def test_snip_momentum_stops_a_layer_at_98_percent_and_leaves_odd_shapes_dense()
 
 
 EVERYTHING = config(
-    weights("fc", 4, start_bits=8, period=2, rounding="stochastic", fp16_mixed_quantize={"enabled": True, "quantize_change_ratio": 0.2}),
+    weights(
+        "fc",
+        4,
+        start_bits=8,
+        period=2,
+        rounding="stochastic",
+        fp16_mixed_quantize={"enabled": True, "quantize_change_ratio": 0.2},
+    ),
     activations("fc2", range_calibration="static", schedule_offset=2),
     pruning("sparse", "fc2", schedule_offset=1),
     pruning("row", "fc1", related=[["fc2"]], method="topk", schedule_offset=3),
@@ -88,7 +105,9 @@ EVERYTHING = config(
 )
 
 
-@pytest.mark.parametrize("given", [EVERYTHING, config(snip(schedule_offset_end=7, dense_ratio=0.3))])
+@pytest.mark.parametrize(
+    "given", [EVERYTHING, config(snip(schedule_offset_end=7, dense_ratio=0.3))]
+)
 @pytest.mark.parametrize("form", ["state dict", "file"])
 def test_a_resumed_run_goes_on_where_it_stopped(given, form, tmp_path):
     def begin():
@@ -156,7 +175,10 @@ def test_unselected_modules_are_left_alone_and_selected_ones_keep_their_meaning(
 
 def test_shrinking_updates_every_size_and_leaves_tensors_that_can_be_saved():
     related = [["self.query", "self.key", "self.value"]]
-    bert, given = models.bert().eval(), config(pruning("head", "attention.output", 0.5, related, num_heads=2))
+    bert, given = (
+        models.bert().eval(),
+        config(pruning("head", "attention.output", 0.5, related, num_heads=2)),
+    )
     start(bert, given)
     expected, attention = logits(bert), bert.bert.encoder.layer[0].attention
     assert_outputs_close(logits(ds.redundancy_clean(bert, given)), expected)
@@ -171,7 +193,10 @@ def test_shrinking_updates_every_size_and_leaves_tensors_that_can_be_saved():
 
 def test_gpt2s_fused_projection_loses_its_heads():
     model = models.gpt2().eval()
-    dense, given = logits(model), config(pruning("head", "attn.c_proj", 0.5, [["c_attn"]], num_heads=2))
+    dense, given = (
+        logits(model),
+        config(pruning("head", "attn.c_proj", 0.5, [["c_attn"]], num_heads=2)),
+    )
     assert ds.convert_conv1d_to_linear(model, type(model.transformer.h[0].mlp.c_fc)) is model
     assert type(model.transformer.h[0].mlp.c_fc) is nn.Linear
     assert_outputs_close(logits(model), dense)
@@ -308,10 +333,16 @@ def test_layer_reduction_copies_buffers_and_checks_the_depth():
     for snapshot, wrong, message in [
         (Snapshot(stack(3)), {}, "lists 2 layers, and the student's blocks has 3"),
         (Snapshot(stack(2)), weights("conv", 1), "4 bits or more"),
-        (Snapshot(stack(2)), {"layer_reduction": reduction | {"teacher_layer": [0, 5]}}, "no module blocks.5"),
+        (
+            Snapshot(stack(2)),
+            {"layer_reduction": reduction | {"teacher_layer": [0, 5]}},
+            "no module blocks.5",
+        ),
     ]:
         with pytest.raises(AssertionError, match=message):
-            ds.init_compression(snapshot.model, config({"layer_reduction": reduction}, wrong), teacher)
+            ds.init_compression(
+                snapshot.model, config({"layer_reduction": reduction}, wrong), teacher
+            )
         snapshot.assert_unchanged()
 
 
@@ -326,7 +357,10 @@ def test_the_helpers_do_the_whole_job_a_module_at_a_time():
     ds.redundancy_clean(ds.init_compression(whole, given), given)
     parsed = ds.get_compression_config(given)
     rounding, rows, heads = (
-        {name: parsed[name]["different_groups"]["group"]["params"] | parsed[name]["shared_parameters"]}
+        {
+            name: parsed[name]["different_groups"]["group"]["params"]
+            | parsed[name]["shared_parameters"]
+        }
         for name in given["compression_training"]
     )
     entries = [[[["layers.0.up", names[2]]], [], rounding], [[["layers.0.up"]], [], rows]]
@@ -356,7 +390,10 @@ def test_the_helpers_name_what_is_wrong():
 
 
 def test_pruners_can_be_made_from_neural_compressors_settings():
-    model, settings = MLP(), {"target_sparsity": 0.5, "pattern": "1x1", "start_step": 1, "end_step": 1}
+    model, settings = (
+        MLP(),
+        {"target_sparsity": 0.5, "pattern": "1x1", "start_step": 1, "end_step": 1},
+    )
     optimizer = ds.rewrite_optimizer_step(torch.optim.SGD(model.parameters()))
     model.pruners = optimizer.pruners = ds.generate_pruners(settings, model)
     handle = ds.register_on_step_begin(model)

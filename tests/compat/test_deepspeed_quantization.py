@@ -66,7 +66,7 @@ def test_an_uncalibrated_static_range_passes_the_input_through(mode):
     dense = model(x)
     start(model, config(activations("fc", range_calibration="static", quantization_type=mode)))
     assert_identical(model(x), dense)
-    with pytest.raises(ValueError, match="fc1: .*seen no data"):
+    with pytest.raises(ValueError, match=r"fc1: .*seen no data"):
         tsx.pack(model)
 
 
@@ -98,7 +98,10 @@ def test_stochastic_rounding_is_honoured_in_the_forward_pass():
         draws.append(model.fc1.effective_weight())
     raw = model.fc1.weight
     inside = raw < 0.7 * raw.abs().max()  # the top of the range is clipped
-    errors = [(w - raw)[inside].abs().mean() for w in (torch.stack(draws).mean(0), ds.SymQuantizer.apply(raw, 3))]
+    errors = [
+        (w - raw)[inside].abs().mean()
+        for w in (torch.stack(draws).mean(0), ds.SymQuantizer.apply(raw, 3))
+    ]
     assert errors[0] < errors[1] / 3
 
 
@@ -136,7 +139,9 @@ def test_curvature_stretches_the_period_and_an_overflow_skips_the_call():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("clean", [False, True])
-@pytest.mark.parametrize(("bits", "mode"), [(1, "symmetric"), (2, "symmetric"), (8, "symmetric"), (4, "asymmetric")])
+@pytest.mark.parametrize(
+    ("bits", "mode"), [(1, "symmetric"), (2, "symmetric"), (8, "symmetric"), (4, "asymmetric")]
+)
 def test_a_model_packs_into_codes_of_its_true_width(bits, mode, clean, dtype, tmp_path):
     def build():
         return MLP((256, 64, 32, 4)).to(dtype)
@@ -149,7 +154,9 @@ def test_a_model_packs_into_codes_of_its_true_width(bits, mode, clean, dtype, tm
     )
     start(model, given)
     expected = ds.redundancy_clean(copy.deepcopy(model), given)
-    loaded = models.reloaded(tsx.pack(ds.redundancy_clean(model, given) if clean else model), build, tmp_path)
+    loaded = models.reloaded(
+        tsx.pack(ds.redundancy_clean(model, given) if clean else model), build, tmp_path
+    )
     for name in ("fc1", "fc2"):
         assert_identical(loaded.get_submodule(name).weight, expected.get_submodule(name).weight)
         assert tsx.report(loaded)[name].bits == bits
@@ -173,7 +180,9 @@ def test_a_tied_head_is_quantized_with_its_embedding(tmp_path):
     expected = models.logits(model)
     ds.redundancy_clean(model, given)
     assert model.lm_head.weight is model.transformer.wte.weight
-    assert_outputs_close(models.logits(models.reloaded(tsx.pack(model), models.gpt2, tmp_path)), expected)
+    assert_outputs_close(
+        models.logits(models.reloaded(tsx.pack(model), models.gpt2, tmp_path)), expected
+    )
     conflicting = weights("wte")
     conflicting["weight_quantization"]["different_groups"]["head"] = {
         "params": {"start_bits": 8, "target_bits": 8},

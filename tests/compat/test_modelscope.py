@@ -102,7 +102,9 @@ def test_a_wrong_name_method_or_second_start_gets_a_clear_error(tmp_path):
     snapshot.assert_unchanged()
     with pytest.raises(ValueError, match="must be 'pst', found 'l1'"):
         ms.SparsityHook("l1")
-    with pytest.warns(UserWarning, match="'final_sparsty' is ignored; did you mean 'final_sparsity'"):
+    with pytest.warns(
+        UserWarning, match="'final_sparsty' is ignored; did you mean 'final_sparsity'"
+    ):
         trainer = pst_trainer(MLP(), tmp_path, final_sparsty=0.9)
     trainer.call("before_run")
     with pytest.raises(ValueError, match="fc1: it is already a SparseLinear"):
@@ -136,7 +138,9 @@ def test_losses_that_share_a_graph_are_summed_once_and_logged_undivided(tmp_path
 
 
 def test_hooks_of_equal_priority_run_in_the_order_of_registration():
-    hooks = [type("Hook", (ms.Hook,), {"PRIORITY": p})() for p in (50, "low", "normal", ms.Priority.HIGH)]
+    hooks = [
+        type("Hook", (ms.Hook,), {"PRIORITY": p})() for p in (50, "low", "normal", ms.Priority.HIGH)
+    ]
     assert ms.sort_hooks(hooks) == [hooks[3], hooks[0], hooks[2], hooks[1]]
     for wrong, error in [(101, ValueError), ("soon", KeyError), (1.5, TypeError)]:
         with pytest.raises(error, match="riority"):
@@ -164,7 +168,10 @@ def test_callbacks_fall_back_on_the_general_ones():
 
     calls, hook = [], Counting()
     hook.before_train_iter(calls), hook.before_val_iter(calls), hook.after_train_iter(calls)
-    assert calls == [1, 1] and hook.get_triggered_stages() == ["before_train_iter", "before_val_iter"]
+    assert calls == [1, 1] and hook.get_triggered_stages() == [
+        "before_train_iter",
+        "before_val_iter",
+    ]
 
 
 def test_torchs_encoder_does_not_pass_over_wrapped_layers():

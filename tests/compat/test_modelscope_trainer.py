@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -29,16 +30,24 @@ def make_trainer(folder):
     train = {
         "work_dir": str(folder),
         "dataloader": {"batch_size_per_gpu": 4, "workers_per_gpu": 0, "shuffle": False},
-        "optimizer": {"type": "AdamW", "lr": 0.01, "options": {"cumulative_iters": 2, "grad_clip": {"max_norm": 1.0}}},
+        "optimizer": {
+            "type": "AdamW",
+            "lr": 0.01,
+            "options": {"cumulative_iters": 2, "grad_clip": {"max_norm": 1.0}},
+        },
         "lr_scheduler": {"type": "StepLR", "step_size": 1, "gamma": 0.5},
-        "hooks": [{"type": "SparsityHook", "pruning_method": "pst", "config": {"final_sparsity": 0.75}}],
+        "hooks": [
+            {"type": "SparsityHook", "pruning_method": "pst", "config": {"final_sparsity": 0.75}}
+        ],
     }
-    (folder / "configuration.json").write_text(json.dumps({"task": "image-classification", "train": train}))
+    (folder / "configuration.json").write_text(
+        json.dumps({"task": "image-classification", "train": train})
+    )
     torch.manual_seed(0)
     return EpochBasedTrainer(
         model=Model(),
         cfg_file=str(folder / "configuration.json"),
-        train_dataset=[{"x": x} for x in torch.randn(16, 8)],
+        train_dataset=torch.utils.data.StackDataset(x=torch.randn(16, 8)),
         max_epochs=3,
         device="cpu",
     )
@@ -55,5 +64,8 @@ def test_the_hooks_train_resume_and_merge_in_the_real_trainer(tmp_path):
     assert_identical(saved["mlp.fc1.weight"], layer.weight)
 
     resumed = make_trainer(tmp_path / "resumed")
-    resumed.train(str(tmp_path / "whole" / "epoch_1.pth"))
+    # ModelScope saves numpy's random state, and then loads with weights_only=True.
+    numpy_state = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, np.dtypes.UInt32DType]
+    with torch.serialization.safe_globals(numpy_state):
+        resumed.train(str(tmp_path / "whole" / "epoch_1.pth"))
     assert_identical(resumed.model.mlp.fc1.weight, layer.weight)

@@ -77,7 +77,11 @@ def test_a_config_trains_cleans_packs_and_becomes_a_recipe(file, tmp_path):
     given, family = read(file), file.relative_to(FOLDER).parts[0]
     parsed = ds.get_compression_config(given)
     reduces = parsed.pop("layer_reduction")["enabled"]
-    on = {name: t["shared_parameters"] for name, t in parsed.items() if t["shared_parameters"]["enabled"]}
+    on = {
+        name: t["shared_parameters"]
+        for name, t in parsed.items()
+        if t["shared_parameters"]["enabled"]
+    }
     build, depth = globals()[family], 6 if reduces else 2
     model, teacher = build(depth), build(12) if reduces else None
     x = torch.randn(2, 3, 6, 6) if family == "cifar" else models.tokens()
@@ -95,14 +99,23 @@ def test_a_config_trains_cleans_packs_and_becomes_a_recipe(file, tmp_path):
         model.snip_momentum_steps[0] = last
     assert torch.tensor(train(model, optimizer, scheduler, [x] * 2)).isfinite().all()
 
-    expected, size = models.logits(model.eval(), x), len(torch.nn.utils.parameters_to_vector(build(depth).parameters()))
+    expected, size = (
+        models.logits(model.eval(), x),
+        len(torch.nn.utils.parameters_to_vector(build(depth).parameters())),
+    )
     assert_outputs_close(models.logits(ds.redundancy_clean(model, given), x), expected)
     values = torch.nn.utils.parameters_to_vector(model.parameters())
-    assert (len(values) < size) == bool(on.keys() & {"row_pruning", "head_pruning", "channel_pruning"})
+    assert (len(values) < size) == bool(
+        on.keys() & {"row_pruning", "head_pruning", "channel_pruning"}
+    )
     if "sparse_pruning" in on:
         assert (model.bert.encoder.layer[0].attention.self.query.weight == 0).float().mean() > 0.4
     if "weight_quantization" in on:
-        layer = model.bert.encoder.layer[0].output.dense if family == "bert" else model.transformer.h[0].mlp.c_fc
+        layer = (
+            model.bert.encoder.layer[0].output.dense
+            if family == "bert"
+            else model.transformer.h[0].mlp.c_fc
+        )
         assert len(layer.weight.abs().unique()) < 0.95 * layer.weight.numel()
     if on:
         loaded = models.reloaded(tsx.pack(model), lambda: build(depth), tmp_path)

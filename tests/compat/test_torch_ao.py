@@ -44,8 +44,12 @@ class Copy(nn.Linear):
 @pytest.mark.parametrize("cls", [Copy, tsx.SparseLinear])
 def test_a_swapped_module_keeps_each_hook_once_with_its_options(cls):
     layer, x = nn.Linear(4, 4), torch.randn(4)
-    layer.register_forward_pre_hook(lambda _, args, kwargs: ((2 * args[0],), kwargs), with_kwargs=True)
-    layer.register_forward_hook(lambda _, args, kwargs, y: y + 1, with_kwargs=True, always_call=True)
+    layer.register_forward_pre_hook(
+        lambda _, args, kwargs: ((2 * args[0],), kwargs), with_kwargs=True
+    )
+    layer.register_forward_hook(
+        lambda _, args, kwargs, y: y + 1, with_kwargs=True, always_call=True
+    )
     swapped = torch_ao.swap_module(layer, {nn.Linear: cls})
     assert type(swapped) is cls and len(swapped._forward_hooks_always_called) == 1
     assert_outputs_close(swapped(x), layer(x))

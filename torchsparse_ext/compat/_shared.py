@@ -14,7 +14,7 @@ from ..transform import Transform
 
 
 class ConfigError(AssertionError, ValueError):
-    """A failed check. Code written for the originals expects the first kind, and ours the second."""
+    """A failed check. Code written for the originals expects one kind, and ours the other."""
 
 
 def require(condition: Any, message: str) -> None:
@@ -39,8 +39,8 @@ def highest(scores: Tensor, count: int) -> Tensor:
 class Unsaved(Transform):
     """Adds no keys of ours to a state dict, which so stays what the original library wrote."""
 
-    get_extra_state = nn.Module.get_extra_state  # type: ignore[assignment]
-    set_extra_state = nn.Module.set_extra_state  # type: ignore[assignment]
+    get_extra_state = nn.Module.get_extra_state
+    set_extra_state = nn.Module.set_extra_state
 
     def unsave_(self, *names: str) -> None:
         self._non_persistent_buffers_set.update(names)

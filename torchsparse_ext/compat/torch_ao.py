@@ -42,7 +42,7 @@ Model = TypeVar("Model", bound=nn.Module)
 class FakeSparsity(utils.FakeSparsity):
     """torch's parametrization, with its mask in the state dict. One without a mask loads too."""
 
-    state_dict = nn.Module.state_dict  # type: ignore[assignment]
+    state_dict = nn.Module.state_dict
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.setdefault(f"{prefix}mask", self.mask)
@@ -62,7 +62,9 @@ def swap_module(mod: nn.Module, mapping: Mapping[type[nn.Module], Any]) -> nn.Mo
     # Our own `from_dense` has brought the hooks along already, under the same keys.
     for key, hook in list(mod._forward_pre_hooks.items()):
         if key not in new._forward_pre_hooks:
-            new.register_forward_pre_hook(hook, with_kwargs=key in mod._forward_pre_hooks_with_kwargs)
+            new.register_forward_pre_hook(
+                hook, with_kwargs=key in mod._forward_pre_hooks_with_kwargs
+            )
     for key, hook in list(mod._forward_hooks.items()):
         if key not in new._forward_hooks:
             new.register_forward_hook(
@@ -70,7 +72,7 @@ def swap_module(mod: nn.Module, mapping: Mapping[type[nn.Module], Any]) -> nn.Mo
                 with_kwargs=key in mod._forward_hooks_with_kwargs,
                 always_call=key in mod._forward_hooks_always_called,
             )
-    return new.to(*devices) if devices else new
+    return new.to(devices.pop()) if devices else new
 
 
 def adopt_masks(model: Model) -> Model:
@@ -82,7 +84,9 @@ def adopt_masks(model: Model) -> Model:
         masks: dict[str, Tensor] = {}
         for module, name in first_names(model).items():
             with located(name):
-                masks |= {prefix_of(name) + key: mask for key, mask in _take_masks(module, name).items()}
+                masks |= {
+                    prefix_of(name) + key: mask for key, mask in _take_masks(module, name).items()
+                }
         if not masks:
             raise ValueError(
                 "No layer of the model has a mask of torch's. If the masks were made permanent, "
@@ -110,8 +114,12 @@ def _take_masks(module: nn.Module, name: str) -> dict[str, Tensor]:
             _warn_of_mask_left(prefix_of(name) + hook._tensor_name)
     if is_parametrized(module):
         chains: Any = module.parametrizations
-        masked = [own for own in chains if any(isinstance(p, utils.FakeSparsity) for p in chains[own])]
-        if all(own in weights and len(chains[own]) == 1 for own in chains) and masked == list(chains):
+        masked = [
+            own for own in chains if any(isinstance(p, utils.FakeSparsity) for p in chains[own])
+        ]
+        if all(own in weights and len(chains[own]) == 1 for own in chains) and masked == list(
+            chains
+        ):
             found |= {own: (chains[own].original, chains[own][0].mask) for own in masked}
             # By hand, as torch's own removal edits a class that deep copies share.
             module.__class__ = type_before_parametrizations(module)
@@ -137,7 +145,11 @@ def _warn_of_mask_left(name: str) -> None:
 
 
 def _masks_of(tie: Tie, masks: Mapping[str, Tensor]) -> dict[nn.Module, Tensor]:
-    keys = {key: m for name, m in tie.members.items() for key in (prefix_of(name) + "weight", f"{name}_weight")}
+    keys = {
+        key: m
+        for name, m in tie.members.items()
+        for key in (prefix_of(name) + "weight", f"{name}_weight")
+    }
     return {layer: masks[key] for key, layer in keys.items() if key in masks}
 
 
@@ -152,7 +164,9 @@ def _pruning(tie: Tie, masks: Mapping[str, Tensor]) -> Pruning:
                 "give them all the same one"
             )
         kind: Kind = kind_of(layer)  # type: ignore[assignment]
-        pruning = Pruning(checked_matrix(layer), Magnitude(), parse_pattern("unstructured"), "layer")
+        pruning = Pruning(
+            checked_matrix(layer), Magnitude(), parse_pattern("unstructured"), "layer"
+        )
     pruning.mask.copy_(kind.to_matrix(own[0]))
     pruning.sparsity = pruning.count_pruned() / pruning.mask.numel()
     return pruning

@@ -18,7 +18,9 @@ __all__ = ["Conv2dLayer_Compress", "Embedding_Compress", "LinearLayer_Compress",
 def prepared(module: nn.Module, technique: str) -> Any:
     """The transform that carries out `technique` on the module, or None."""
     transform = getattr(module, SLOTS[technique], None)
-    return transform if isinstance(transform, Switched) and transform.technique == technique else None
+    return (
+        transform if isinstance(transform, Switched) and transform.technique == technique else None
+    )
 
 
 def _flag(technique: str) -> property:
@@ -66,20 +68,24 @@ class _Compress(SparseLayer):
         remove_attributes(self, *SCORE_NAMES.values())
         super().strip_()
 
-    def _configure(self, **options: Any) -> None:  # type: ignore[override]
+    def _configure(self, **options: Any) -> None:
         vars(self).update(dict.fromkeys(TRANSFORMS))
 
     def _fixed_masks(self, prefix: str) -> dict[str, Masking]:
         owned = [t for t in self.transforms().values() if isinstance(t, Masking)]
         return {prefix + MASK_NAMES[t.technique]: t for t in owned if not t.is_learned}
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key, masking in self._fixed_masks(prefix).items():
             destination[key] = masking.upstream_mask().to(self.weight.dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        saved = {m: state_dict.pop(k) for k, m in self._fixed_masks(prefix).items() if k in state_dict}
+        saved = {
+            m: state_dict.pop(k) for k, m in self._fixed_masks(prefix).items() if k in state_dict
+        }
         for masking, mask in saved.items():
             require(
                 mask.shape == masking.upstream_shape,

@@ -68,7 +68,12 @@ def settle_mask(model: nn.Module, layer: Any, pruning: Pruning) -> None:
 def shrink(model: nn.Module, cuts: Sequence[tuple[nn.Module, Structure]]) -> None:
     """For structures whose masks are settled."""
     shrinking = Shrinking(model, cuts)
-    members = [m for layer, cut in cuts if cut.dependents for m in (Member(layer, cut.side), *cut.dependents)]
+    members = [
+        m
+        for layer, cut in cuts
+        if cut.dependents
+        for m in (Member(layer, cut.side), *cut.dependents)
+    ]
     for module in dict.fromkeys(member.module for member in members):
         if isinstance(module, SparseLayer):
             _before_narrowing(model, module, shrinking.kept(module).rows)

@@ -130,12 +130,15 @@ def _student_and_teacher_tensors(
     depth = len(list(_module(student, "student", prefix).children()))
     require(
         depth == len(chosen),
-        f"layer_reduction: teacher_layer lists {len(chosen)} layers, and the student's {prefix} has "
-        f"{depth}; build the student with that many.",
+        f"layer_reduction: teacher_layer lists {len(chosen)} layers, and the student's {prefix} "
+        f"has {depth}; build the student with that many.",
     )
-    pairs = []
+    pairs: list[tuple[Tensor, Tensor]] = []
     for own_name, name in names:
-        own, theirs = _module(student, "student", own_name), _module(inner_model(teacher), "teacher", name)
+        own, theirs = (
+            _module(student, "student", own_name),
+            _module(inner_model(teacher), "teacher", name),
+        )
         for kind in ("parameters", "buffers"):
             tensors = [list(getattr(module, kind)()) for module in (own, theirs)]
             require(

@@ -45,7 +45,12 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 TECHNIQUES = tuple(_SHARED)
 
-_SNIP = {"block_pattern": "4x1", "dense_ratio": 0.1, "schedule_offset_stride": 1, "excluded_modules": []}
+_SNIP = {
+    "block_pattern": "4x1",
+    "dense_ratio": 0.1,
+    "schedule_offset_stride": 1,
+    "excluded_modules": [],
+}
 _BLEND = {"enabled": False, "quantize_change_ratio": 0.001}
 _REDUCTION = ("keep_number_layer", "module_name_prefix", "teacher_layer", "other_module_name")
 
@@ -63,14 +68,22 @@ _OPTIONAL = {
 _COUNTS = {"schedule_offset": 0, "schedule_offset_end": 0, "quantization_period": 0}
 _COUNTS |= dict.fromkeys(("quantize_groups", "schedule_offset_stride", "num_heads"), 1)
 _COUNTS |= dict.fromkeys(("start_bits", "target_bits", "bits"), 1)
-_FLAGS = ("enabled", "quantizer_kernel", "quantize_verbose", "quantize_weight_in_forward", "rank_at_offset")
+_FLAGS = (
+    "enabled",
+    "quantizer_kernel",
+    "quantize_verbose",
+    "quantize_weight_in_forward",
+    "rank_at_offset",
+)
 
 
 def read_config(config: Config) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         return config
     if not isinstance(config, str | os.PathLike) or not os.path.isfile(config):
-        raise ValueError(f"A DeepSpeed config is a dict or the path of a JSON file, found {config!r}.")
+        raise ValueError(
+            f"A DeepSpeed config is a dict or the path of a JSON file, found {config!r}."
+        )
     with located(os.fspath(config)):
         content = Path(config).read_bytes()
         try:
@@ -96,7 +109,9 @@ def get_compression_config(param_dict: Config) -> dict[str, Any]:
     config = {technique: _technique(technique, block.get(technique)) for technique in TECHNIQUES}
     reduction = _section(block.get("layer_reduction"), "layer_reduction", ("enabled", *_REDUCTION))
     _check_values("layer_reduction", reduction)
-    return config | {"layer_reduction": reduction if reduction.get("enabled") else {"enabled": False}}
+    return config | {
+        "layer_reduction": reduction if reduction.get("enabled") else {"enabled": False}
+    }
 
 
 def as_patterns(patterns: Any) -> list[str]:
@@ -124,7 +139,9 @@ def _technique(technique: str, given: Any) -> dict[str, Any]:
     groups = _section(given.get("different_groups"), where)
     return {
         "shared_parameters": shared,
-        "different_groups": {n: _group(technique, f"{where}.{n}", group) for n, group in groups.items()},
+        "different_groups": {
+            n: _group(technique, f"{where}.{n}", group) for n, group in groups.items()
+        },
     }
 
 
@@ -142,7 +159,9 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
         if choices and shared[key] not in choices:
             require(False, f"{where}: {key} must be {' or '.join(choices)}, found {shared[key]!r}.")
     if technique == WEIGHTS:
-        blend = _BLEND | _section(given.get("fp16_mixed_quantize"), f"{where}.fp16_mixed_quantize", _BLEND)
+        blend = _BLEND | _section(
+            given.get("fp16_mixed_quantize"), f"{where}.fp16_mixed_quantize", _BLEND
+        )
         _check_values(f"{where}.fp16_mixed_quantize", blend)
         shared["fp16_mixed_quantize"] = blend["enabled"]
         shared["quantize_change_ratio"] = blend["quantize_change_ratio"]
@@ -163,7 +182,9 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
 
 def _group(technique: str, where: str, given: Any) -> dict[str, Any]:
     given = _section(given, where, ("params", "modules", "related_modules"))
-    needed = {WEIGHTS: ["start_bits", "target_bits"], ACTIVATIONS: ["bits"]}.get(technique, ["dense_ratio"])
+    needed = {WEIGHTS: ["start_bits", "target_bits"], ACTIVATIONS: ["bits"]}.get(
+        technique, ["dense_ratio"]
+    )
     defaults = {"quantization_period": 1} if technique == WEIGHTS else {}
     params = defaults | _section(given.get("params"), f"{where}.params", [*needed, *defaults])
     for key in needed:
@@ -173,7 +194,7 @@ def _group(technique: str, where: str, given: Any) -> dict[str, Any]:
     _check_patterns(f"{where}.modules", modules)
     require(
         isinstance(related, list | tuple | None),
-        f"{where}.related_modules must be a list with one list for each of modules, found {related!r}.",
+        f"{where}.related_modules must hold one list for each of modules, found {related!r}.",
     )
     for patterns in related or ():
         _check_patterns(f"{where}.related_modules", patterns)
@@ -185,17 +206,24 @@ def _check_values(where: str, values: dict[str, Any]) -> None:
         number = value if isinstance(value, Real) and not isinstance(value, bool) else None
         if key in _COUNTS:
             is_valid = number is not None and _COUNTS[key] <= value < 2**62 and value == int(value)
-            require(is_valid, f"{where}: {key} must be a whole number from {_COUNTS[key]}, found {value!r}.")
+            require(
+                is_valid,
+                f"{where}: {key} must be a whole number from {_COUNTS[key]}, found {value!r}.",
+            )
             values[key] = int(value)
         elif key in ("dense_ratio", "quantize_change_ratio"):
             is_valid = number is not None and 0 <= value <= 1
             require(is_valid, f"{where}: {key} must be a number from 0 to 1, found {value!r}.")
         elif key in _FLAGS:
-            require(value in (True, False), f"{where}: {key} must be true or false, found {value!r}.")
+            require(
+                value in (True, False), f"{where}: {key} must be true or false, found {value!r}."
+            )
 
 
 def _check_patterns(where: str, patterns: Any) -> None:
-    require(isinstance(patterns, str | list | tuple), f"{where} must list patterns, found {patterns!r}.")
+    require(
+        isinstance(patterns, str | list | tuple), f"{where} must list patterns, found {patterns!r}."
+    )
     for pattern in as_patterns(patterns):
         try:
             re.compile(pattern)

@@ -144,7 +144,11 @@ def generate_pruners(config: Any, model: nn.Module) -> list[Pruner]:
     fields = getattr(config, "weight_compression", config)
     fields = fields if isinstance(fields, Mapping) else getattr(fields, "__dict__", {})
     if "target_sparsity" in fields:
-        shared = {ours: fields[key] for key, ours in _PRUNING_CONFIG.items() if fields.get(key) is not None}
+        shared = {
+            ours: fields[key]
+            for key, ours in _PRUNING_CONFIG.items()
+            if fields.get(key) is not None
+        }
         shared = {"schedule_offset": 0, **shared, "dense_ratio": 1 - fields["target_sparsity"]}
         shared |= {"enabled": True, "method": "snip_momentum"}
         config = {BLOCK: {SPARSE: {"shared_parameters": shared}}}
@@ -195,7 +199,9 @@ def _selections(name_lists: Any, related_lists: Any, techniques: Techniques) -> 
     for technique in techniques:
         _check_known(technique)
     return [
-        Selection(technique, dict(options), list(names), list(related_lists[i]) if related_lists else [])
+        Selection(
+            technique, dict(options), list(names), list(related_lists[i]) if related_lists else []
+        )
         for technique, options in techniques.items()
         if options["enabled"]
         for i, names in enumerate(name_lists)

@@ -1,4 +1,4 @@
-"""MoQ: a width that falls by one bit after periods that double, and a blend that each fall resets."""
+"""MoQ: a width that falls one bit after each doubling period, and the blend that goes with it."""
 
 import logging
 import math
@@ -32,12 +32,18 @@ class Quantizer:
         use_quantizer_kernel: bool = False,
         layer_num: int = 0,
     ) -> None:
-        require(q_type in (0, 1, "symmetric", "asymmetric"), f"Quantizer: unknown q_type {q_type!r}.")
+        require(
+            q_type in (0, 1, "symmetric", "asymmetric"), f"Quantizer: unknown q_type {q_type!r}."
+        )
         require(
             q_rounding in (0, 1, "nearest", "stochastic"),
             f"Quantizer: unknown q_rounding {q_rounding!r}.",
         )
-        self.q_groups, self.q_mixed_fp16, self.q_change_ratio = q_groups, q_mixed_fp16, q_change_ratio
+        self.q_groups, self.q_mixed_fp16, self.q_change_ratio = (
+            q_groups,
+            q_mixed_fp16,
+            q_change_ratio,
+        )
         self.q_type, self.q_rounding, self.q_verbose = q_type, q_rounding, q_verbose
         self.q_eigenvalue, self.use_quantizer_kernel = q_eigenvalue, use_quantizer_kernel
         self.layer_num = layer_num
@@ -54,7 +60,12 @@ class Quantizer:
         """One call of the schedule, which overwrites each weight with its quantized value."""
         if overflow and not eigenvalue_enabled:
             return
-        weights = [p for group in parameter_group for p in group if p.dim() > 1 and getattr(p, "start_bits", None)]
+        weights = [
+            p
+            for group in parameter_group
+            for p in group
+            if p.dim() > 1 and getattr(p, "start_bits", None)
+        ]
         symmetric, nearest = self.q_type in (0, "symmetric"), self.q_rounding in (0, "nearest")
         for weight in weights:
             check_widths("Quantizer", weight.start_bits, weight.target_bits, symmetric, nearest)
@@ -65,7 +76,9 @@ class Quantizer:
             self.lower_if_due(weight, 1 if eigenvalue is None else 1 + math.floor(4 * eigenvalue))
             bits = weight.start_bits
             noise = None if nearest else torch.randint_like(weight, 256, dtype=torch.uint8)
-            rounded, _ = round_groups(weight, scheme_for(bits, symmetric), bits, self.q_groups, noise=noise)
+            rounded, _ = round_groups(
+                weight, scheme_for(bits, symmetric), bits, self.q_groups, noise=noise
+            )
             weight.data = rounded.lerp(weight.data, self.float_share)
 
     @property

@@ -69,7 +69,7 @@ def prepare(model: nn.Module, selections: Iterable[Selection]) -> None:
 
 
 def find_cuts(finder: CutFinder, selection: Selection, names: list[str]) -> list[Cut | None]:
-    """For each of `names`, its units and its related modules: the j-th of each list for the j-th."""
+    """For each of `names`, its units and related modules: the j-th of each list for the j-th."""
     if selection.technique not in (ROWS, HEADS, CHANNELS):
         return [None] * len(names)
     pattern, cuts = _pattern(selection.technique, selection.options), []
@@ -93,7 +93,9 @@ def _pattern(technique: str, options: dict[str, Any]) -> Structured:
     return Rows() if technique == ROWS else Channels()
 
 
-def _supported(selection: Selection, modules: dict[str, nn.Module], ties: dict[str, Tie]) -> list[str]:
+def _supported(
+    selection: Selection, modules: dict[str, nn.Module], ties: dict[str, Tie]
+) -> list[str]:
     names, skipped = [], {}
     for name in selection.names:
         module = modules[name]
@@ -123,9 +125,13 @@ def _install(
         method = options["method"]
         require(method in ("l1", "topk"), f"{name}: {technique} has no method {method!r} here.")
         if cut is None:
-            transform = Masking(matrix, criterion_for(method), parse_pattern("unstructured"), "layer")
+            transform = Masking(
+                matrix, criterion_for(method), parse_pattern("unstructured"), "layer"
+            )
         else:
-            transform = UnitMasking(matrix, criterion_for(method), _pattern(technique, options), "layer", *cut)
+            transform = UnitMasking(
+                matrix, criterion_for(method), _pattern(technique, options), "layer", *cut
+            )
     transform.prepare_(technique, options)
     for member in tie.layers:
         wrap(member)
@@ -139,11 +145,15 @@ def _install(
     return transform
 
 
-def _weight_rounding(name: str, layer: nn.Module, matrix: Any, options: dict[str, Any]) -> WeightRounding:
+def _weight_rounding(
+    name: str, layer: nn.Module, matrix: Any, options: dict[str, Any]
+) -> WeightRounding:
     bits, in_forward = options["target_bits"], options["quantize_weight_in_forward"]
     symmetric = options["quantization_type"] == "symmetric"
     stochastic = options.get("rounding") == "stochastic"
-    check_widths(name, bits if in_forward else options["start_bits"], bits, symmetric, not stochastic)
+    check_widths(
+        name, bits if in_forward else options["start_bits"], bits, symmetric, not stochastic
+    )
     require(
         bits >= 4 or not in_forward or kind_of(layer) != CONV2D,
         f"{name}: DeepSpeed quantizes a convolution to 4 bits or more; for fewer, use Quantize.",
@@ -160,7 +170,9 @@ def _weight_rounding(name: str, layer: nn.Module, matrix: Any, options: dict[str
 
 def _input_rounding(name: str, matrix: Any, options: dict[str, Any]) -> InputRounding:
     bits, mode = options["bits"], options["quantization_type"]
-    require(bits in (4, 8), f"{name}: DeepSpeed quantizes activations to 4 or 8 bits, found {bits}.")
+    require(
+        bits in (4, 8), f"{name}: DeepSpeed quantizes activations to 4 or 8 bits, found {bits}."
+    )
     if options["range_calibration"] != "static":
         return InputRounding(matrix.device, bits, mode == "symmetric", False, "deepspeed")
     quantizer = QuantAct(quant_mode=mode).to(matrix.device)

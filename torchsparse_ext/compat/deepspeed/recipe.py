@@ -35,7 +35,9 @@ def to_recipe(deepspeed_config: Config) -> dict[str, Any]:
         for key in ("module_name_prefix", "teacher_layer"):
             require(key in reduction, f"layer_reduction: {key} is missing.")
         stack = f"^{re.escape(reduction['module_name_prefix'])}$"
-        rules.append({"type": "keep_layers", "targets": stack, "layers": reduction["teacher_layer"]})
+        rules.append(
+            {"type": "keep_layers", "targets": stack, "layers": reduction["teacher_layer"]}
+        )
     for technique, options, pattern, related in groups_in_use(config):
         rule = {"type": "", "targets": pattern, "schedule": {"start": options["schedule_offset"]}}
         if technique == WEIGHTS:
@@ -81,7 +83,11 @@ def _quantize_activations(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _prune(technique: str, options: Mapping[str, Any], related: list[str]) -> dict[str, Any]:
-    rule = {"type": "prune", "sparsity": _sparsity(options), "criterion": _CRITERIA[options["method"]]}
+    rule = {
+        "type": "prune",
+        "sparsity": _sparsity(options),
+        "criterion": _CRITERIA[options["method"]],
+    }
     if technique == SPARSE:
         return rule
     count = {"count": options["num_heads"]} if technique == HEADS else {}

@@ -30,7 +30,9 @@ def is_module_compressible(module: nn.Module, mpu: Any = None) -> bool:
     return isinstance(module, (nn.Linear, nn.Conv2d, nn.Embedding, nn.BatchNorm2d, *parallel))
 
 
-def groups_in_use(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, list[str]]]:
+def groups_in_use(
+    config: Mapping[str, Any],
+) -> Iterator[tuple[str, dict[str, Any], str, list[str]]]:
     """Technique, parameters, one pattern of `modules`, and its related patterns."""
     for technique in TECHNIQUES:
         shared = config[technique]["shared_parameters"]

@@ -42,7 +42,9 @@ class _Snip(SnipMomentum):
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         return super().new_state(weight, mask) | {"is_final": mask.new_zeros(())}
 
-    def with_gradients(self, state: Pruning, masked: Tensor, unmasked: Tensor, weight: Tensor) -> Tensor:
+    def with_gradients(
+        self, state: Pruning, masked: Tensor, unmasked: Tensor, weight: Tensor
+    ) -> Tensor:
         return straight_through(masked, unmasked)
 
 
@@ -57,7 +59,9 @@ class _Units:
             self.safe = nm_mask(scores, block[1] - candidates, block[1])
             scores = scores.masked_fill(self.safe, 0)
         self.scores = self.block.units(scores, None, signed=True)[0] / (block[0] * block[1])
-        pruned = self.block.units((~self._reordered(self.pruning.mask)).float(), None, signed=True)[0]
+        pruned = self.block.units((~self._reordered(self.pruning.mask)).float(), None, signed=True)[
+            0
+        ]
         self.pruned = int(pruned.count_nonzero())
 
     def keep_(self, kept: Tensor) -> None:
@@ -84,7 +88,8 @@ class Pruner:
         self.is_driven = False  # by an optimizer's steps, so that the scheduler need not
         match = re.fullmatch(r"([1-9]\d*|channel)([x:])([1-9]\d*|channel)", self.pattern)
         require(
-            match and (match[2] == "x" or "channel" not in match[0] and int(match[1]) < int(match[3])),
+            match
+            and (match[2] == "x" or ("channel" not in match[0] and int(match[1]) < int(match[3]))),
             f"snip_momentum: unknown block_pattern {self.pattern!r}; use one such as '4x1', '2:4', "
             "'channelx1' or '1xchannel'.",
         )
@@ -142,7 +147,9 @@ class Pruner:
     @property
     def layers(self) -> dict[str, Any]:
         """Those of `modules` that are still being pruned: none after cleaning or packing."""
-        return {name: m for name, m in self.modules.items() if getattr(m, "pruning", None) is not None}
+        return {
+            name: m for name, m in self.modules.items() if getattr(m, "pruning", None) is not None
+        }
 
     @property
     def _timeline(self) -> Timeline:
@@ -150,11 +157,15 @@ class Pruner:
         return Timeline(self.start, last, self.stride, "exponential")
 
     def _block(self, shape: Sequence[int]) -> tuple[int, int]:
-        height, width = (size if side == "channel" else int(side) for side, size in zip(self._sides, shape, strict=True))
+        height, width = (
+            size if side == "channel" else int(side)
+            for side, size in zip(self._sides, shape, strict=True)
+        )
         return height, width
 
     def _prepare(self, excluded: list[str]) -> dict[str, SparseLayer]:
-        layers, skipped = {}, {}
+        layers: dict[str, SparseLayer] = {}
+        skipped: dict[str, str | None] = {}
         for tie in survey(self.model):
             names = [
                 name
@@ -197,14 +208,18 @@ class Pruner:
     def _rebuild(self, sparsity: float) -> None:
         layers = self.layers.values()
         learned = any(layer.pruning.scores.any() for layer in layers)  # else magnitude stands in
-        everyone = [_Units(m, self._block(m.matrix().shape), self._candidates, learned) for m in layers]
+        everyone = [
+            _Units(m, self._block(m.matrix().shape), self._candidates, learned) for m in layers
+        ]
         total = sum(units.scores.numel() for units in everyone)
         budget, wanted = (int(total * min(s / self._reach, 1)) for s in (self.target, sparsity))
         if sum(units.pruned for units in everyone) > budget:
             return
         while ranked := [units for units in everyone if not units.pruning.is_final]:
             count = wanted - sum(units.pruned for units in everyone if units.pruning.is_final)
-            scores = torch.cat([units.scores.flatten().to(ranked[0].scores.device) for units in ranked])
+            scores = torch.cat(
+                [units.scores.flatten().to(ranked[0].scores.device) for units in ranked]
+            )
             if count <= 0:
                 return
             threshold = float(scores[~topk_mask(scores, max(len(scores) - count, 0))].max())

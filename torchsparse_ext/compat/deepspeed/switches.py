@@ -42,10 +42,14 @@ class Clock:
         roundings = [s for s in switches_of(model) if isinstance(s, WeightRounding) and s.enabled]
         self._moq.advance([rounding for rounding in roundings if rounding.is_moq], step)
         for index, rounding in enumerate(roundings):
-            bits, share = self._moq.width(rounding) if rounding.is_moq else (rounding.target_bits, 0)
+            bits, share = (
+                self._moq.width(rounding) if rounding.is_moq else (rounding.target_bits, 0)
+            )
             rounding.set_(bits, share, seed=step * len(roundings) + index)
 
-    def _before_load(self, model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    def _before_load(
+        self, model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any
+    ) -> None:
         self._is_resuming = prefix + progress.STEP in state_dict
         if COUNTERS in model._buffers and not self._is_resuming:
             state_dict.setdefault(prefix + COUNTERS, model.get_buffer(COUNTERS))
@@ -88,7 +92,8 @@ class _MoQ:
                 q_verbose=options.get("quantize_verbose", False),
             )
             self._widths = {
-                key: SimpleNamespace(start_bits=key[0], target_bits=key[1], q_period=key[2]) for key in keys
+                key: SimpleNamespace(start_bits=key[0], target_bits=key[1], q_period=key[2])
+                for key in keys
             }
         while self._quantizer.qsteps < calls:
             self._quantizer.begin_call()

@@ -37,9 +37,10 @@ SCORE_NAMES = {
 
 
 class Switched(Unsaved):
-    """Off until the scheduler reaches `offset`. `options` are its group's parameters and the shared ones."""
+    """Off until the scheduler reaches `offset`. `options` are the group's and shared parameters."""
 
-    enabled, made_by = False, MADE_BY
+    enabled = False
+    made_by: str | None = MADE_BY
     technique: str
     options: dict[str, Any]
 
@@ -184,7 +185,9 @@ class InputRounding(Switched, ActivationQuantizer):
         """Once cleaned, no step count says whether it is on, so a file records it as our own."""
         if self.made_by is not None or not self.enabled:
             return self if self.made_by else None
-        own = ActivationQuantizer(self.bits.device, self.target_bits, self.symmetric, self.static, self.grid)
+        own = ActivationQuantizer(
+            self.bits.device, self.target_bits, self.symmetric, self.static, self.grid
+        )
         if self.static:
             own.range.copy_(self.x_min_max)
         return own
@@ -194,7 +197,9 @@ class InputRounding(Switched, ActivationQuantizer):
 
     def _observe(self, extremes: Tensor) -> None:
         bounds, momentum = self.x_min_max, self.act_range_momentum
-        moved = torch.where(bounds[0] == bounds[1], extremes, bounds) * momentum + extremes * (1 - momentum)
+        moved = torch.where(bounds[0] == bounds[1], extremes, bounds) * momentum + extremes * (
+            1 - momentum
+        )
         bounds.copy_(torch.where(extremes.isfinite().all(), moved, bounds))
 
 
@@ -202,8 +207,12 @@ class QuantAct(InputRounding):
     """A static activation quantizer, called as `quantizer(x, num_bits)`."""
 
     def __init__(self, act_range_momentum: float = 0.95, quant_mode: str = "symmetric") -> None:
-        require(quant_mode in ("symmetric", "asymmetric"), f"QuantAct: unknown mode {quant_mode!r}.")
-        super().__init__(torch.get_default_device(), 8, quant_mode == "symmetric", True, "deepspeed")
+        require(
+            quant_mode in ("symmetric", "asymmetric"), f"QuantAct: unknown mode {quant_mode!r}."
+        )
+        super().__init__(
+            torch.get_default_device(), 8, quant_mode == "symmetric", True, "deepspeed"
+        )
         self.act_range_momentum, self.quant_mode = act_range_momentum, quant_mode
         self.unsave_("bits")
 

@@ -16,12 +16,14 @@ def count_kept(ratio: float, total: int) -> int:
 
 
 class TopKBinarizer(torch.autograd.Function):
-    """`apply(inputs, threshold, sigmoid)`: 1 for the share `threshold` of highest scores, else 0."""
+    """`apply(inputs, threshold, sigmoid)`: 1 for the highest scores, a share `threshold` of all."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, threshold: Any, sigmoid: bool = False) -> Tensor:
         ratio = float(torch.sigmoid(threshold) if sigmoid else threshold)
-        require(0 <= ratio <= 1, f"TopKBinarizer: the share kept must be from 0 to 1, found {ratio}.")
+        require(
+            0 <= ratio <= 1, f"TopKBinarizer: the share kept must be from 0 to 1, found {ratio}."
+        )
         mask = highest(inputs, count_kept(ratio, inputs.numel()))
         ctx.save_for_backward(*((mask, threshold) if sigmoid else ()))
         return mask
@@ -45,7 +47,9 @@ def _quantize(scheme: Scheme, x: Tensor, bits: int, low: Any, high: Any, groups:
     )
     if x.numel() == 0:
         return x.clone()
-    bounds = None if low is None else tuple(torch.as_tensor(end, device=x.device) for end in (low, high))
+    bounds = (
+        None if low is None else tuple(torch.as_tensor(end, device=x.device) for end in (low, high))
+    )
     return round_groups(x, scheme, bits, groups, bounds)[0].clone()  # type: ignore[arg-type]
 
 

@@ -1,4 +1,4 @@
-"""ModelScope's sparsity and optimizer hooks, for its trainer or any loop with the same attributes."""
+"""ModelScope's sparsity and optimizer hooks, for its trainer or any loop like it."""
 
 from .hook import Hook, Priority, get_priority, register_with_modelscope, sort_hooks
 from .optimizer_hook import NoneOptimizerHook, OptimizerHook, OptimizerProcessor

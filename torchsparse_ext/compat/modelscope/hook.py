@@ -50,7 +50,7 @@ def sort_hooks(hooks: Iterable[AnyHook]) -> list[AnyHook]:
 
 
 class Hook:
-    """Every callback takes the trainer. Those of training and evaluation fall back on shared ones."""
+    """Each callback takes the trainer. Those of training and evaluation share fallbacks."""
 
     PRIORITY: ClassVar[Any] = Priority.NORMAL
     stages = (

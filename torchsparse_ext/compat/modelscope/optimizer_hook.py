@@ -30,7 +30,9 @@ class OptimizerProcessor:
         outputs = trainer.train_outputs
         for key in loss_keys:
             if key not in outputs:
-                raise KeyError(f"loss_keys names {key!r}, and the model's outputs are {list(outputs)}.")
+                raise KeyError(
+                    f"loss_keys names {key!r}, and the model's outputs are {list(outputs)}."
+                )
         first, *others = (outputs[key] for key in loss_keys)
         (sum(others, first) / cumulative_iters).backward()
         if Hook.every_n_iters(trainer, cumulative_iters):

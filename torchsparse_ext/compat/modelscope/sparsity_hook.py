@@ -59,10 +59,15 @@ class SparsityHook(Hook):
     def before_run(self, trainer: Any) -> None:
         model, optimizer = trainer.model, unwrap_optimizer(trainer.optimizer)
         modules = dict(walk(model))
-        roots = [name if name in modules else name.removeprefix("module.") for name in self.compress_module]
+        roots = [
+            name if name in modules else name.removeprefix("module.")
+            for name in self.compress_module
+        ]
         for name in roots:
             if name not in modules:
-                raise ValueError(f"SparsityHook: compress_module names {name!r}, which the model lacks.")
+                raise ValueError(
+                    f"SparsityHook: compress_module names {name!r}, which the model lacks."
+                )
         epochs = getattr(trainer, "_max_epochs", None) or trainer.max_epochs
         total_step = trainer.iters_per_epoch * epochs
         save_dir = trainer.work_dir if self.save_dir is None else self.save_dir
@@ -106,7 +111,9 @@ class SparsityHook(Hook):
         meta = {"torchsparse_ext": __version__, "time": time.asctime()}
         temporary = path.with_suffix(".tmp")
         try:
-            torch.save({"meta": meta, "optimizer": optimizer.state_dict(), "state_dict": state}, temporary)
+            torch.save(
+                {"meta": meta, "optimizer": optimizer.state_dict(), "state_dict": state}, temporary
+            )
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
@@ -124,4 +131,6 @@ def _factors(model: Any) -> list[tuple[str, Tensor, Tensor]]:
 
 def _is_first_rank() -> bool:
     distributed = torch.distributed
-    return not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank())
+    return not (
+        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
+    )

@@ -17,7 +17,9 @@ from ...survey import survey, walk
 from .._shared import Unsaved, highest, rank_
 
 # The factors of our criterion, by the names that they have on ModelScope's layer.
-FACTORS = {"u": "weight_U", "v": "weight_V"} | {name: f"mask_scores_{name.upper()}" for name in "abrc"}
+FACTORS = {"u": "weight_U", "v": "weight_V"} | {
+    name: f"mask_scores_{name.upper()}" for name in "abrc"
+}
 
 
 def _count_pruned(total: int, sparsity: float) -> int:
@@ -59,7 +61,11 @@ class _LayersPST(Unsaved, Pruning):
             layer.register_parameter(name, self._parameters.pop(own))
 
     def __getattr__(self, name: str) -> Any:
-        return self.layer._parameters[FACTORS[name]] if name in FACTORS and "layer" in vars(self) else super().__getattr__(name)
+        return (
+            self.layer._parameters[FACTORS[name]]
+            if name in FACTORS and "layer" in vars(self)
+            else super().__getattr__(name)
+        )
 
     def refresh_(self) -> None:
         layer, total = self.layer, self.mask.numel()
@@ -73,7 +79,7 @@ class _LayersPST(Unsaved, Pruning):
 
 
 class SparseLinear(layers.SparseLinear):
-    """Stands in for the `nn.Linear` `module`, which it freezes, and trains PST's factors instead."""
+    """Stands in for the `nn.Linear` `module`, which it freezes, and trains PST's factors."""
 
     module: nn.Linear
 
@@ -141,7 +147,14 @@ class SparseLinear(layers.SparseLinear):
     def strip_(self) -> None:
         bias = self.bias
         super().strip_()
-        own = ("module", "pruning_method", "cur_sparsity", "weight_rank", "weight_beta", "mask_rank")
+        own = (
+            "module",
+            "pruning_method",
+            "cur_sparsity",
+            "weight_rank",
+            "weight_beta",
+            "mask_rank",
+        )
         remove_attributes(self, *own, "mask_alpha1", "mask_alpha2", *FACTORS.values())
         self._parameters["bias"] = bias
 
@@ -151,7 +164,9 @@ class SparseLinear(layers.SparseLinear):
         if "bias" in self.frozen_by_criterion:
             self.bias.requires_grad = True
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}cur_sparsity"] = torch.tensor(self.cur_sparsity, dtype=torch.float64)
 
@@ -169,13 +184,17 @@ def wrap_layers(model: nn.Module, roots: Iterable[str], logger: Any = None, **op
     wrapped = {layer.module for layer in modules.values() if isinstance(layer, SparseLinear)}
     ties = []
     for tie in survey(model):
-        names = [n for n, m in tie.members.items() if type(m) is nn.Linear and f"{n}.".startswith(prefixes)]
+        names = [
+            n
+            for n, m in tie.members.items()
+            if type(m) is nn.Linear and f"{n}.".startswith(prefixes)
+        ]
         if not names:
             continue
         if tie.members[names[0]] in wrapped:
             raise ValueError(
-                f"{names[0].removesuffix('.module')}: it is already a SparseLinear; convert a model "
-                "once, or call generate_sparse_model first."
+                f"{names[0].removesuffix('.module')}: it is already a SparseLinear; convert a "
+                "model once, or call generate_sparse_model first."
             )
         if len(tie.layers) > 1 or tie.obstacle:
             reason = tie.obstacle or f"its weight is shared by {', '.join(tie.members)}"

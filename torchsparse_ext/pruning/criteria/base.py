@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -74,4 +75,6 @@ class Criterion(ABC):
 
 def falling_back_on_magnitude(state: "Pruning", learned: Tensor, weight: Tensor) -> Tensor:
     magnitudes = state.gather(weight.abs()).float()
-    return magnitudes.mul_(_TIE_BREAK).add_(learned.reshape(magnitudes.shape))
+    return torch.add(
+        learned.reshape(magnitudes.shape), magnitudes, alpha=_TIE_BREAK, out=magnitudes
+    )
