@@ -206,17 +206,24 @@ def _packed_note(tie: Tie) -> str | None:
     )
     if layout == "plain":
         notes.append("too dense for a sparse kernel here: dense speed and memory")
-    elif isinstance(layer, PackedConv2d) or packed.kernel(layer.kernel_op).startswith("reference"):
+    elif _decodes_whole(layer):
         notes.append("decoded on every call: smaller, but slower than dense")
     elif isinstance(layer, PackedEmbedding):
         pass
     elif weights < _SMALL_LAYER:
         notes.append("so small that it is slower than dense on a few tokens")
+    elif layout == "panels" and packed.rounds_input and packed.data.is_cpu:
+        pass
     elif layout == "panels" or packed.nonzeros > 0.4 * weights:
         notes.append("faster than dense on a few tokens; no faster, or a little slower, on many")
     if layer.description.pruned and not uses_bitmask(e, packed.nonzeros):
         notes.append("too few zeros for the file to leave them out")
     return "; ".join(notes) or None
+
+
+def _decodes_whole(layer: PackedLayer) -> bool:
+    is_spatial = isinstance(layer, PackedConv2d) and not layer.is_pointwise
+    return is_spatial or layer.packed_weight.kernel(layer.kernel_op).startswith("reference")
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:

@@ -108,7 +108,9 @@ def test_moq(case):
     t, ratio, weight = recorded(case), case["change_ratio"], nn.Parameter()
     weight.start_bits, weight.target_bits = case["start_bits"], case["target_bits"]
     weight.q_period = case["quantization_period"]
-    quantizer = ds.Quantizer(case["groups"], bool(ratio), ratio, case["quantization_type"], "nearest")
+    quantizer = ds.Quantizer(
+        case["groups"], bool(ratio), ratio, case["quantization_type"], "nearest"
+    )
 
     layer = nn.Linear(*t["w"].shape[::-1])
     layer.weight.data = t["w"].clone()
@@ -187,7 +189,9 @@ def test_scheduler(case):
         scheduler.step(step_zero_check=True)
     for row in case["rows"]:
         on = {
-            technique: [n for n, m in model.named_modules() if getattr(m, f"{technique}_enabled", False)]
+            technique: [
+                n for n, m in model.named_modules() if getattr(m, f"{technique}_enabled", False)
+            ]
             for technique in config
         }
         assert {technique: names for technique, names in on.items() if names} == row["on"]

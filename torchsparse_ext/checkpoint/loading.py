@@ -153,14 +153,15 @@ class _Loader:
         description = Description.from_json(entry.packed or {})
         matrix, factors = read_weight(description, shape, self.saved, prefix)
         _check_dtype("its weight", description.encoding.dtype, dtype)
-        packed = Packed(
-            PackedWeight(matrix.convert(dtype, device)),
-            description,
-            RowFactors(None if factors is None else factors.to(device)),
-        )
         grids = {
             tie.members[n]: InputGrid.from_json(entry.inputs[n]) for n in _own(entry.inputs, tie)
         }
+        grid = grids.get(layer)
+        packed = Packed(
+            PackedWeight(matrix.convert(dtype, device), bool(grid and grid.rounding)),
+            description,
+            RowFactors(None if factors is None else factors.to(device)),
+        )
         self.swaps.append(
             partial(make_packed, tie.layers, packed, list(map(grids.get, tie.layers)))
         )

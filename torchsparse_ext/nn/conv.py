@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .kinds import CONV2D
-from .packed import PackedLayer
+from .linear import PackedProduct
 from .sparse import SparseLayer
 
 
@@ -31,12 +31,28 @@ class SparseConv2d(SparseLayer, nn.Conv2d):
         return self._conv_forward(self._prepared(input), weight, self.effective_bias())
 
 
-class PackedConv2d(PackedLayer, nn.Conv2d):  # type: ignore[override]
-    """Smaller, but no faster: every call decodes `weight`."""
+class PackedConv2d(PackedProduct, nn.Conv2d):  # type: ignore[override]
+    """A pointwise one is a linear layer over pixels. Any other decodes `weight` on every call."""
 
-    kinds, kernel_op = (CONV2D,), "lookup"
+    kinds = (CONV2D,)
+
+    @property
+    def is_pointwise(self) -> bool:
+        unpadded = isinstance(self.padding, str) or not any(self.padding)
+        return self.kernel_size == (1, 1) and self.groups == 1 and unpadded
+
+    @property
+    def kernel_op(self) -> str:  # type: ignore[override]
+        return "linear" if self.is_pointwise else "lookup"
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.activation_quantizer is not None:
-            input = self.kind.by_token(self.activation_quantizer, input)
-        return self._conv_forward(input, self.weight, self.bias)
+        grid = self.activation_quantizer
+        # A range that is not fixed belongs to a whole image, which the product cannot see.
+        if grid is not None and (grid.range is None or not self.is_pointwise):
+            input, grid = self.kind.by_token(grid, input), None
+        if not self.is_pointwise or input.dim() not in (3, 4):
+            return self._conv_forward(input, self.weight, self.bias)
+        pixels = input[..., :: self.stride[0], :: self.stride[1]].movedim(-3, -1)
+        output = self._product(pixels, grid).movedim(-1, -3)
+        is_channels_last = input.dim() == 4 and input.stride(1) == 1 and not input.is_contiguous()
+        return output if is_channels_last else output.contiguous()

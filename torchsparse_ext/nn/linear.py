@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import masked_matmul, packed_linear
+from ..ops._masked_matmul import masked_matmul, pruned_matmul
+from ..ops._packed_linear import packed_linear, try_rounded_linear
+from ..quantization import InputGrid
 from .kinds import CONV1D, LINEAR
 from .packed import PackedLayer
 from .projection import Projection
@@ -18,9 +20,13 @@ class _SparseProduct(SparseLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         input = self._prepared(input)
-        if self.pruning is not None and self.only_masks and not input.is_nested:
-            return masked_matmul(input, self.matrix(), self.pruning.mask, self.bias)
-        return F.linear(input, self._transformed(), self.effective_bias())
+        pruning = self.pruning
+        if pruning is None or not pruning.enabled or input.is_nested:
+            return F.linear(input, self._transformed(), self.effective_bias())
+        if self.only_masks:
+            return masked_matmul(input, self.matrix(), pruning.mask, self.bias)
+        weight, bias = self._transformed(), self.effective_bias()
+        return pruned_matmul(input, weight, pruning.mask, bias, self.needs_dense_gradient)
 
 
 class SparseLinear(_SparseProduct, nn.Linear):
@@ -85,19 +91,32 @@ class SparseConv1D(_SparseProduct, Conv1D):
         self._configure(**options)
 
 
-class PackedLinear(PackedLayer):
+class PackedProduct(PackedLayer):
+    """A packed layer that multiplies by its weight."""
+
+    bias: nn.Parameter | None
+
+    def _product(self, x: Tensor, grid: InputGrid | None) -> Tensor:
+        """`x`, rounded token by token, times the weight, plus the bias."""
+        # Module.__getattr__ would take as long as all the rest of a small layer's call.
+        weight, factors = self._child("packed_weight"), self._child("_factors")._buffers["bits"]
+        bias = self._parameters.get("bias") if factors is None else None
+        y = try_rounded_linear(x, weight, bias, grid.rounding) if grid and grid.rounding else None
+        if y is None:
+            y = packed_linear(x if grid is None else grid(x), weight, bias)
+        if factors is None:
+            return y
+        scaled = y * factors.view(torch.float32)
+        return (scaled if self.bias is None else scaled + self.bias).to(y.dtype)
+
+    def _child(self, name: str) -> Any:
+        return self._modules.get(name) or vars(self)[name]  # the second in a tie
+
+
+class PackedLinear(PackedProduct):
     """A linear layer (or Conv1D) that runs straight from its compressed weight."""
 
     kinds, kernel_op = (LINEAR, CONV1D), "linear"
-    bias: nn.Parameter | None
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.activation_quantizer is not None:
-            input = self.activation_quantizer(input)
-        if (factors := self.row_factors) is None:
-            return packed_linear(input, self.packed_weight, self.bias)
-        product = packed_linear(input, self.packed_weight)
-        output = (
-            product * factors if self.bias is None else torch.addcmul(self.bias, product, factors)
-        )
-        return output.to(product.dtype)
+        return self._product(input, self.activation_quantizer)

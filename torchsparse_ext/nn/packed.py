@@ -96,7 +96,8 @@ def pack_weight(layer: nn.Module, kept: Kept = ALL_KEPT) -> Packed:
     else:
         weight = cast(Kind, kind_of(layer)).to_matrix(cast(Tensor, layer.weight).detach())
         matrix, factors, mask = Matrix.of_floats(weight), None, None
-    packed, e = PackedWeight(matrix), matrix.encoding
+    grid = input_grid(layer)
+    packed, e = PackedWeight(matrix, bool(grid and grid.rounding)), matrix.encoding
     if mask is None:
         pattern, pruned = None, 0 if e.bits else e.rows * e.cols - packed.nonzeros
     else:
@@ -263,6 +264,7 @@ class PackedLayer(CompressedLayer):
         if inputs is not None or key in state_dict:
             self.activation_quantizer = inputs
         if key in state_dict:
+            packed.rounds_input = bool(inputs and inputs.rounding)
             packed.assign(matrix.convert(packed.dtype, packed.data.device))
             self._description, _LOADED[packed] = description, missing_keys
             self._factors.assign(None if factors is None else factors.to(packed.data.device))

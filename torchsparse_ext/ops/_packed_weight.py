@@ -21,13 +21,14 @@ class PackedWeight(nn.Module):
 
     data: Tensor
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, rounds_input: bool = False) -> None:
         super().__init__()
+        self.rounds_input = rounds_input  # then dense codes stay the faster layout for longer
         self.assign(matrix)
 
     def assign(self, matrix: Matrix) -> None:
         device, nonzeros = matrix.values.device, matrix.count_nonzero()
-        layout = choose_layout(matrix, nonzeros)
+        layout = choose_layout(matrix, nonzeros, self.rounds_input)
         with torch.inference_mode(False):
             data = backends.run(f"{layout.name}.pack", device, layout, matrix)
         self.register_buffer("data", data, persistent=False)
@@ -72,13 +73,20 @@ class PackedWeight(nn.Module):
         twin = memo[id(self)] = PackedWeight.__new__(PackedWeight)
         nn.Module.__init__(twin)
         twin.register_buffer("data", self.data.clone(), persistent=False)
-        for name in ("layout", "dtype", "nonzeros", "shape", "training"):
+        for name in ("layout", "dtype", "nonzeros", "shape", "rounds_input", "training"):
             setattr(twin, name, getattr(self, name))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (vars(self.encoding), to_stored(self.matrix()), self.training)
+        return _unpickle, (
+            vars(self.encoding),
+            to_stored(self.matrix()),
+            self.training,
+            self.rounds_input,
+        )
 
 
-def _unpickle(encoding: dict[str, Any], parts: dict[str, Tensor], training: bool) -> PackedWeight:
-    return PackedWeight(from_stored(Encoding(**encoding), parts)).train(training)
+def _unpickle(
+    encoding: dict[str, Any], parts: dict[str, Tensor], training: bool, rounds_input: bool
+) -> PackedWeight:
+    return PackedWeight(from_stored(Encoding(**encoding), parts), rounds_input).train(training)

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..backends.reference.fake_quantize import divide, round_scale_up
 from ..errors import check_flag, check_number
-from ..formats.matrix import saturate
+from ..formats.matrix import Rounding, saturate
 from ..gradients import straight_through
 from ..ops._fake_quantize import fake_quantize, scheduled_fake_quantize
 from ..transform import Transform
@@ -78,23 +78,43 @@ class InputGrid:
     range: tuple[float, float] | None = None
     grid: str = "default"
 
+    def __post_init__(self) -> None:
+        vars(self)["rounding"] = self._as_rounding()  # now, since a compiled call could not
+
+    if TYPE_CHECKING:
+
+        @property
+        def rounding(self) -> Rounding | None:
+            """The same for the kernels, if they have this grid."""
+
+    def _as_rounding(self) -> Rounding | None:
+        if self.grid != "default":
+            return None
+        if self.range is None:
+            return Rounding(self.bits, self.symmetric)
+        bounds = torch.tensor(self.range, dtype=torch.float32, device="cpu")
+        scale, lowest, _ = map(float, static_grid(bounds, self.bits, self.symmetric))
+        zero_point = int(self.symmetric - lowest)
+        return Rounding(self.bits, self.symmetric, scale, zero_point) if scale else None
+
     def __call__(self, x: Tensor) -> Tensor:
         bounds = self.range and torch.tensor(self.range, dtype=torch.float32, device=x.device)
         return _quantize(x, self.bits, self.symmetric, bounds, self.grid)
 
     @staticmethod
-    def from_json(fields: Mapping[str, Any]) -> "InputGrid":
-        try:
-            bounds = None if fields["range"] is None else tuple(fields["range"])
-            found = replace(InputGrid(**fields), range=bounds)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"its input grid has a missing or unknown field ({error})") from None
-        check_activation_grid(found.bits, found.symmetric, found.grid)
-        for end in bounds or ():
-            check_number("the range of its input", end, -3.4e38, 3.4e38)
-        if bounds is not None and (len(bounds) != 2 or bounds[0] > bounds[1]):
-            raise ValueError(f"the range of its input must be [low, high], found {list(bounds)}")
-        return found
+    def from_json(saved: Mapping[str, Any]) -> "InputGrid":
+        given = {"grid": "default", **saved}
+        if odd := given.keys() ^ {field.name for field in fields(InputGrid)}:
+            raise ValueError(f"its input grid has a missing or unknown field ({min(odd)!r})")
+        check_activation_grid(given["bits"], given["symmetric"], given["grid"])
+        if (bounds := given["range"]) is not None:
+            is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
+            for end in bounds if is_pair else ():
+                check_number("the range of its input", end, -3.4e38, 3.4e38)
+            if not is_pair or bounds[0] > bounds[1]:
+                raise ValueError(f"the range of its input must be [low, high], found {bounds}")
+            bounds = (bounds[0], bounds[1])
+        return InputGrid(given["bits"], given["symmetric"], bounds, given["grid"])
 
 
 class ActivationQuantizer(Transform):
