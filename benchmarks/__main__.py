@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from .plot import draw
 from .tables import make_tables, rewrite
 
 HERE = Path(__file__).parent
@@ -17,7 +18,7 @@ def main():
     parser.add_argument("--json", type=Path, default=HERE.parent / "build" / "benchmarks.json",
                         help="where the raw results go")  # fmt: skip
     parser.add_argument("--write-docs", action="store_true",
-                        help="also put the tables into docs/; run whole files for this")  # fmt: skip
+                        help="put the tables into docs/; run whole files")  # fmt: skip
     options, rest = parser.parse_known_args()
 
     options.json.parent.mkdir(parents=True, exist_ok=True)
@@ -38,6 +39,7 @@ def main():
     if options.write_docs and status == 0:
         for page in (HERE.parent / "docs").glob("*.md"):
             rewrite(page, tables)
+        draw(results, HERE.parent / "docs" / "speed-up.png")
     return status
 
 

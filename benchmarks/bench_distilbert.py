@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 import torchsparse_ext as tsx
 
-from . import models
 from .harness import ALL_THREADS, FEWEST_CALLS, THREADS, plural, within
 from .models import BLOCKS, INT4, PRUNE, distilbert, token_ids, training_step
+from .other_libraries import dynamic_int8
 
 
 def sentences():
@@ -45,7 +45,7 @@ def packed_file(tmp_path_factory):
 def bench_inference(compare, threads, packed_file, tmp_path):
     torch.set_num_threads(threads)
     packed, dense = tsx.load(distilbert(), packed_file), finalized(PRUNE, INT4)
-    int8, ids, sizes = models.dynamic_int8(dense), token_ids(4, 48), {}
+    int8, ids, sizes = dynamic_int8(dense), token_ids(4, 48), {}
     if threads == THREADS[-1]:
         save_file(dense.state_dict(), tmp_path / "dense")
         files = (tmp_path / "dense", packed_file)

@@ -27,7 +27,7 @@ def bench_mask_and_int4(compare, shape, threads):
     compiled = torch.compile(formula, dynamic=False)
 
     def check(name, ours, theirs):
-        equal(name, weight if name == "copy_" else ours, theirs)
+        equal(name, weight if name in ("copy_", "clone") else ours, theirs)
 
     compare(
         "Mask and fake quantization",
@@ -36,6 +36,7 @@ def bench_mask_and_int4(compare, shape, threads):
         {
             "eager": lambda: formula(weight, float_mask),
             "torch.compile": lambda: compiled(weight, float_mask),
+            "clone": weight.clone,
             "copy_": lambda: target.copy_(weight),
         },
         check=check,

@@ -1,57 +1,148 @@
-"""`PackedLinear` beside dense float32 and the other ways to run the same weight."""
+"""Packed layers beside dense float32 and the other ways to run the same weight."""
 
-import warnings
-from functools import cache
+import copy
+from functools import lru_cache, partial
 
 import pytest
 import torch
+from torch import nn
 
 import torchsparse_ext as tsx
 
+from . import models, other_libraries
 from .harness import SHAPES, THREADS, Work, plural, within
 
 TOKENS = [1, 16, 128, 1024]
+RAGGED = [(3001, 771), (777, 3085), (4099, 4001)]
+
+# One token is timed over several copies of a layer after emptying the caches: as in a model, the
+# weights come from memory and the code does not.
+COPIES = 8
+
+every_size = pytest.mark.parametrize(
+    ("shape", "tokens"), [(shape, tokens) for shape in SHAPES for tokens in TOKENS], ids=str
+)
 
 
-@cache
-def layers(shape, sparsity, bits, pattern="unstructured"):
-    """A packed layer, and a dense one with the same weight."""
-    sparse = tsx.SparseLinear(shape[1], shape[0], sparsity=sparsity, pattern=pattern, bits=bits)
-    packed = tsx.PackedLinear.from_dense(sparse)
-    return packed, packed.to_dense()
+def pack(layer, sparsity, bits, pattern="unstructured", group_size=128, activations=False):
+    rules = [tsx.Prune(nn.Linear, sparsity, pattern=pattern)] * bool(sparsity)
+    rules += [tsx.Quantize(nn.Linear, bits, group_size=group_size)] if bits else []
+    rules += [tsx.QuantizeActivations(nn.Linear)] * activations
+    return tsx.compress(nn.Sequential(layer), rules).pack()[0]
 
 
-def with_csr(dense):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        weight = dense.weight.detach().to_sparse_csr()
-    return lambda x: torch.addmm(dense.bias[:, None], weight, x.T).T
+@lru_cache(maxsize=1)
+def random_layer(shape, *settings, **options):
+    return pack(nn.Linear(shape[1], shape[0]), *settings, **options)
 
 
-def run(compare, table, row, packed, peers, tokens, tolerance=1e-5):
-    """One token is timed with its weight in memory, as it is in a model of many layers."""
-    weight = packed.packed_weight
-    x = torch.randn(tokens, packed.in_features)
+def with_dynamic_int8(dense):
+    return other_libraries.dynamic_int8(nn.Sequential(dense))[0]
+
+
+def call_each(layers, x):
+    for layer in layers:
+        y = layer(x)
+    return y
+
+
+def run(compare, table, row, packed, tokens, peers=(), tolerance=1e-5, dtype=torch.float32):
+    """`peers` make their callables from the dense layer. Only float32 work has a known ceiling."""
+    copies, x = COPIES if tokens == 1 else 1, torch.randn(tokens, packed.in_features)
+    own_x, dense = x.to(dtype), [packed.to_dense() for _ in range(copies)]
+    ours = [copy.deepcopy(packed).to(dtype) for _ in range(copies)]
+    others = {"dense": dense} | {name: list(map(make, dense)) for name, make in dict(peers).items()}
+    weight = ours[0].packed_weight
+    work = Work(copies * weight.data.nbytes, copies * 2 * tokens * weight.nonzeros)
     with torch.inference_mode():
         compare(
             table,
             row,
-            lambda: packed(x),
-            {name: lambda peer=peer: peer(x) for name, peer in peers.items()},
+            partial(call_each, ours, own_x),
+            {name: partial(call_each, layers, x) for name, layers in others.items()},
             check=within(tolerance),
             column=plural(tokens, "token"),
             cold=tokens == 1,
-            work=Work(nbytes=weight.data.nbytes, flops=2 * tokens * weight.nonzeros),
+            work=work if packed.activation_quantizer is None or tokens == 1 else None,
         )
 
 
-@pytest.mark.parametrize("tokens", TOKENS)
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("sparsity", [0, 0.5, 0.7, 0.8, 0.9, 0.95])
+@every_size
+@pytest.mark.parametrize("sparsity", [0.5, 0.7, 0.8, 0.9, 0.95])
 @pytest.mark.parametrize("threads", THREADS)
-def bench_int4(compare, threads, sparsity, shape, tokens):
+def bench_sparse_int4(compare, threads, sparsity, shape, tokens):
     torch.set_num_threads(threads)
-    packed, dense = layers(shape, sparsity, 4)
-    peers = {"dense": dense} | ({"torch CSR": with_csr(dense)} if sparsity == 0.9 else {})
-    table = "Packed int4, " + ("1 thread" if threads == 1 else "all threads")
-    run(compare, table, f"{sparsity:.0%} sparse", packed, peers, tokens)
+    table = "Sparse int4, " + ("1 thread" if threads == 1 else "all threads")
+    peers = {"torch CSR": other_libraries.csr_linear} if sparsity == 0.9 else {}
+    run(compare, table, f"{sparsity:.0%} sparse", random_layer(shape, sparsity, 4), tokens, peers)
+
+
+@every_size
+@pytest.mark.parametrize("threads", THREADS)
+def bench_blocks(compare, threads, shape, tokens):
+    torch.set_num_threads(threads)
+    table = "Sparse int4, " + ("1 thread" if threads == 1 else "all threads")
+    run(compare, table, "90% in 4x1 blocks", random_layer(shape, 0.9, 4, "4x1"), tokens)
+
+
+@every_size
+@pytest.mark.parametrize("sparsity", [0.3, 0.5, 0.9])
+def bench_float_values(compare, sparsity, shape, tokens):
+    row = f"{sparsity:.0%} sparse, float32 values"
+    run(compare, "Other weights", row, random_layer(shape, sparsity, None), tokens)
+
+
+@every_size
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def bench_half_precision(compare, dtype, shape, tokens):
+    row = f"90% sparse int4, {str(dtype).removeprefix('torch.')} model"
+    tolerance = torch.finfo(dtype).eps
+    run(compare, "Other weights", row, random_layer(shape, 0.9, 4), tokens, {}, tolerance, dtype)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("shape", RAGGED, ids=str)
+def bench_ragged_shapes(compare, shape, tokens):
+    row = "90% sparse int4, ragged shapes"
+    run(compare, "Other weights", row, random_layer(shape, 0.9, 4), tokens)
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("name", ["lin1", "lin2"])
+def bench_real_weights(compare, name, tokens):
+    layer = models.distilbert().distilbert.transformer.layer[3].ffn.get_submodule(name)
+    run(compare, "Other weights", "90% sparse int4, DistilBERT's own", pack(layer, 0.9, 4), tokens)
+
+
+@every_size
+@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("threads", THREADS)
+def bench_dense_int4(compare, threads, activations, shape, tokens):
+    torch.set_num_threads(threads)
+    row = f"int4, {'int8' if activations else 'float32'} inputs, {plural(threads, 'thread')}"
+    packed, peers = random_layer(shape, 0, 4, activations=activations), {}
+    if other_libraries.HAS_ONNXRUNTIME:
+        peers["onnxruntime MatMulNBits"] = lambda _: other_libraries.matmul_nbits(
+            packed, activations
+        )
+    run(compare, "Dense codes", row, packed, tokens, peers, 0.02 if activations else 1e-5)
+
+
+@every_size
+@pytest.mark.parametrize("threads", THREADS)
+def bench_dense_int8(compare, threads, shape, tokens):
+    torch.set_num_threads(threads)
+    packed = random_layer(shape, 0, 8, group_size=None, activations=True)
+    row, peers = (
+        f"int8, int8 inputs, {plural(threads, 'thread')}",
+        {"torch dynamic int8": with_dynamic_int8},
+    )
+    run(
+        compare,
+        "Dense codes",
+        row,
+        packed,
+        tokens,
+        peers,
+        {"dense": 0.02, "torch dynamic int8": 0.05},
+    )

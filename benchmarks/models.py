@@ -1,11 +1,9 @@
-"""The pretrained models that the benchmarks download, and their peers."""
+"""The pretrained models that the benchmarks download, and what they do with them."""
 
 import copy
-import warnings
 from functools import cache
 
 import torch
-from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import torchsparse_ext as tsx
@@ -50,10 +48,3 @@ def training_step(model, batch, compressor=None):
         return loss.detach()
 
     return step
-
-
-def dynamic_int8(model):
-    """torch's own int8 weights with int8 activations, for every `nn.Linear`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return torch.ao.quantization.quantize_dynamic(model, {nn.Linear})

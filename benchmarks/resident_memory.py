@@ -1,4 +1,4 @@
-"""Prints the bytes that a new process holds for DistilBERT: dense, or loaded from the given file."""
+"""Prints the bytes that a new process holds for DistilBERT: dense, or loaded from a file."""
 
 import gc
 import re
