@@ -1,11 +1,13 @@
 """Builds the native extension through a generated ninja file. Metadata is in pyproject.toml.
 
 The extension links no libtorch, so the build needs only pybind11, ninja and a GCC or Clang. With
-no compiler the package is installed without it; a compiler that fails is an error.
+no compiler the package is installed without it; a compiler that fails is an error. The CUDA kernels
+are added where nvcc is found, unless TORCHSPARSE_EXT_CUDA=0.
 """
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -18,6 +20,7 @@ import ninja
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 CSRC = Path("csrc")
 
@@ -47,6 +50,16 @@ COMMON_FLAGS = [
     "-Wno-unknown-warning-option",
 ]
 
+# Machine code for Ampere, Ada and Hopper, and PTX from which the driver builds for later cards.
+NVCC_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-lineinfo",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+]
+
 
 def environment_flags(name: str) -> list[str]:
     return shlex.split(os.environ.get(name, ""))
@@ -73,6 +86,26 @@ def openmp_flags(compiler: list[str]) -> list[str]:
     return ["-fopenmp"] if shared else []
 
 
+def find_cuda() -> tuple[list[str], list[str]] | None:
+    """nvcc's command and the flags that link its runtime, or None without CUDA 12 or later."""
+    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    places = [str(home / "bin"), os.environ.get("PATH", "")]
+    places = places if "CUDA_HOME" in os.environ else places[::-1]
+    nvcc = shutil.which("nvcc", path=os.pathsep.join(places))
+    if nvcc is None or sys.platform != "linux" or os.environ.get("TORCHSPARSE_EXT_CUDA") == "0":
+        return None
+    command = [nvcc, *NVCC_FLAGS, *environment_flags("NVCCFLAGS")]
+    # A dry run fails on an nvcc too old for these targets, and says where its libraries are.
+    plan = subprocess.run([*command, "--dryrun", "probe.cu"], capture_output=True, text=True)
+    if plan.returncode:
+        print(f"torchsparse_ext: building without CUDA: {plan.stderr.strip()}", file=sys.stderr)
+        return None
+    folders = sorted(set(re.findall(r'-L([^"\s]+)', plan.stderr)))
+    # Static and hidden, so that the module loads with no CUDA installed and never meets torch's.
+    runtime = ["-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]
+    return command, [*(f"-L{folder}" for folder in folders), *runtime]
+
+
 class NinjaBuild(build_ext):
     """Compiles each CPU kernel once per instruction set, in parallel and incrementally."""
 
@@ -87,8 +120,12 @@ class NinjaBuild(build_ext):
         if sys.platform == "darwin":
             link_command += ["-undefined", "dynamic_lookup"]
 
+        nvcc, cuda_runtime = find_cuda() or ([], [])
+        cuda_objects = {f"cuda/{cu.stem}.o": cu for cu in sorted(CSRC.glob("cuda/*.cu")) if nvcc}
+
+        binding_flags = ["-O2", *(f"-isystem{path}" for path in python)]
         objects = {
-            "bindings.o": (CSRC / "bindings.cpp", ["-O2", *(f"-isystem{path}" for path in python)]),
+            "bindings.o": (CSRC / "bindings.cpp", binding_flags + ["-DTSX_CUDA"] * bool(nvcc)),
             "dispatch.o": (CSRC / "dispatch.cpp", []),
         }
         for isa, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
@@ -103,13 +140,20 @@ class NinjaBuild(build_ext):
             writer = ninja.Writer(file)
             command = f"{quoted(compile_command)} $flags -MMD -MF $out.d -c $in -o $out"
             writer.rule("compile", command, "compile $out", depfile="$out.d", deps="gcc")
-            writer.rule("link", f"{quoted(link_command)} $in -o $out", "link $out")
+            command = f"{quoted(nvcc)} -MMD -MF $out.d -c $in -o $out"
+            writer.rule("nvcc", command, "compile $out", depfile="$out.d", deps="gcc")
+            command = f"{quoted(link_command)} $in {quoted(cuda_runtime)} -o $out"
+            writer.rule("link", command, "link $out")
             for name, (source, flags) in objects.items():
                 variables = {"flags": quoted(flags)}
                 writer.build(name, "compile", str(source.resolve()), variables=variables)
-            writer.build("_C.so", "link", list(objects))
+            for name, source in cuda_objects.items():
+                writer.build(name, "nvcc", str(source.resolve()))
+            writer.build("_C.so", "link", [*objects, *cuda_objects])
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-        subprocess.run([program, "-C", folder], check=True)
+        if subprocess.run([program, "-C", folder]).returncode:
+            remedy = " If nvcc failed, set TORCHSPARSE_EXT_CUDA=0 to build without it." * bool(nvcc)
+            raise CompileError(f"the extension did not build; see the messages above.{remedy}")
 
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)

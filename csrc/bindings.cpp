@@ -9,6 +9,7 @@
 #endif
 
 #include "cpu/kernels.h"
+#include "cuda/bindings.h"
 
 namespace py = pybind11;
 
@@ -94,4 +95,7 @@ void bind_cpu(py::module_& module) {
 }  // namespace
 }  // namespace tsx
 
-PYBIND11_MODULE(_C, module) { tsx::bind_cpu(module); }
+PYBIND11_MODULE(_C, module) {
+  tsx::bind_cpu(module);
+  tsx::cuda::bind(module);
+}

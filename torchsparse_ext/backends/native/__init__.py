@@ -6,10 +6,14 @@ from typing import Any
 import torch
 
 from ..errors import Unsupported
-from . import cpu, extension
+from . import cpu, cuda, extension
 
 
 def find(op: str, device: torch.device) -> Callable[..., Any] | None:
+    if device.type == "cuda" and op in cuda.OPS:
+        if (obstacle := cuda.obstacle(device)) is not None:
+            raise Unsupported(obstacle)
+        return cuda.OPS[op]
     if device.type != "cpu" or op not in cpu.OPS:
         return None
     if extension.FAILURE is not None:
@@ -27,4 +31,5 @@ def describe() -> dict[str, Any]:
         "isa": extension.chosen_isa(),
         "supported_isas": list(extension.builds()),
         "openmp": extension.module.openmp,
+        "cuda": cuda.is_built(),
     }
