@@ -12,11 +12,11 @@ import torch
 
 from .errors import Unsupported
 
-NAMES = ("reference", "native")
+NAMES = ("reference", "native", "triton")
 ENVIRONMENT_VARIABLE = "TORCHSPARSE_EXT_BACKEND"
 
 # Tried in order for tensors on each kind of device, before the reference.
-_AUTOMATIC = {"cpu": ("native",)}
+_AUTOMATIC = {"cpu": ("native",), "cuda": ("native", "triton")}
 
 # Process-wide, like torch's own backend flags: autograd may run backward on another thread.
 _requested: str | None = None

@@ -1,0 +1,75 @@
+"""The Triton kernels. Triton itself is imported when an op first needs it."""
+
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..errors import Unsupported
+
+# The module and function behind each op.
+_OPS = {
+    "apply_mask": ("apply_mask", "apply_mask"),
+    "fake_quantize": ("fake_quantize", "fake_quantize"),
+    "masked_matmul": ("routes", "masked_matmul"),
+    "masked_outer": ("routes", "masked_outer"),
+    "panels.linear": ("routes", "packed_linear"),
+    "panels.lookup": ("packed_lookup", "packed_lookup"),
+}
+
+_NOT_INSTALLED = "Triton is not installed; install torchsparse-ext[triton]."
+_NEEDS_GPU = "it needs a GPU, or TRITON_INTERPRET=1 in the environment before Python starts."
+
+
+def find(op: str, device: torch.device) -> Callable[..., Any] | None:
+    if op not in _OPS:
+        return None
+    if (obstacle := _obstacle(device)) is not None:
+        raise Unsupported(obstacle)
+    return _load(op)
+
+
+def describe() -> dict[str, Any]:
+    if importlib.util.find_spec("triton") is None:
+        return {"available": False, "reason": _NOT_INSTALLED}
+    if not _interpreted() and torch.cuda.device_count() == 0:
+        return {"available": False, "reason": _NEEDS_GPU}
+    return {"available": True, "reason": None, "interpreted": _interpreted()}
+
+
+def _interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@cache
+def _load(op: str) -> Callable[..., Any]:
+    module, function = _OPS[op]
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)
+
+
+@cache
+def _obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on `device`, if they cannot. For a GPU it is said once."""
+    if device.type != "cuda":
+        if device.type == "cpu" and _interpreted():
+            return describe()["reason"]
+        return f"the tensors are on {device}, and {_NEEDS_GPU}"
+    obstacle = describe()["reason"] or _probe(device)
+    if obstacle is not None:
+        warnings.warn(f"torchsparse_ext is on its slow PyTorch fallback: {obstacle}", stacklevel=2)
+    return obstacle
+
+
+def _probe(device: torch.device) -> str | None:
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return f"Triton needs compute capability 8.0 or later, which {device} lacks."
+    try:
+        importlib.import_module(f"{__name__}.launch").card(device)
+    except Exception as error:  # Triton builds its driver here, and that fails in many ways
+        return f"Triton failed to start ({error}); it needs a C compiler and Python's headers."
+    return None

@@ -1,0 +1,34 @@
+"""out = x where the mask is true, else zero. One program owns a run of elements."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.bits import ceil_div
+from .launch import as_bytes, card, check_dtype, launch
+
+# One 16-byte load of x for each thread. With more, the mask's widest load covers other
+# elements than x's, and Triton brings the two together through shared memory.
+THREAD_BYTES, WARPS = 16, 4
+
+
+@triton.jit
+def _apply_mask(
+    x_ptr: tl.tensor, mask_ptr: tl.tensor, out_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + at, at < count)
+    kept = tl.load(mask_ptr + at, at < count) != 0
+    tl.store(out_ptr + at, tl.where(kept, x, tl.zeros_like(x)), at < count)
+
+
+def apply_mask(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
+    """`out`, if given, is contiguous and may be `x`."""
+    check_dtype(x.dtype)
+    out, count = x.new_empty(x.shape) if out is None else out, x.numel()
+    block = WARPS * card(x.device).warp_size * THREAD_BYTES // x.itemsize
+    launch(
+        _apply_mask, (ceil_div(count, block),),
+        x.contiguous(), as_bytes(mask.contiguous()), out, count, block, num_warps=WARPS,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,83 @@
+"""Which tiles of a weight its mask leaves anything in.
+
+    mask, in tiles      live          lists: a count, then the live columns
+    ## .. .# ..         1 0 1 0       2 | 0 2
+    .. .. .. ..         0 0 0 0       0 |
+    .. ## #. ##         0 1 1 1       3 | 1 2 3
+
+A product loops over a list, as a counted loop is the only kind that Triton pipelines. The lists are
+made anew on the device for each product, so they are never stale, even in a CUDA graph.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.bits import ceil_div
+from .launch import as_bytes, launch
+
+LIST_BLOCK = 256
+
+
+@triton.jit
+def _find_live(
+    mask_ptr: tl.tensor,  # [N, K]
+    live_ptr: tl.tensor,  # [tiles of N, tiles of K]
+    weight_ptr: tl.tensor,  # [N, K], or None
+    masked_ptr: tl.tensor,  # [N, K], contiguous; only live tiles are written
+    N: tl.tensor,
+    K: tl.tensor,
+    mask_strides: tl.tuple,
+    weight_strides: tl.tuple,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tile, row_tiles = tl.program_id(0), (K + BLOCK_K - 1) // BLOCK_K
+    n = (tile // row_tiles).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    k = (tile % row_tiles).to(tl.int64) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    inside = (n < N) & (k < K)
+    mask = tl.load(mask_ptr + n * mask_strides[0] + k * mask_strides[1], inside, 0)
+    live = tl.max(mask) != 0
+    tl.store(live_ptr + tile, live)
+    if weight_ptr is not None:
+        at = n * weight_strides[0] + k * weight_strides[1]
+        weight = tl.load(weight_ptr + at, inside & live)
+        masked = tl.where(mask != 0, weight, tl.zeros_like(weight))
+        tl.store(masked_ptr + n * K + k, masked, inside & live)
+
+
+@triton.jit
+def _list_live(
+    live_ptr: tl.tensor, lists_ptr: tl.tensor, row_tiles: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """One program compacts one row of tiles."""
+    live_ptr += tl.program_id(0) * row_tiles
+    lists_ptr += tl.program_id(0) * (1 + row_tiles)
+    count = 0
+    for start in range(0, row_tiles, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        live = tl.load(live_ptr + column, column < row_tiles, 0).to(tl.int32)
+        tl.store(lists_ptr + count + tl.cumsum(live, 0), column, live != 0)
+        count += tl.sum(live, 0)
+    tl.store(lists_ptr, count)
+
+
+def find_live(
+    mask: Tensor, tile: tuple[int, int], weight: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """A byte for each tile; and, given `weight`, a masked copy that is unset in empty tiles."""
+    live = mask.new_empty([*map(ceil_div, mask.shape, tile)], dtype=torch.uint8)
+    masked = None if weight is None else weight.new_empty(weight.shape)
+    launch(
+        _find_live, (live.numel(),), as_bytes(mask), live, weight, masked, *mask.shape,
+        mask.stride(), (mask if weight is None else weight).stride(), *tile,
+    )  # fmt: skip
+    return live, masked
+
+
+def list_live(live: Tensor) -> Tensor:
+    rows, row_tiles = live.shape
+    lists = live.new_empty(rows, 1 + row_tiles, dtype=torch.int32)
+    launch(_list_live, (rows,), live, lists, row_tiles, LIST_BLOCK)
+    return lists
