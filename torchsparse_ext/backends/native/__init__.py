@@ -1,4 +1,4 @@
-"""Calls into the C++ extension."""
+"""Calls into the C++ extension, and into the sparse kernels that torch brings."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from ..errors import Unsupported
-from . import cpu, cuda, extension
+from . import cpu, cuda, extension, semi_structured
 
 
 def find(op: str, device: torch.device) -> Callable[..., Any] | None:
+    if device.type == "cuda" and op == "plain.linear":
+        return semi_structured.linear
     if device.type == "cuda" and op in cuda.OPS:
         if (obstacle := cuda.obstacle(device)) is not None:
             raise Unsupported(obstacle)
