@@ -1,5 +1,12 @@
+import os
+
 import pytest
 import torch
+
+# With no GPU the Triton kernels run in its interpreter. Triton reads this when it is imported,
+# which even building an optimizer brings about.
+if torch.cuda.device_count() == 0:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(autouse=True)
