@@ -1,9 +1,10 @@
-# Every target sets up what it needs in .venv.
+# Every target sets up what it needs in .venv, except the gpu- ones, which use $(PYTHON) as it is.
 PYTHON ?= python3
+WHEELS ?= build/wheels
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-reference bench lint format wheel clean
+.PHONY: build demo test test-reference bench gpu-wheels gpu-check gpu-tune lint format wheel clean
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -21,13 +22,26 @@ demo: build
 
 # One thread a worker: the tests that need more ask for them.
 test: build
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 \
+		--dist loadgroup $(ARGS)
 
 test-reference:
 	TORCHSPARSE_EXT_BACKEND=reference $(MAKE) test
 
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For the GPU machine, which may have no network: Linux on x86-64, with Python 3.12.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--requirement tools/gpu_requirements.txt --dest $(WHEELS)
+
+gpu-check:
+	$(PYTHON) -m tools.gpu_check --wheels $(WHEELS) $(ARGS)
+
+gpu-tune:
+	$(PYTHON) -m tools.gpu_tune $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,0 +1,220 @@
+"""Builds, tests and measures the GPU kernels in under 8 minutes, with no network and no .venv.
+
+The results file is rewritten after every stage, so a run that is cut off still leaves one.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement  # pytest brings it
+
+ROOT = Path(__file__).parents[1]
+SCRATCH = ROOT / "build" / "gpu-check"
+REQUIREMENTS = Path(__file__).with_name("gpu_requirements.txt")
+BUDGET_SECONDS = 450  # and a step that runs out has 10 more in which to report
+KEPT_CHARACTERS = 20_000  # of each step's output
+
+RUNNING: set[int] = set()
+
+PYTHON = sys.executable
+PYTEST = [PYTHON, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
+DESCRIBE = """
+import json, platform, torch, triton, torchsparse_ext as tsx
+print(json.dumps({
+    "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+    "python": platform.python_version(), "torch": torch.__version__, "triton": triton.__version__,
+    "backends": tsx.backend_info()["backends"],
+}))
+"""
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    command: list[str]
+    limit_seconds: float = BUDGET_SECONDS
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def missing_requirements() -> list[str]:
+    def is_met(requirement: Requirement) -> bool:
+        try:
+            return metadata.version(requirement.name) in requirement.specifier
+        except metadata.PackageNotFoundError:
+            return False
+
+    lines = [line for line in REQUIREMENTS.read_text().splitlines() if not line.startswith("#")]
+    return [line for line in lines if not is_met(Requirement(line))]
+
+
+def preparation(wheels: Path) -> list[Step]:
+    steps = []
+    if missing := missing_requirements():
+        if not any(wheels.glob("*.whl")):
+            sys.exit(
+                f"gpu-check: this Python lacks {', '.join(missing)}, and {wheels} holds no wheels; "
+                "run `make gpu-wheels` on a machine with a network, and bring that folder."
+            )
+        pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile", "--upgrade"]
+        places = [f"--find-links={wheels.resolve()}", f"--target={SCRATCH / 'site'}"]
+        steps.append(Step("install", [*pip, *places, *missing]))
+    build = [PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"]
+    folder = {"TORCHSPARSE_EXT_BUILD_DIR": str(SCRATCH / "ninja")}
+    return [
+        *steps,
+        Step("build", build, variables=folder),
+        Step("machine", [PYTHON, "-c", DESCRIBE]),
+    ]
+
+
+def sanitized(tool: str, files: list[str], rehearsal: bool, *options: str) -> Step:
+    """Without torch's caching allocator, every tensor has bounds that the sanitizer knows."""
+    beside_nvcc = Path(shutil.which("nvcc") or ".").resolve().with_name("compute-sanitizer")
+    program = shutil.which("compute-sanitizer") or str(beside_nvcc)
+    quiet = ["--report-api-errors=no", "--target-processes=application-only"]
+    prefix = (
+        [] if rehearsal else [program, f"--tool={tool}", "--error-exitcode=1", *quiet, *options]
+    )
+    command = [*prefix, *PYTEST, "-m", "sanitized", *files]
+    return Step(tool, command, 220, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+
+
+def checks(rehearsal: bool) -> list[Step]:
+    """Compiling Triton's kernels takes most of their time, so they all run at once."""
+    workers = max(1, min(len(os.sched_getaffinity(0)) - 4, 12) // 2)
+    parallel = [*PYTEST, "-m", "gpu", f"--numprocesses={workers}"]
+    graphs, training = "tests/gpu/test_graphs.py", "tests/gpu/test_training.py"
+    others = ["tests/gpu", f"--ignore={graphs}", f"--ignore={training}"]
+    # These tools follow barriers, which Triton's asynchronous copies do without.
+    ours = ["tests/gpu/test_on_a_card.py"], rehearsal, "--kernel-name=kns=tsx"
+    return [
+        Step("ops", [*parallel, "tests/ops"], 220),
+        Step("kernels", [*parallel, *others], 220),
+        Step("graphs", [*PYTEST, graphs], 220),
+        Step("training", [*PYTEST, training], 220),
+        sanitized("memcheck", ["tests/gpu"], rehearsal),
+        sanitized("racecheck", *ours),
+        sanitized("synccheck", *ours),
+    ]
+
+
+def benchmarks(rehearsal: bool) -> Step:
+    command = [PYTHON, "-m", "benchmarks", "--json", str(SCRATCH / "benchmarks.json")]
+    return Step("benchmarks", [*command, "benchmarks/gpu", *["--benchmark-disable"] * rehearsal])
+
+
+def run(step: Step, deadline: float) -> dict[str, Any]:
+    """Past its limit a step is interrupted, on which pytest still reports what it has."""
+    inherited = {k: v for k, v in os.environ.items() if k != "TORCHSPARSE_EXT_BACKEND"}
+    path = filter(None, [str(SCRATCH / "site"), os.environ.get("PYTHONPATH")])
+    variables = {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1", **step.variables}
+    start = time.monotonic()
+    try:
+        process = subprocess.Popen(
+            step.command, cwd=ROOT, env=inherited | variables, start_new_session=True,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
+        )  # fmt: skip
+    except FileNotFoundError:
+        status, output = "failed", f"{step.command[0]} was not found; put it on the PATH."
+    else:
+        RUNNING.add(process.pid)
+        try:
+            output, _ = process.communicate(timeout=min(step.limit_seconds, deadline - start))
+            status = "passed" if process.returncode == 0 else "failed"
+        except subprocess.TimeoutExpired:
+            status, output = "out of time", interrupt(process)
+        RUNNING.remove(process.pid)
+    seconds = round(time.monotonic() - start, 1)
+    print(f"{step.name}: {status} after {seconds} s", flush=True)
+    return {"status": status, "seconds": seconds, "output": output[-KEPT_CHARACTERS:]}
+
+
+def interrupt(process: subprocess.Popen[str]) -> str:
+    os.killpg(process.pid, signal.SIGINT)
+    try:
+        return process.communicate(timeout=10)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        return process.communicate()[0]
+
+
+def abort(number: int, frame: object) -> None:
+    """Each step leads a process group, which a signal to this command does not reach."""
+    for group in list(RUNNING):
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+    os._exit(128 + number)
+
+
+def obstacle(machine: dict[str, Any], rehearsal: bool) -> str | None:
+    if rehearsal:
+        return "there is a GPU; leave out --rehearse." if machine["gpu"] else None
+    if machine["gpu"] is None:
+        return "torch sees no GPU; `make gpu-check ARGS=--rehearse` runs what needs none."
+    if not machine["backends"]["native"].get("cuda"):
+        return "the extension was built without CUDA; put nvcc on the PATH."
+    return None
+
+
+def check(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    deadline = time.monotonic() + BUDGET_SECONDS
+
+    def run_together(steps: list[Step]) -> None:
+        with ThreadPoolExecutor(1 if options.rehearse else None) as pool:
+            outcomes = pool.map(lambda step: run(step, deadline), steps)
+            results["steps"].update(zip((step.name for step in steps), outcomes, strict=True))
+        options.results.write_text(json.dumps(results, indent=1))
+
+    for step in preparation(options.wheels):
+        run_together([step])
+        if results["steps"][step.name]["status"] != "passed":
+            return
+    results["machine"] = json.loads(results["steps"]["machine"]["output"].splitlines()[-1])
+    if reason := obstacle(results["machine"], options.rehearse):
+        sys.exit(f"gpu-check: {reason}")
+
+    (measured := SCRATCH / "benchmarks.json").unlink(missing_ok=True)
+    for stage in checks(options.rehearse), [benchmarks(options.rehearse)]:
+        run_together([step for step in stage if not options.only or step.name in options.only])
+    if not options.rehearse and measured.exists() and measured.stat().st_size:
+        results["benchmarks"] = json.loads(measured.read_text())
+
+
+def main() -> int:
+    names = [step.name for step in (*checks(False), benchmarks(False))]
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
+    parser.add_argument("--wheels", type=Path, default=ROOT / "build" / "wheels")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "gpu-check.json")
+    parser.add_argument("--only", nargs="+", choices=names, help="build, then run just these")
+    parser.add_argument("--rehearse", action="store_true", help="with no GPU; measures nothing")
+    options = parser.parse_args()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, abort)
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {"rehearsal": options.rehearse, "steps": {}}
+    check(options, results)
+    options.results.write_text(json.dumps(results, indent=1))
+
+    failed = [name for name, step in results["steps"].items() if step["status"] != "passed"]
+    for name, step in results["steps"].items():
+        if name in failed or name == "benchmarks":
+            print(f"\n== {name} ==\n{step['output'][-(2000 if name in failed else 9000) :]}")
+    print(f"{'Failed: ' + ', '.join(failed) if failed else 'Passed'}. See {options.results}.")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
