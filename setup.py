@@ -33,6 +33,8 @@ INSTRUCTION_SETS = {
     "aarch64": {"baseline": [], "neon": []},
     "arm64": {"baseline": [], "neon": []},
 }
+# With these too, integer_linear.cpp is compiled again for processors with a dot product of bytes.
+DOT_FLAGS = {"avx2": "-mavxvnni", "avx512": "-mavx512vnni", "neon": "-march=armv8.2-a+dotprod"}
 
 COMMON_FLAGS = [
     "-std=c++17",
@@ -124,14 +126,21 @@ class NinjaBuild(build_ext):
         cuda_objects = {f"cuda/{cu.stem}.o": cu for cu in sorted(CSRC.glob("cuda/*.cu")) if nvcc}
 
         binding_flags = ["-O2", *(f"-isystem{path}" for path in python)]
+        dispatch_flags: list[str] = []
+        dot_objects = {}
         objects = {
             "bindings.o": (CSRC / "bindings.cpp", binding_flags + ["-DTSX_CUDA"] * bool(nvcc)),
-            "dispatch.o": (CSRC / "dispatch.cpp", []),
+            "dispatch.o": (CSRC / "dispatch.cpp", dispatch_flags),
         }
         for isa, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
             defines = [f"-DTSX_ISA={isa}", f"-DTSX_{isa.upper()}"]
             for source in sorted(CSRC.glob("cpu/*.cpp")):
                 objects[f"{isa}/{source.stem}.o"] = (source, [*flags, *defines])
+            if isa in DOT_FLAGS and compiles([*COMPILER, DOT_FLAGS[isa]], ""):
+                dot_flags = [*flags, *defines, DOT_FLAGS[isa], "-DTSX_DOT"]
+                dot_objects[f"{isa}/dot.o"] = (CSRC / "cpu" / "integer_linear.cpp", dot_flags)
+                dispatch_flags.append(f"-DTSX_DOT_{isa.upper()}")
+        objects |= dot_objects
 
         def quoted(words: list[str]) -> str:
             return ninja.escape(shlex.join(words))

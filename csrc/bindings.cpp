@@ -80,7 +80,7 @@ void bind_cpu(py::module_& module) {
   module.def("supported_kernels", [] {
     py::dict builds;
     for (const auto& [name, kernels] : cpu::supported_kernels()) {
-      builds[name.c_str()] = py::cast(kernels, py::return_value_policy::reference);
+      builds[name.c_str()] = py::cast(kernels, py::return_value_policy::copy);
     }
     return builds;
   });

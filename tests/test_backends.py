@@ -74,3 +74,17 @@ def test_without_the_extension_the_reference_runs_and_says_so_once():
     result = run_python(script)
     assert result.stdout.startswith("reference slices the C++ extension was not built")
     assert result.stderr.count("UserWarning: torchsparse_ext is on its slow PyTorch fallback") == 1
+
+
+def test_backend_requests_may_end_in_any_order(monkeypatch):
+    monkeypatch.delenv("TORCHSPARSE_EXT_BACKEND", raising=False)
+    first, second = tsx.use_backend("reference"), tsx.use_backend("reference")
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert tsx.backend_info()["requested"] == "reference"
+    second.__exit__(None, None, None)
+    assert tsx.backend_info()["requested"] is None
+
+
+def test_an_unknown_backend_is_refused_at_the_call():
+    with pytest.raises(ValueError, match="unknown backend 'fast'"):
+        tsx.use_backend("fast")

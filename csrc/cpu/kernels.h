@@ -138,7 +138,8 @@ struct Kernels {
 };
 
 // The builds that this processor can run, by name, slowest first.
-std::vector<std::pair<std::string, const Kernels*>> supported_kernels();
+using Builds = std::vector<std::pair<std::string, Kernels>>;
+Builds supported_kernels();
 
 #ifdef TSX_ISA
 namespace TSX_ISA {

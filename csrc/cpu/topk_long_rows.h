@@ -86,25 +86,35 @@ int64_t sift(const Keys keys, int64_t begin, int64_t end, Bracket bracket, uint8
   constexpr int64_t kRun = 2048;  // short enough for the candidates' scores to be still in L1
   constexpr int kBlind = 4;
   int64_t above = 0;
-  for (int64_t run = begin; run < end; run += kRun) {
-    int64_t found[kRun + kBlind];
-    int64_t* next = found;
-    for (int64_t at = run; at < std::min(run + kRun, end); at += kBlock) {
+  int64_t found[kRun + kBlind];
+  int64_t* next = found;
+  const auto record = [&](int64_t at, Comparison bits) TSX_LAMBDA {
+    above += __builtin_popcountll(bits.above_high);
+    // A block has 1 or 2 candidates on average, but never a predictable number. Writing four
+    // indices blindly and counting only the real ones avoids a missed branch in most blocks.
+    uint64_t inside = bits.above_low & ~bits.above_high;
+    int64_t* out = next;
+    next += __builtin_popcountll(inside);
+    do {
+      unroll<kBlind>([&](auto) TSX_LAMBDA {
+        *out++ = at + __builtin_ctzll(inside | uint64_t{1} << 63);
+        asm("" : "+r"(out));  // or GCC assembles a vector of them, which takes longer
+        inside &= inside - 1;
+      });
+    } while (inside);
+  };
+  for (int64_t at = begin; at < end; next = found) {
+    const int64_t stop = std::min(at + kRun, end);
+    for (; at + kBlock <= stop; at += kBlock) {
       keys.prefetch(at, kBlock);
+      const Comparison bits = compare_whole_block(keys, at, bracket.low, bracket.high);
+      store_bits(mask + at, bits.above_high);
+      record(at, bits);
+    }
+    if (at < stop) {
       const Comparison bits = compare_block(keys, at, end, bracket.low, bracket.high);
       store_block(mask, at, end, bits.above_high);
-      above += __builtin_popcountll(bits.above_high);
-      // A block has 1 or 2 candidates on average, but never a predictable number. Writing four
-      // indices blindly and counting only the real ones avoids a missed branch in most blocks.
-      uint64_t inside = bits.above_low & ~bits.above_high;
-      int64_t* out = next;
-      next += __builtin_popcountll(inside);
-      do {
-        unroll<kBlind>([&](auto) TSX_LAMBDA {
-          *out++ = at + __builtin_ctzll(inside | uint64_t{1} << 63);
-          inside &= inside - 1;
-        });
-      } while (inside);
+      record(std::exchange(at, end), bits);
     }
     candidates.append(keys, found, next);
   }
@@ -128,7 +138,10 @@ TSX_NOINLINE inline int64_t choose_among(std::vector<Candidates>& parts, int64_t
   }
   const uint8_t* verdict = chosen.data();
   for (const Candidates& part : parts) {
-    for (const int64_t index : part.indices) mask[index] = *verdict++;
+    for (const int64_t index : part.indices) {
+      prefetch_ahead(mask + index, 1);
+      mask[index] = *verdict++;
+    }
   }
   return std::max<int64_t>(wanted - total, 0);
 }

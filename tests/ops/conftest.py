@@ -10,6 +10,7 @@ from torchsparse_ext.formats import Panels, Plain
 NATIVE = tsx.backend_info()["backends"]["native"]
 NO_NATIVE = pytest.param("native", marks=pytest.mark.skip(reason=str(NATIVE["reason"])))
 NATIVE_BUILDS = [f"native-{isa}" for isa in NATIVE.get("supported_isas", [])] or [NO_NATIVE]
+DOT_BUILDS = ["native-avxvnni", "native-avx512vnni", "native-neondot"]  # differ in one kernel
 # "cuda" is what a user gets there: the CUDA kernels, and Triton or cuBLAS as the table says.
 GPU_BACKENDS = [
     pytest.param("triton", marks=[pytest.mark.gpu, needs_triton]),
@@ -33,6 +34,8 @@ def is_left_out(item):
     """Sparse layouts are for the CPU alone, and the interpreter has time only for small weights."""
     params = getattr(getattr(item, "callspec", None), "params", {})
     backend = params.get("device")
+    if backend in DOT_BUILDS:
+        return item.path.name != "test_rounded_linear.py"
     if backend not in GPU_FILES:
         return False
     layout = params["case"][0] if "case" in params else params.get("kind")

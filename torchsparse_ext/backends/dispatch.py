@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -18,8 +18,13 @@ ENVIRONMENT_VARIABLE = "TORCHSPARSE_EXT_BACKEND"
 # Tried in order for tensors on each kind of device, before the reference.
 _AUTOMATIC = {"cpu": ("native",), "cuda": ("native", "triton")}
 
-# Process-wide, like torch's own backend flags: autograd may run backward on another thread.
-_requested: str | None = None
+# Process-wide, like torch's own backend flags: autograd may run backward on another thread. The
+# latest `use_backend` that is still open counts, in whatever order threads leave theirs.
+_requests: dict[object, str] = {}
+
+# The dict behind os.environ, whose own `get` raises and catches two errors for a missing name.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_ENVIRONMENT_KEY = os.environ.encodekey(ENVIRONMENT_VARIABLE)
 
 
 @cache
@@ -35,24 +40,27 @@ def _checked(name: str, source: str) -> str:
 
 def requested() -> str | None:
     """The backend asked for by name, or None under the automatic choice."""
-    if _requested is not None:
-        return _requested
-    name = os.environ.get(ENVIRONMENT_VARIABLE)
+    if _requests and (names := list(_requests.values())):
+        return names[-1]
+    name = os.environ.get(ENVIRONMENT_VARIABLE) if _ENVIRONMENT_KEY in _ENVIRONMENT else None
     return _checked(name.strip().lower(), ENVIRONMENT_VARIABLE) if name else None
 
 
-@contextmanager
-def use_backend(name: str) -> Iterator[None]:
+def use_backend(name: str) -> AbstractContextManager[None]:
     """Runs every op that the backend `name` has on it, or raises; other ops choose as usual."""
-    global _requested
     state = _backend(_checked(name, "use_backend")).describe()
     if not state["available"]:
         raise RuntimeError(f"The {name} backend is not available: {state['reason']}")
-    previous, _requested = _requested, name
+    return _requesting(name)
+
+
+@contextmanager
+def _requesting(name: str) -> Iterator[None]:
+    _requests[entry := object()] = name
     try:
         yield
     finally:
-        _requested = previous
+        del _requests[entry]
 
 
 def _first(op: str, device: torch.device, attempt: Callable[[str, Callable[..., Any]], Any]) -> Any:

@@ -12,7 +12,15 @@ from torch import Tensor
 from ..errors import Unsupported
 
 ISA_VARIABLE = "TORCHSPARSE_EXT_ISA"
-ISA_RANKS = {"baseline": 0, "neon": 1, "avx2": 1, "avx512": 2}
+ISA_RANKS = {
+    "baseline": 0,
+    "neon": 1,
+    "neondot": 2,
+    "avx2": 1,
+    "avxvnni": 2,
+    "avx512": 3,
+    "avx512vnni": 4,
+}
 
 # Numbered as Dtype in csrc/dtype.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -41,7 +49,7 @@ def builds() -> dict[str, Any]:
 
 @cache
 def chosen_isa() -> str:
-    cap = os.environ.get(ISA_VARIABLE, "").strip().lower() or "avx512"
+    cap = os.environ.get(ISA_VARIABLE, "").strip().lower() or "avx512vnni"
     if cap not in ISA_RANKS:
         raise ValueError(
             f"{ISA_VARIABLE}: unknown instruction set {cap!r}; choose from {', '.join(ISA_RANKS)}."
