@@ -4,7 +4,7 @@ WHEELS ?= build/wheels
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-reference bench gpu-wheels gpu-check gpu-tune lint format wheel clean
+.PHONY: build demo test test-reference test-emulated bench gpu-wheels gpu-check gpu-tune lint format wheel clean
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -28,7 +28,14 @@ test: build
 test-reference:
 	TORCHSPARSE_EXT_BACKEND=reference $(MAKE) test
 
+EMULATED ?= neon neondot avx512 avx512vnni avxvnni
+test-emulated: build
+	for build in $(EMULATED); do \
+		$(BIN)/python -m pytest -q -p tests.emulation.plugin --emulate $$build tests/ops -k native || exit; \
+	done
+
 bench: build
+	$(BIN)/pip install --quiet -c constraints.txt matplotlib onnx onnxruntime
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # For the GPU machine, which may have no network: Linux on x86-64, with Python 3.12.

@@ -1,6 +1,6 @@
 """Runs the op tests on a build of the CPU kernels that this processor cannot run itself.
 
-    pytest -p tests.emulation.plugin --emulate neon tests/ops -k native
+    python -m pytest -p tests.emulation.plugin --emulate neon tests/ops -k native
 
 The build is compiled into `server.cpp`, and every kernel call goes there by a pipe. Arm builds run
 under qemu-user. QEMU has no AVX-512 or VNNI, so those are compiled against SIMDe's portable

@@ -5,3 +5,27 @@
 #define SIMDE_NO_NATIVE
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
+
+#include <cstdint>
+
+// What SIMDe 0.7 lacks.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define __mmask16 simde__mmask16
+
+template <class To, class From, class Result, class Argument>
+Result convert_lanes(Argument value) {
+  typedef From Source __attribute__((vector_size(16 * sizeof(From))));
+  typedef To Target __attribute__((vector_size(16 * sizeof(To))));
+  return Result(__builtin_convertvector(Source(value), Target));
+}
+#undef _mm512_cvtepi32_epi8
+#undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#define _mm512_cvtepi32_epi8 convert_lanes<uint8_t, int32_t, __m128i>
+#define _mm512_cvtepu8_epi32 convert_lanes<int32_t, uint8_t, __m512i>
+#define _mm512_cvtepu16_epi32 convert_lanes<int32_t, uint16_t, __m512i>
+#define _mm512_cvtph_ps convert_lanes<float, _Float16, __m512>
+#define _mm512_cvtps_ph(value, nearest) convert_lanes<_Float16, float, __m256i>(value)
