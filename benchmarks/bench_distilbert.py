@@ -69,18 +69,17 @@ def bench_inference(compare, threads, packed_file, tmp_path):
 
 
 @pytest.mark.parametrize("sparsity", [0.3, 0.9])
-@pytest.mark.parametrize("threads", THREADS)
-def bench_training_step(compare, threads, sparsity):
-    torch.set_num_threads(threads)
+def bench_training_step(compare, sparsity):
+    torch.set_num_threads(ALL_THREADS)
     rules = [tsx.Prune(BLOCKS, sparsity=sparsity), INT4]
     model, batch = distilbert(), sentences()
     compare(
         "DistilBERT training",
-        f"A step at {sparsity:.0%} sparse and int4, {plural(threads, 'thread')}",
+        f"A step at {sparsity:.0%} sparse and int4, {plural(ALL_THREADS, 'thread')}",
         training_step(model, batch, tsx.compress(model, rules)),
         {"a dense step": training_step(finalized(*rules), batch)},
         check=within(1e-3),
-        seconds=12,
+        seconds=40,
     )
 
 

@@ -25,6 +25,7 @@ def bench_mask_and_int4(compare, shape, threads):
     weight, mask = torch.randn(shape), torch.rand(shape) < 0.5
     float_mask, target = mask.float(), torch.empty(shape)
     compiled = torch.compile(formula, dynamic=False)
+    compiled(weight, float_mask)
 
     def check(name, ours, theirs):
         equal(name, weight if name in ("copy_", "clone") else ours, theirs)

@@ -86,7 +86,7 @@ def bench_blocks(compare, threads, shape, tokens):
 
 
 @every_size
-@pytest.mark.parametrize("sparsity", [0.3, 0.5, 0.9])
+@pytest.mark.parametrize("sparsity", [0.5, 0.9])
 def bench_float_values(compare, sparsity, shape, tokens):
     row = f"{sparsity:.0%} sparse, float32 values"
     run(compare, "Other weights", row, random_layer(shape, sparsity, None), tokens)

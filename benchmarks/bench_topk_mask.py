@@ -39,7 +39,7 @@ def run(compare, row, scores, k, ours, with_numpy=True):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(
     ("before", "sparsity", "threads"),
-    [(0, 0.5, 1), (0, 0.9, 1), (0.8, 0.9, 1), (0.9, 0.9, 1), (0, 0.9, ALL_THREADS)],
+    [(0, 0.5, 1), (0, 0.9, 1), (0.88, 0.9, 1), (0, 0.9, ALL_THREADS)],
 )
 def bench_whole_tensor(compare, shape, before, sparsity, threads):
     torch.set_num_threads(threads)

@@ -11,16 +11,16 @@ from .harness import SHAPES, THREADS, Work, plural, within
 TOKENS = 640
 CASES = {
     "50%": (0.5, "magnitude"),
-    "65%": (0.65, "magnitude"),
-    "80%": (0.8, "magnitude"),
+    "70%": (0.7, "magnitude"),
     "90%": (0.9, "magnitude"),
     "90%, dense weight gradient": (0.9, tsx.Magnitude(regrow=True)),
 }
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("threads", THREADS)
+@pytest.mark.parametrize(
+    ("threads", "case"), [(1, case) for case in CASES] + [(n, "90%") for n in THREADS[1:]]
+)
 def bench_layer_step(compare, threads, case, shape):
     torch.set_num_threads(threads)
     (sparsity, criterion), (rows, cols) = CASES[case], shape

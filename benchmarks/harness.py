@@ -19,8 +19,8 @@ SHAPES = [(3072, 768), (768, 3072), (4096, 4096)]  # [out_features, in_features]
 ALL_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 THREADS = sorted({1, ALL_THREADS})
 
-FEWEST_ROUNDS, MOST_ROUNDS = 5, 200
-FEWEST_CALLS = FEWEST_ROUNDS + 2  # one for the check, and one to count the rounds by
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 200
+FEWEST_CALLS = FEWEST_ROUNDS + 1  # the check's call is also the warm-up
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,14 @@ class Comparison:
             return call
 
         ours, peers = finished(ours), {name: finished(peer) for name, peer in peers.items()}
-        answer = ours()
-        for name, peer in peers.items():
-            check(name, answer, peer())
-        del answer
-
         prepare = empty_caches if cold else lambda: None
+        start = time.perf_counter()
+        answers = [(prepare(), call())[1] for call in (ours, *peers.values())]
+        rounds = int(seconds / (time.perf_counter() - start))
+        for name, theirs in zip(peers, answers[1:], strict=True):
+            check(name, answers[0], theirs)
+        answers = theirs = None
+
         samples = {name: [] for name in peers}
 
         def run_peers():
@@ -87,8 +89,6 @@ class Comparison:
                 samples[name].append(seconds_of(peer))
             prepare()
 
-        rounds = int(seconds / (seconds_of(run_peers) + seconds_of(ours)))
-        samples = {name: [] for name in peers}
         self.benchmark.group = table
         self.benchmark.pedantic(
             lambda: ours() is None,  # frees the answer inside the timing, as `seconds_of` does

@@ -1,6 +1,7 @@
 """Prints the bytes that a new process holds for DistilBERT: dense, or loaded from a file."""
 
 import gc
+import importlib
 import re
 import sys
 from pathlib import Path
@@ -22,7 +23,9 @@ def run(model):
         model.eval()(token_ids(4, 48))
 
 
-run(untrained_distilbert())  # imports, and the libraries' own buffers, are not the model's
+# Imports, and the libraries' own buffers, are not the model's.
+run(untrained_distilbert())
+importlib.import_module("torchsparse_ext.checkpoint.manifest")
 gc.collect()
 release_freed_memory()
 before = resident()
