@@ -1,0 +1,67 @@
+"""The README's code and the examples, run as a user would run them."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_readme_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, names = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], {}
+    exec(code, names)
+    report = names["tsx"].report(names["model"])
+    assert [(layer.state, layer.bits) for layer in report.layers] == [("packed", 4)] * 2
+    assert report.sparsity == pytest.approx(0.9, abs=1e-4)
+    assert (tmp_path / "model.safetensors").stat().st_size < report.dense_nbytes / 15
+
+
+def test_the_digits_demo(capsys):
+    pytest.importorskip("sklearn")
+    main = runpy.run_path(ROOT / "examples" / "digits.py")["main"]
+    main.__globals__.update(STEPS=150, WIDTH=128)
+    main()
+    accuracies = re.search(r"Test accuracy\D+([\d.]+)%\D+([\d.]+)%", capsys.readouterr().out)
+    assert float(accuracies[1]) > 85 and float(accuracies[2]) > 50
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    """The command for a tiny model and a tiny data file, both in `tmp_path`."""
+    from transformers import BertConfig, BertForSequenceClassification, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+    BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "in")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = BertConfig(vocab_size=len(words), num_attention_heads=2, **sizes)
+    BertForSequenceClassification(config).save_pretrained(tmp_path / "in")
+    (tmp_path / "data.tsv").write_text("sentence\tlabel\ngood film\t1\nbad\t0\nbad film\t0\n")
+    files = ["--train", tmp_path / "data.tsv", "--dev", tmp_path / "data.tsv"]
+    script = ROOT / "examples" / "text_classifier.py"
+    return list(map(str, [script, tmp_path / "in", *files, "--out", tmp_path / "out"]))
+
+
+def run_main(command, monkeypatch):
+    monkeypatch.setattr(sys, "argv", command)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    runpy.run_path(command[0], run_name="__main__")
+
+
+def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch, capfd):
+    run_main([*classifier, "--steps", "20", "--learning-rate", "0.01"], monkeypatch)
+    printed = capfd.readouterr().out
+    trained, reloaded = (
+        re.search(rf"{name}: +(.*)", printed)[1] for name in ("Trained", "Reloaded")
+    )
+    assert trained == reloaded == "3 of 3 right, 100.00%"
+
+
+def test_the_classifier_names_a_bad_row(classifier, tmp_path, monkeypatch):
+    (tmp_path / "data.tsv").write_text("sentence\tlabel\ngood\t1\nbad\tnegative\n")
+    with pytest.raises(SystemExit, match=r"data\.tsv, row 2: needs a sentence and a label"):
+        run_main(classifier, monkeypatch)
+    assert not (tmp_path / "out").exists()
