@@ -25,9 +25,10 @@ def bench_mask_and_int4(compare, shape, threads):
     weight, mask = torch.randn(shape), torch.rand(shape) < 0.5
     float_mask, target = mask.float(), torch.empty(shape)
     compiled = torch.compile(formula, dynamic=False)
+    compiled(weight, float_mask)
 
     def check(name, ours, theirs):
-        equal(name, weight if name == "copy_" else ours, theirs)
+        equal(name, weight if name in ("copy_", "clone") else ours, theirs)
 
     compare(
         "Mask and fake quantization",
@@ -36,6 +37,7 @@ def bench_mask_and_int4(compare, shape, threads):
         {
             "eager": lambda: formula(weight, float_mask),
             "torch.compile": lambda: compiled(weight, float_mask),
+            "clone": weight.clone,
             "copy_": lambda: target.copy_(weight),
         },
         check=check,

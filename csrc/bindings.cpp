@@ -9,6 +9,7 @@
 #endif
 
 #include "cpu/kernels.h"
+#include "cuda/bindings.h"
 
 namespace py = pybind11;
 
@@ -79,7 +80,7 @@ void bind_cpu(py::module_& module) {
   module.def("supported_kernels", [] {
     py::dict builds;
     for (const auto& [name, kernels] : cpu::supported_kernels()) {
-      builds[name.c_str()] = py::cast(kernels, py::return_value_policy::reference);
+      builds[name.c_str()] = py::cast(kernels, py::return_value_policy::copy);
     }
     return builds;
   });
@@ -94,4 +95,7 @@ void bind_cpu(py::module_& module) {
 }  // namespace
 }  // namespace tsx
 
-PYBIND11_MODULE(_C, module) { tsx::bind_cpu(module); }
+PYBIND11_MODULE(_C, module) {
+  tsx::bind_cpu(module);
+  tsx::cuda::bind(module);
+}

@@ -1,4 +1,4 @@
-"""Calls into the C++ extension."""
+"""Calls into the C++ extension, and into the sparse kernels that torch brings."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,16 @@ from typing import Any
 import torch
 
 from ..errors import Unsupported
-from . import cpu, extension
+from . import cpu, cuda, extension, semi_structured
 
 
 def find(op: str, device: torch.device) -> Callable[..., Any] | None:
+    if device.type == "cuda" and op == "plain.linear":
+        return semi_structured.linear
+    if device.type == "cuda" and op in cuda.OPS:
+        if (obstacle := cuda.obstacle(device)) is not None:
+            raise Unsupported(obstacle)
+        return cuda.OPS[op]
     if device.type != "cpu" or op not in cpu.OPS:
         return None
     if extension.FAILURE is not None:
@@ -27,4 +33,5 @@ def describe() -> dict[str, Any]:
         "isa": extension.chosen_isa(),
         "supported_isas": list(extension.builds()),
         "openmp": extension.module.openmp,
+        "cuda": cuda.is_built(),
     }
