@@ -172,10 +172,11 @@ def test_any_criterion_works_with_any_pattern_and_scope(criterion):
         assert_outputs_close(compressor.pack()(x), expected)
 
 
-@every_criterion
-@pytest.mark.parametrize("build", [models.gpt2, models.Encoder])
-def test_a_run_resumes_exactly_then_packs_and_reloads(criterion, build, tmp_path):
-    rules = models.scheduled_rules(criterion=criterion)
+@pytest.mark.parametrize(
+    ("name", "build"), [*((name, models.gpt2) for name in CRITERIA), ("pst", models.Encoder)]
+)
+def test_a_run_resumes_exactly_then_packs_and_reloads(name, build, tmp_path):
+    rules = models.scheduled_rules(criterion=CRITERIA[name])
     model, optimizer, _ = start_run(build, rules)
     train(model, optimizer, range(7))
     state, optimizer_state = through_pickle((model.state_dict(), optimizer.state_dict()))

@@ -131,7 +131,10 @@ def test_a_weight_packed_while_it_fades_stays_what_it_was():
     compressor = tsx.compress(layer, [Quantize("", 2, blend=0.5)], total_steps=8)
     compressor.step()
     expected = layer.effective_weight()
-    with pytest.warns(UserWarning, match="75% of the float weight"):
+    with (
+        pytest.warns(UserWarning, match="packed as floats"),
+        pytest.warns(UserWarning, match="75% of the float weight"),
+    ):
         assert torch.equal(compressor.pack().weight, expected)
 
 

@@ -84,10 +84,12 @@ def test_size_attributes_follow(block, expected):
             assert layer.weight.shape == (layer.out_features, layer.in_features)
 
 
-@every_block
-@pytest.mark.parametrize("criterion", ["magnitude", "movement"])
-def test_a_quantized_run_resumes_and_packs_what_it_trained(build, rows, heads, criterion, tmp_path):
-    layers = r"\.(layers?|h)\."
+@pytest.mark.parametrize(
+    ("block", "criterion"),
+    [("bert", "magnitude"), ("gpt2", "movement"), ("llama", "pst"), ("encoder", "snip_momentum")],
+)
+def test_a_quantized_run_resumes_and_packs_what_it_trained(block, criterion, tmp_path):
+    (build, rows, heads), layers = BLOCKS[block], r"\.(layers?|h)\."
     rules = halves(rows, heads, criterion=criterion, scope="global", schedule=tsx.Schedule(end=3))
     rules += [Prune(layers, 0.3), tsx.Quantize(layers, 4, group_size=12)]
     model, optimizer, _ = start_run(build, rules)

@@ -14,7 +14,7 @@ from torchsparse_ext.compat import modelscope as ms
 pytest.importorskip("modelscope.trainers.trainer", reason="needs the extra 'modelscope'")
 
 
-def make_trainer(folder):
+def make_trainer(folder, cumulative_iters=1):
     from modelscope.models.base import TorchModel
     from modelscope.trainers.trainer import EpochBasedTrainer
 
@@ -26,6 +26,7 @@ def make_trainer(folder):
         def forward(self, x):
             return {"loss": (self.mlp(x) - x[:, :4]).square().mean()}
 
+    ms.register_with_modelscope(ms.SparsityHook, ms.OptimizerHook)
     folder.mkdir()
     train = {
         "work_dir": str(folder),
@@ -33,7 +34,7 @@ def make_trainer(folder):
         "optimizer": {
             "type": "AdamW",
             "lr": 0.01,
-            "options": {"cumulative_iters": 2, "grad_clip": {"max_norm": 1.0}},
+            "options": {"cumulative_iters": cumulative_iters, "grad_clip": {"max_norm": 1.0}},
         },
         "lr_scheduler": {"type": "StepLR", "step_size": 1, "gamma": 0.5},
         "hooks": [
@@ -53,9 +54,8 @@ def make_trainer(folder):
     )
 
 
-def test_the_hooks_train_resume_and_merge_in_the_real_trainer(tmp_path):
-    ms.register_with_modelscope(ms.SparsityHook, ms.OptimizerHook)
-    trainer = make_trainer(tmp_path / "whole")
+def test_the_hooks_accumulate_clip_and_merge_in_the_real_trainer(tmp_path):
+    trainer = make_trainer(tmp_path / "whole", cumulative_iters=2)
     trainer.train()
     assert len(trainer.get_hook(ms.SparsityHook)) == len(trainer.get_hook(ms.OptimizerHook)) == 1
     layer = trainer.model.mlp.fc1
@@ -63,9 +63,14 @@ def test_the_hooks_train_resume_and_merge_in_the_real_trainer(tmp_path):
     saved = torch.load(tmp_path / "whole" / "compress_model.pth")["state_dict"]
     assert_identical(saved["mlp.fc1.weight"], layer.weight)
 
+
+def test_a_run_resumes_exactly_in_the_real_trainer(tmp_path):
+    """Without accumulation: the trainer resumes an epoch with its `iter` one too high."""
+    trainer = make_trainer(tmp_path / "whole")
+    trainer.train()
     resumed = make_trainer(tmp_path / "resumed")
     # ModelScope saves numpy's random state, and then loads with weights_only=True.
     numpy_state = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, np.dtypes.UInt32DType]
     with torch.serialization.safe_globals(numpy_state):
         resumed.train(str(tmp_path / "whole" / "epoch_1.pth"))
-    assert_identical(resumed.model.mlp.fc1.weight, layer.weight)
+    assert_identical(resumed.model.mlp.fc1.weight, trainer.model.mlp.fc1.weight)
