@@ -14,7 +14,24 @@ from torchsparse_ext.compat import modelscope as ms
 pytest.importorskip("modelscope.trainers.trainer", reason="needs the extra 'modelscope'")
 
 
-def make_trainer(folder, cumulative_iters=1):
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    """The trainer asks ModelScope's hub whether even a local model is up to date."""
+    attempts = []
+
+    def refuse(*args, **kwargs):
+        attempts.append(args)
+        raise OSError("This test uses no network.")
+
+    check = "modelscope.trainers.trainer.check_local_model_is_latest"
+    monkeypatch.setattr(check, lambda *args, **kwargs: None)
+    monkeypatch.setattr("socket.getaddrinfo", refuse)
+    monkeypatch.setattr("socket.socket.connect", refuse)
+    yield
+    assert not attempts
+
+
+def make_trainer(folder, cumulative_iters=1, decay=1.0):
     from modelscope.models.base import TorchModel
     from modelscope.trainers.trainer import EpochBasedTrainer
 
@@ -36,7 +53,7 @@ def make_trainer(folder, cumulative_iters=1):
             "lr": 0.01,
             "options": {"cumulative_iters": cumulative_iters, "grad_clip": {"max_norm": 1.0}},
         },
-        "lr_scheduler": {"type": "StepLR", "step_size": 1, "gamma": 0.5},
+        "lr_scheduler": {"type": "StepLR", "step_size": 1, "gamma": decay},
         "hooks": [
             {"type": "SparsityHook", "pruning_method": "pst", "config": {"final_sparsity": 0.75}}
         ],
@@ -55,7 +72,7 @@ def make_trainer(folder, cumulative_iters=1):
 
 
 def test_the_hooks_accumulate_clip_and_merge_in_the_real_trainer(tmp_path):
-    trainer = make_trainer(tmp_path / "whole", cumulative_iters=2)
+    trainer = make_trainer(tmp_path / "whole", cumulative_iters=2, decay=0.5)
     trainer.train()
     assert len(trainer.get_hook(ms.SparsityHook)) == len(trainer.get_hook(ms.OptimizerHook)) == 1
     layer = trainer.model.mlp.fc1
@@ -65,7 +82,7 @@ def test_the_hooks_accumulate_clip_and_merge_in_the_real_trainer(tmp_path):
 
 
 def test_a_run_resumes_exactly_in_the_real_trainer(tmp_path):
-    """Without accumulation: the trainer resumes an epoch with its `iter` one too high."""
+    """No accumulation or decay: the trainer resumes an iteration and an LR step ahead."""
     trainer = make_trainer(tmp_path / "whole")
     trainer.train()
     resumed = make_trainer(tmp_path / "resumed")
