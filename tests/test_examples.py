@@ -37,7 +37,7 @@ def classifier(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
     BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "in")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    config = BertConfig(vocab_size=len(words), num_attention_heads=2, **sizes)
+    config = BertConfig(vocab_size=len(words), num_attention_heads=2, initializer_range=0.3, **sizes)
     BertForSequenceClassification(config).save_pretrained(tmp_path / "in")
     (tmp_path / "data.tsv").write_text("sentence\tlabel\ngood film\t1\nbad\t0\nbad film\t0\n")
     files = ["--train", tmp_path / "data.tsv", "--dev", tmp_path / "data.tsv"]
@@ -52,7 +52,7 @@ def run_main(command, monkeypatch):
 
 
 def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch, capfd):
-    run_main([*classifier, "--steps", "20", "--learning-rate", "0.01"], monkeypatch)
+    run_main([*classifier, "--steps", "60", "--learning-rate", "0.01"], monkeypatch)
     printed = capfd.readouterr().out
     trained, reloaded = (
         re.search(rf"{name}: +(.*)", printed)[1] for name in ("Trained", "Reloaded")

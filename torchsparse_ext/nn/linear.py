@@ -94,7 +94,7 @@ class SparseConv1D(_SparseProduct, Conv1D):
 class PackedProduct(PackedLayer):
     """A packed layer that multiplies by its weight."""
 
-    bias: nn.Parameter | None
+    bias: Tensor | None
 
     def _product(self, x: Tensor, grid: InputGrid | None) -> Tensor:
         """`x`, rounded token by token, times the weight, plus the bias."""

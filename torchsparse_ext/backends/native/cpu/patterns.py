@@ -58,7 +58,8 @@ def sparse_pattern(mask: Tensor) -> Pattern | None:
     if kept is None or kept.shape != stored.shape or not torch.equal(kept.bitmask, bitmask):
         kept = _kept[storage] = _Kept(stored.shape, bitmask, {})
     if transposed not in kept.patterns:
-        kept.patterns[transposed] = _make_pattern(bitmask, *mask.shape, transposed)
+        rows, cols = mask.shape
+        kept.patterns[transposed] = _make_pattern(bitmask, rows, cols, transposed)
     return kept.patterns[transposed]
 
 

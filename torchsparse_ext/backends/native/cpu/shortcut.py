@@ -91,6 +91,6 @@ def try_linear(
     x, y = x.contiguous(), x.new_empty(shape)
     kernel(
         struct, data.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr(), dtype_code,
-        tokens, y.data_ptr(), _C.get_num_threads(),
+        tokens, y.data_ptr(), torch.get_num_threads(),
     )  # fmt: skip
     return y
