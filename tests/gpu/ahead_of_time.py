@@ -142,6 +142,8 @@ def describe(kernel):
         "registers": int(registers),
         "spilled_bytes": int(spilled),
         "shared_bytes": kernel.metadata.shared,
+        "wgmma_reads_registers": bool(re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", code)),
+        "wgmma_stays_in_flight": bool(re.search(r"wgmma\.wait_group\S* [1-9]", code)),
         "opcodes": sorted(set(re.findall(r"^\s+(?:@!?%p\d+ )?([a-z][\w.:]+)", code, re.M))),
     }
 

@@ -74,6 +74,14 @@ def test_the_other_products_use_tensor_cores(card, case):
     assert uses(compiled(card)["cases"][case][0], TENSOR_CORES[card])
 
 
+@pytest.mark.parametrize("card", [on("sm_90")])
+def test_no_product_reads_registers_while_later_code_runs(card):
+    """ptxas before 13.3, which Triton brings, may give those registers to that code."""
+    from_registers = [(case, k) for case, k in kernels(card) if k["wgmma_reads_registers"]]
+    assert from_registers and any(k["wgmma_stays_in_flight"] for _, k in kernels(card))
+    assert not [case for case, kernel in from_registers if kernel["wgmma_stays_in_flight"]]
+
+
 @every_card
 def test_passes_over_a_weight_use_wide_loads(card):
     for case in ("fake_quantize", "apply_mask"):

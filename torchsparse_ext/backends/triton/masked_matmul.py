@@ -62,6 +62,10 @@ def _masked_matmul(
             kept = tl.load(mask_ptr + shift * mask_strides[1], in_weight, 0) != 0
             weight = tl.where(kept, weight, tl.zeros_like(weight))
         total = dot(weight, x, total)
+        if mask_ptr is not None:
+            # Using the sums ends the product within its step. Left running into the next, it reads
+            # the masked tile from registers that ptxas before 13.3 may reuse too soon on Hopper.
+            total += 0.0
     store_part(out_ptr, bias_ptr, total, m, n, M, N)
 
 
