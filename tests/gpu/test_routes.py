@@ -86,6 +86,17 @@ def test_a_mask_is_read_back_once_until_it_is_written_to(monkeypatch):
     assert len(counted) == 2
 
 
+def test_a_capture_takes_the_route_of_its_warm_up_though_the_mask_has_changed(monkeypatch):
+    mask, unseen = (in_blocks([[1, 0], [0, 0]], TRITON_DEVICE, side=64) for _ in range(2))
+    assert census.live_share(mask, (64, 64)) == 0.25
+    mask[:64, 64:] = True
+    with monkeypatch.context() as capture:
+        capture.setattr(census, "_is_capturing", lambda mask: True)
+        capture.setattr(census, "find_live", None)
+        assert [census.live_share(m, (64, 64)) for m in (mask, unseen)] == [0.25, 1]
+    assert census.live_share(mask, (64, 64)) == 0.5
+
+
 def test_a_fact_is_freed_with_its_tensor():
     memo, tensor = Memo(), torch.ones(4)
     fact = weakref.ref(memo.set(tensor, torch.zeros(1)))

@@ -18,10 +18,10 @@ class Memo(Generic[Fact]):
         self._facts: WeakKeyDictionary[UntypedStorage, dict[Any, tuple[int, Fact]]]
         self._facts = WeakKeyDictionary()
 
-    def get(self, tensor: Tensor) -> Fact | None:
+    def get(self, tensor: Tensor, *, even_stale: bool = False) -> Fact | None:
         version, fact = self._facts.get(tensor.untyped_storage(), {}).get(_view(tensor), (0, None))
         # Not ==: the views that a compiled graph makes count their writes from zero again.
-        return fact if _version(tensor) <= version else None
+        return fact if even_stale or _version(tensor) <= version else None
 
     def set(self, tensor: Tensor, fact: Fact) -> Fact:
         self._facts.setdefault(tensor.untyped_storage(), {})[_view(tensor)] = _version(tensor), fact

@@ -28,11 +28,12 @@ _TAKEN: Memo[_Census] = Memo()
 
 
 def live_share(mask: Tensor, tile: tuple[int, int]) -> float:
-    """1 where it cannot be told: a graph that is being captured cannot wait for the device."""
+    """A graph that is being captured cannot wait for the device: it gets the last answer, or 1."""
     if mask.stride(0) < mask.stride(1):
         return live_share(mask.T, (tile[1], tile[0]))
-    if (census := _TAKEN.get(mask)) is None:
-        if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+    is_capturing = _is_capturing(mask)
+    if (census := _TAKEN.get(mask, even_stale=is_capturing)) is None:
+        if is_capturing:
             return 1.0
         cells, _ = find_live(mask, (CELL, CELL))
         census = _TAKEN.set(mask, _Census(cells.cpu().float()))
@@ -40,3 +41,7 @@ def live_share(mask: Tensor, tile: tuple[int, int]) -> float:
         window = [max(side // CELL, 1) for side in tile]
         census.shares[tile] = F.max_pool2d(census.cells[None], window, ceil_mode=True).mean().item()
     return census.shares[tile]
+
+
+def _is_capturing(mask: Tensor) -> bool:
+    return mask.is_cuda and torch.cuda.is_current_stream_capturing()
