@@ -24,7 +24,11 @@ ROOT = Path(__file__).parents[1]
 SCRATCH = ROOT / "build" / "gpu-check"
 REQUIREMENTS = Path(__file__).with_name("gpu_requirements.txt")
 BUDGET_SECONDS = 450  # and a step that runs out has 10 more in which to report
+BENCHMARK_SECONDS = 150  # of the budget, which the steps before them may not use
 KEPT_CHARACTERS = 20_000  # of each step's output
+
+# Either would let the checks pass without running the kernels that a user gets.
+NOT_INHERITED = ("TORCHSPARSE_EXT_BACKEND", "TRITON_INTERPRET")
 
 RUNNING: set[int] = set()
 
@@ -44,7 +48,6 @@ print(json.dumps({
 class Step:
     name: str
     command: list[str]
-    limit_seconds: float = BUDGET_SECONDS
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -84,26 +87,26 @@ def sanitized(tool: str, files: list[str], rehearsal: bool, *options: str) -> St
     beside_nvcc = Path(shutil.which("nvcc") or ".").resolve().with_name("compute-sanitizer")
     program = shutil.which("compute-sanitizer") or str(beside_nvcc)
     quiet = ["--report-api-errors=no", "--target-processes=application-only"]
-    prefix = (
-        [] if rehearsal else [program, f"--tool={tool}", "--error-exitcode=1", *quiet, *options]
-    )
-    command = [*prefix, *PYTEST, "-m", "sanitized", *files]
-    return Step(tool, command, 220, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    # By default it gives up after 10 seconds without a CUDA call; the imports may take longer.
+    flags = [f"--tool={tool}", "--error-exitcode=1", "--launch-timeout=0", *quiet, *options]
+    command = [*([] if rehearsal else [program, *flags]), *PYTEST, "-m", "sanitized", *files]
+    return Step(tool, command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
 def checks(rehearsal: bool) -> list[Step]:
     """Compiling Triton's kernels takes most of their time, so they all run at once."""
-    workers = max(1, min(len(os.sched_getaffinity(0)) - 4, 12) // 2)
-    parallel = [*PYTEST, "-m", "gpu", f"--numprocesses={workers}"]
+    workers = max(2, min(len(os.sched_getaffinity(0)) - 4, 12))
+    for_ops = 2 * workers // 3  # the op suite has the most shapes to compile for
+    marked = [*PYTEST, "-m", "gpu"]
     graphs, training = "tests/gpu/test_graphs.py", "tests/gpu/test_training.py"
     others = ["tests/gpu", f"--ignore={graphs}", f"--ignore={training}"]
     # These tools follow barriers, which Triton's asynchronous copies do without.
     ours = ["tests/gpu/test_on_a_card.py"], rehearsal, "--kernel-name=kns=tsx"
     return [
-        Step("ops", [*parallel, "tests/ops"], 220),
-        Step("kernels", [*parallel, *others], 220),
-        Step("graphs", [*PYTEST, graphs], 220),
-        Step("training", [*PYTEST, training], 220),
+        Step("ops", [*marked, f"--numprocesses={for_ops}", "tests/ops"]),
+        Step("kernels", [*marked, f"--numprocesses={workers - for_ops}", *others]),
+        Step("graphs", [*PYTEST, graphs]),
+        Step("training", [*PYTEST, training]),
         sanitized("memcheck", ["tests/gpu"], rehearsal),
         sanitized("racecheck", *ours),
         sanitized("synccheck", *ours),
@@ -111,13 +114,16 @@ def checks(rehearsal: bool) -> list[Step]:
 
 
 def benchmarks(rehearsal: bool) -> Step:
+    """The longest file goes last, so that a run which is cut off has measured every kernel."""
+    files = sorted(map(str, (ROOT / "benchmarks" / "gpu").glob("bench_*.py")))
+    files.sort(key=lambda file: file.endswith("bench_masked_matmul.py"))
     command = [PYTHON, "-m", "benchmarks", "--json", str(SCRATCH / "benchmarks.json")]
-    return Step("benchmarks", [*command, "benchmarks/gpu", *["--benchmark-disable"] * rehearsal])
+    return Step("benchmarks", [*command, *files, *["--benchmark-disable"] * rehearsal])
 
 
 def run(step: Step, deadline: float) -> dict[str, Any]:
-    """Past its limit a step is interrupted, on which pytest still reports what it has."""
-    inherited = {k: v for k, v in os.environ.items() if k != "TORCHSPARSE_EXT_BACKEND"}
+    """Past the deadline a step is interrupted, on which pytest still reports what it has."""
+    inherited = {k: v for k, v in os.environ.items() if k not in NOT_INHERITED}
     path = filter(None, [str(SCRATCH / "site"), os.environ.get("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1", **step.variables}
     start = time.monotonic()
@@ -131,7 +137,7 @@ def run(step: Step, deadline: float) -> dict[str, Any]:
     else:
         RUNNING.add(process.pid)
         try:
-            output, _ = process.communicate(timeout=min(step.limit_seconds, deadline - start))
+            output, _ = process.communicate(timeout=deadline - start)
             status = "passed" if process.returncode == 0 else "failed"
         except subprocess.TimeoutExpired:
             status, output = "out of time", interrupt(process)
@@ -171,9 +177,9 @@ def obstacle(machine: dict[str, Any], rehearsal: bool) -> str | None:
 def check(options: argparse.Namespace, results: dict[str, Any]) -> None:
     deadline = time.monotonic() + BUDGET_SECONDS
 
-    def run_together(steps: list[Step]) -> None:
+    def run_together(steps: list[Step], spare_seconds: float = 0) -> None:
         with ThreadPoolExecutor(1 if options.rehearse else None) as pool:
-            outcomes = pool.map(lambda step: run(step, deadline), steps)
+            outcomes = pool.map(lambda step: run(step, deadline - spare_seconds), steps)
             results["steps"].update(zip((step.name for step in steps), outcomes, strict=True))
         options.results.write_text(json.dumps(results, indent=1))
 
@@ -186,8 +192,12 @@ def check(options: argparse.Namespace, results: dict[str, Any]) -> None:
         sys.exit(f"gpu-check: {reason}")
 
     (measured := SCRATCH / "benchmarks.json").unlink(missing_ok=True)
-    for stage in checks(options.rehearse), [benchmarks(options.rehearse)]:
-        run_together([step for step in stage if not options.only or step.name in options.only])
+    tests, timings = (
+        [step for step in stage if not options.only or step.name in options.only]
+        for stage in (checks(options.rehearse), [benchmarks(options.rehearse)])
+    )
+    run_together(tests, BENCHMARK_SECONDS if timings and not options.rehearse else 0)
+    run_together(timings)
     if not options.rehearse and measured.exists() and measured.stat().st_size:
         results["benchmarks"] = json.loads(measured.read_text())
 

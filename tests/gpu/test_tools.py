@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -81,8 +82,32 @@ def test_the_table_is_as_the_tuner_writes_it(tmp_path):
     ],
 )
 def test_a_step_ends_and_says_how(command, limit, status, output):
-    outcome = gpu_check.run(gpu_check.Step("step", command, limit), time.monotonic() + 60)
+    outcome = gpu_check.run(gpu_check.Step("step", command), time.monotonic() + limit)
     assert (outcome["status"], outcome["output"].strip()) == (status, output)
+
+
+def test_a_step_inherits_no_choice_of_backend(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("TORCHSPARSE_EXT_BACKEND", "reference")
+    step = gpu_check.Step("step", ["sh", "-c", "echo $TRITON_INTERPRET $TORCHSPARSE_EXT_BACKEND"])
+    assert gpu_check.run(step, time.monotonic() + 60)["output"] == "\n"
+
+
+def test_the_checks_leave_the_benchmarks_their_time(monkeypatch, tmp_path):
+    machine, deadlines = {"gpu": "a card", "backends": {"native": {"cuda": True}}}, {}
+
+    def run(step, deadline):
+        deadlines[step.name] = deadline
+        return {"status": "passed", "output": json.dumps(machine)}
+
+    monkeypatch.setattr(gpu_check, "run", run)
+    monkeypatch.setattr(gpu_check, "missing_requirements", list)
+    monkeypatch.setattr(gpu_check, "SCRATCH", tmp_path)
+    options = SimpleNamespace(wheels=tmp_path, results=tmp_path / "out", only=None, rehearse=False)
+    gpu_check.check(options, {"steps": {}})
+    for step in gpu_check.checks(rehearsal=False):
+        spare = deadlines["benchmarks"] - deadlines[step.name]
+        assert spare == pytest.approx(gpu_check.BENCHMARK_SECONDS)
 
 
 def test_missing_wheels_and_a_missing_gpu_name_the_remedy(monkeypatch, tmp_path):
