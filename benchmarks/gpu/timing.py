@@ -4,6 +4,7 @@ One call may take less time than it takes to launch or to wait for. So many are 
 graph, and they take turns over copies of the operands that together outgrow the L2 cache.
 """
 
+import gc
 import statistics
 import time
 from dataclasses import dataclass
@@ -57,8 +58,13 @@ def repeated(function, operands, calls, graph=True):
 
 def _captured(queue):
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        answer = queue()
+    gc.disable()  # collecting an earlier graph would spoil the capture
+    try:
+        # Graphs of one stream share a cuBLAS workspace, which some torch releases free with any.
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            answer = queue()
+    finally:
+        gc.enable()
 
     def replay():
         graph.replay()
