@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -25,9 +26,10 @@ def finalized(*rules):
     return tsx.compress(distilbert(), list(rules)).finalize()
 
 
-def resident_mb(*file):
-    command = [sys.executable, "-m", "benchmarks.resident_memory", *file]
-    return int(subprocess.check_output(command, cwd=Path(__file__).parent.parent)) / 1e6
+def resident_mb(file):
+    command = [sys.executable, "-m", "benchmarks.resident_memory", file]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
+    return [int(nbytes) / 1e6 for nbytes in printed.split()]
 
 
 def before_and_after(dense_mb, packed_mb):
@@ -51,7 +53,9 @@ def bench_inference(compare, threads, packed_file, tmp_path):
         files = (tmp_path / "dense", packed_file)
         sizes["File"] = before_and_after(*(file.stat().st_size / 1e6 for file in files))
         if sys.platform == "linux":
-            sizes["Memory after load"] = before_and_after(resident_mb(), resident_mb(packed_file))
+            dense_mb, packed_mb, peak_mb = resident_mb(packed_file)
+            sizes["Memory after load"] = before_and_after(dense_mb, packed_mb)
+            sizes["Peak in load"] = f"{peak_mb:.0f} MB above the fresh model"
 
     def hidden_states(model):
         return lambda: model.distilbert(ids).last_hidden_state
@@ -68,18 +72,31 @@ def bench_inference(compare, threads, packed_file, tmp_path):
         )
 
 
-@pytest.mark.parametrize("sparsity", [0.3, 0.9])
-def bench_training_step(compare, sparsity):
-    torch.set_num_threads(ALL_THREADS)
-    rules = [tsx.Prune(BLOCKS, sparsity=sparsity), INT4]
-    model, batch = distilbert(), sentences()
+RAMP = tsx.Prune(BLOCKS, sparsity=0.9, schedule=tsx.Schedule(end=1000, initial=0.89))
+STEPS = {
+    "30% sparse": tsx.Prune(BLOCKS, sparsity=0.3),
+    "90% sparse": PRUNE,
+    "89% sparse, with new masks every step": RAMP,
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "threads"),
+    [(case, ALL_THREADS) for case in STEPS] + [("90% sparse", n) for n in THREADS[:-1]],
+)
+def bench_training_step(compare, case, threads):
+    torch.set_num_threads(threads)
+    rules, model, batch = [STEPS[case], INT4], distilbert(), sentences()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the ramp has not ended
+        dense = finalized(*rules)
     compare(
         "DistilBERT training",
-        f"A step at {sparsity:.0%} sparse and int4, {plural(ALL_THREADS, 'thread')}",
+        f"A step in int4, {case}, {plural(threads, 'thread')}",
         training_step(model, batch, tsx.compress(model, rules)),
-        {"a dense step": training_step(finalized(*rules), batch)},
+        {"a dense step": training_step(dense, batch)},
         check=within(1e-3),
-        seconds=40,
+        seconds=50 if case == "30% sparse" else 0,
     )
 
 

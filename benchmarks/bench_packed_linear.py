@@ -1,6 +1,7 @@
 """Packed layers beside dense float32 and the other ways to run the same weight."""
 
 import copy
+import warnings
 from functools import lru_cache, partial
 
 import pytest
@@ -13,6 +14,7 @@ from . import models, other_libraries
 from .harness import SHAPES, THREADS, Work, plural, within
 
 TOKENS = [1, 16, 128, 1024]
+ONNXRUNTIME = "onnxruntime MatMulNBits"
 RAGGED = [(3001, 771), (777, 3085), (4099, 4001)]
 
 # One token is timed over several copies of a layer after emptying the caches: as in a model, the
@@ -33,7 +35,9 @@ def pack(layer, sparsity, bits, pattern="unstructured", group_size=128, activati
 
 @lru_cache(maxsize=1)
 def random_layer(shape, *settings, **options):
-    return pack(nn.Linear(shape[1], shape[0]), *settings, **options)
+    layer = nn.Linear(shape[1], shape[0])
+    nn.init.normal_(layer.weight, std=0.02)
+    return pack(layer, *settings, **options)
 
 
 def with_dynamic_int8(dense):
@@ -63,6 +67,7 @@ def run(compare, table, row, packed, tokens, peers=(), tolerance=1e-5, dtype=tor
             check=within(tolerance),
             column=plural(tokens, "token"),
             cold=tokens == 1,
+            pause=ONNXRUNTIME in others and torch.get_num_threads() > 1,
             work=work if packed.activation_quantizer is None or tokens == 1 else None,
         )
 
@@ -109,9 +114,13 @@ def bench_ragged_shapes(compare, shape, tokens):
 
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("name", ["lin1", "lin2"])
-def bench_real_weights(compare, name, tokens):
+@pytest.mark.parametrize("trained", [False, True])
+def bench_real_weights(compare, trained, name, tokens):
     layer = models.distilbert().distilbert.transformer.layer[3].ffn.get_submodule(name)
-    run(compare, "Other weights", "90% sparse int4, DistilBERT's own", pack(layer, 0.9, 4), tokens)
+    if not trained:
+        nn.init.normal_(layer.weight)
+    row = "DistilBERT's two shapes, " + ("its own weights" if trained else "Gaussian")
+    run(compare, "Other weights", row, pack(layer, 0.9, 4), tokens)
 
 
 @every_size
@@ -122,9 +131,9 @@ def bench_dense_int4(compare, threads, activations, shape, tokens):
     row = f"int4, {'int8' if activations else 'float32'} inputs, {plural(threads, 'thread')}"
     packed, peers = random_layer(shape, 0, 4, activations=activations), {}
     if other_libraries.HAS_ONNXRUNTIME:
-        peers["onnxruntime MatMulNBits"] = lambda _: other_libraries.matmul_nbits(
-            packed, activations
-        )
+        peers[ONNXRUNTIME] = lambda _: other_libraries.matmul_nbits(packed, activations)
+    else:
+        warnings.warn("onnxruntime or onnx is not installed; that peer is left out", stacklevel=1)
     run(compare, "Dense codes", row, packed, tokens, peers, 0.02 if activations else 1e-5)
 
 

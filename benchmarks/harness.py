@@ -49,6 +49,7 @@ class Comparison:
         check,
         column=None,
         cold=False,
+        pause=False,
         work=None,
         facts=None,
         seconds=0.5,
@@ -58,7 +59,8 @@ class Comparison:
 
         Cases with the same `table`, `row` and `column` make one cell, their geometric mean.
         `check(name, our answer, its answer)` is called for every peer, and must raise if they
-        disagree. `cold` empties the caches before every call. `work` adds the share of the
+        disagree. `cold` empties the caches before every call. `pause` first lets every
+        thread pool fall asleep, for a peer that has its own. `work` adds the share of the
         machine's ceiling, and `facts` further columns, as given. Rounds fill about `seconds`.
         `synchronize` waits for a device, inside the timing.
         """
@@ -73,7 +75,13 @@ class Comparison:
             return call
 
         ours, peers = finished(ours), {name: finished(peer) for name, peer in peers.items()}
-        prepare = empty_caches if cold else lambda: None
+
+        def prepare():
+            if cold:
+                empty_caches()
+            if pause:
+                time.sleep(0.02)
+
         start = time.perf_counter()
         answers = [(prepare(), call())[1] for call in (ours, *peers.values())]
         rounds = int(seconds / (time.perf_counter() - start))

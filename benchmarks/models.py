@@ -34,13 +34,14 @@ def token_ids(batch, length):
 def training_step(model, batch, compressor=None):
     """One step of fused AdamW on a fixed batch, as a function that returns the loss.
 
-    Dropout is off and the rate zero, so that the loss can be checked and every round is alike.
+    Dropout is seeded and the rate zero, so that the loss can be checked and every round is alike.
     """
-    optimizer = torch.optim.AdamW(model.eval().parameters(), lr=0.0, fused=True)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
     if compressor:
         compressor.attach(optimizer)
 
     def step():
+        torch.manual_seed(0)
         loss = model(**batch).loss
         loss.backward()
         optimizer.step()

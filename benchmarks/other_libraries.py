@@ -1,6 +1,7 @@
 """Other ways to run a sparse or quantized weight. onnxruntime and onnx are optional."""
 
 import warnings
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -8,14 +9,31 @@ from torch import nn
 
 from torchsparse_ext.formats.bits import pack_bits
 
+from .harness import seconds_of
+
 HAS_ONNXRUNTIME = bool(find_spec("onnxruntime") and find_spec("onnx"))
 
 
 def csr_linear(dense):
+    """torch's sparse product, in whichever of its forms is the fastest on the first input."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        weight = dense.weight.detach().to_sparse_csr()
-    return lambda x: torch.addmm(dense.bias[:, None], weight, x.T).T
+        csr, bias = dense.weight.detach().to_sparse_csr(), dense.bias.detach()
+        indices = csr.crow_indices().int(), csr.col_indices().int()  # what MKL takes
+        weight = torch.sparse_csr_tensor(*indices, csr.values(), csr.shape)
+    forms = [
+        lambda x: torch.addmm(bias[:, None], weight, x.T).T,
+        lambda x: torch.addmm(bias[:, None], weight, x.T.contiguous()).T,
+    ]
+
+    def product(x):
+        if len(x) == 1:
+            return torch.addmv(bias, weight, x[0])[None]
+        if len(forms) > 1:
+            forms[:] = [min(forms, key=lambda f: min(seconds_of(partial(f, x)) for _ in range(2)))]
+        return forms[0](x)
+
+    return product
 
 
 def dynamic_int8(model):

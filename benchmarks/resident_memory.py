@@ -1,4 +1,4 @@
-"""Prints the bytes that a new process holds for DistilBERT: dense, or loaded from a file."""
+"""Prints DistilBERT's bytes in a process: dense, loaded from a file, and extra while loading."""
 
 import gc
 import importlib
@@ -14,8 +14,8 @@ from torchsparse_ext.memory import release_freed_memory
 from .models import token_ids, untrained_distilbert
 
 
-def resident():
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def resident(field="RssAnon"):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def run(model):
@@ -30,6 +30,7 @@ gc.collect()
 release_freed_memory()
 before = resident()
 model = untrained_distilbert()
-if len(sys.argv) > 1:
-    tsx.load(model, sys.argv[1])
-print(resident() - before)
+dense, with_files = resident() - before, resident("VmRSS")
+Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+tsx.load(model, sys.argv[1])
+print(dense, resident() - before, resident("VmHWM") - with_files)
