@@ -37,7 +37,8 @@ def classifier(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
     BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "in")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    config = BertConfig(vocab_size=len(words), num_attention_heads=2, initializer_range=0.3, **sizes)
+    sizes |= {"vocab_size": len(words), "num_attention_heads": 2}
+    config = BertConfig(initializer_range=0.3, **sizes)
     BertForSequenceClassification(config).save_pretrained(tmp_path / "in")
     (tmp_path / "data.tsv").write_text("sentence\tlabel\ngood film\t1\nbad\t0\nbad film\t0\n")
     files = ["--train", tmp_path / "data.tsv", "--dev", tmp_path / "data.tsv"]

@@ -75,8 +75,17 @@ def test_a_packed_product_of_unusual_tensors():
     weight, x = packed("slices"), torch.randn(5, 16)
     expected = F.linear(x, weight.decode())
     assert_outputs_close(ops.packed_linear(torch.complex(x, -x).conj().imag, weight), expected)
+    zeros = torch._efficientzerotensor(5, 16)
+    assert not ops.packed_linear(zeros, weight).any()
     jagged = torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged)
     assert_outputs_close(ops.packed_linear(jagged, weight).values(), expected)
+
+
+def test_the_profiler_sees_a_packed_product():
+    weight = packed("slices")
+    with torch.profiler.profile() as profile:
+        ops.packed_linear(torch.ones(16), weight)
+    assert "torchsparse_ext::packed_linear" in {event.name for event in profile.events()}
 
 
 def test_numpy_integers_are_whole_numbers():

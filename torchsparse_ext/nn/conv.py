@@ -47,10 +47,13 @@ class PackedConv2d(PackedProduct, nn.Conv2d):  # type: ignore[override]
 
     def forward(self, input: Tensor) -> Tensor:
         grid = self.activation_quantizer
+        as_linear = (
+            self.is_pointwise and input.dim() in (3, 4) and input.shape[-3] == self.in_channels
+        )
         # A range that is not fixed belongs to a whole image, which the product cannot see.
-        if grid is not None and (grid.range is None or not self.is_pointwise):
+        if grid is not None and (grid.range is None or not as_linear):
             input, grid = self.kind.by_token(grid, input), None
-        if not self.is_pointwise or input.dim() not in (3, 4):
+        if not as_linear:  # which also leaves a wrong shape to torch's own message
             return self._conv_forward(input, self.weight, self.bias)
         pixels = input[..., :: self.stride[0], :: self.stride[1]].movedim(-3, -1)
         output = self._product(pixels, grid).movedim(-1, -3)

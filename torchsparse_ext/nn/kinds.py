@@ -84,6 +84,12 @@ def weight_of(module: nn.Module) -> Tensor | None:
     return module.weight if isinstance(module, Projection) else module._parameters.get("weight")
 
 
+def bias_of(module: nn.Module) -> Tensor | None:
+    """Usually a parameter, but it may be a buffer or computed."""
+    parameters = module._parameters
+    return parameters["bias"] if "bias" in parameters else getattr(module, "bias", None)
+
+
 def why_unsupported(module: nn.Module) -> str | None:
     """Why a module that has a weight matrix cannot become a training layer, or None if it can."""
     if kind_of(module) is None:

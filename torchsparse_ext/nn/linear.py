@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ops._masked_matmul import masked_matmul, pruned_matmul
 from ..ops._packed_linear import packed_linear, try_rounded_linear
 from ..quantization import InputGrid
-from .kinds import CONV1D, LINEAR
+from .kinds import CONV1D, LINEAR, bias_of
 from .packed import PackedLayer
 from .projection import Projection
 from .sparse import SparseLayer
@@ -100,7 +100,7 @@ class PackedProduct(PackedLayer):
         """`x`, rounded token by token, times the weight, plus the bias."""
         # Module.__getattr__ would take as long as all the rest of a small layer's call.
         weight, factors = self._child("packed_weight"), self._child("_factors")._buffers["bits"]
-        bias = self._parameters.get("bias") if factors is None else None
+        bias = bias_of(self) if factors is None else None
         y = try_rounded_linear(x, weight, bias, grid.rounding) if grid and grid.rounding else None
         if y is None:
             y = packed_linear(x if grid is None else grid(x), weight, bias)

@@ -59,6 +59,7 @@ def try_rounded_linear(
     data = weight._buffers["data"]
     if (y := try_linear(weight.layout, data, x, bias, rounding)) is not None:
         return y
+    check_tensors("packed_linear", x=x)
     learns = x.requires_grad or (bias is not None and bias.requires_grad)
     if (learns and torch.is_grad_enabled()) or needs_torch_ops():
         return None

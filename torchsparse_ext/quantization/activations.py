@@ -31,7 +31,7 @@ def check_activation_grid(bits: Any, symmetric: Any, grid: Any = "default") -> N
 def static_grid(bounds: Tensor, bits: int | Tensor, symmetric: bool) -> tuple[Tensor, ...]:
     """The default grid's scale for the range `bounds`, and its lowest and highest level."""
     low, high = bounds[0].clamp(max=0), bounds[1].clamp(min=0)
-    top = torch.ones_like(low) * (2.0 ** (bits - int(symmetric)) - 1)
+    top = torch.ones_like(low) * (((1 << bits) >> int(symmetric)) - 1)
     if symmetric:
         return round_scale_up(divide(torch.maximum(-low, high), top)), -top, top
     scale = round_scale_up(divide(high - low, top))
@@ -98,7 +98,9 @@ class InputGrid:
         return Rounding(self.bits, self.symmetric, scale, zero_point) if scale else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        bounds = self.range and torch.tensor(self.range, dtype=torch.float32, device=x.device)
+        # Filled in place: a copy from the host would stall a GPU, and cannot be captured.
+        ends = [x.new_full((), end, dtype=torch.float32) for end in self.range or ()]
+        bounds = torch.stack(ends) if ends else None
         return _quantize(x, self.bits, self.symmetric, bounds, self.grid)
 
     @staticmethod

@@ -1,7 +1,7 @@
 """The way of an ordinary inference call into a packed kernel, around torch's dispatcher.
 
 The dispatcher and the op's checks take several times as long as a small layer's kernel. They matter
-only to a call that is traced, differentiated, autocast or wrong, and this turns all those away.
+only to a call that is watched, differentiated, autocast or wrong, and this turns those away.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
@@ -57,6 +57,9 @@ def try_linear(
         or x.layout is not torch.strided
         or x.is_nested
         or x.is_neg()
+        or x._is_zerotensor()
+        or profiler._is_profiler_enabled
+        or _C._is_torch_function_mode_enabled()
         or _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
