@@ -6,11 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import torchsparse_ext as tsx
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.backends.native import extension
 from torchsparse_ext.backends.native.cpu import shortcut
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of this compressor's rules needs calibration")
 
 
 @pytest.fixture
@@ -131,3 +134,35 @@ def test_blocks_get_their_kernel_after_a_reload(tmp_path):
     loaded = tsx.load(nn.Sequential(nn.Linear(64, 64)), tmp_path / "file")
     assert tsx.report(loaded)["0"].kernel.endswith("blocks")
     assert torch.equal(loaded[0].weight, model[0].weight)
+
+
+def test_a_tied_head_that_rounds_its_input_keeps_dense_codes(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40, bias=False))
+        model[1].weight = model[0].weight
+        return model
+
+    rules = [tsx.Prune("0", 0.75), tsx.Quantize("0", 8), tsx.QuantizeActivations("1")]
+    tsx.save(packed := tsx.compress(build(), rules).pack(), tmp_path / "file")
+    for model in (packed, tsx.load(build(), tmp_path / "file")):
+        assert tsx.report(model)["0"].kernel.endswith("panels")
+
+
+def test_a_bias_that_is_not_a_parameter_is_never_dropped():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.zeros(8)
+    prune.l1_unstructured(model[0], "bias", 0.25)
+    with pytest.warns(UserWarning, match="its bias is a buffer, or computed by a hook"):
+        compressor = tsx.compress(model, [tsx.Quantize(nn.Linear, 4)])
+    prune.l1_unstructured(model[1], "bias", 0.25)
+    assert torch.equal(model[1](x), model[1].bias) and model[1].bias.any()
+    with pytest.raises(ValueError, match=r"1: cannot pack\(\), as its bias is a buffer"):
+        compressor.pack()
+    packed = tsx.PackedLinear.from_dense(nn.Linear(8, 8))
+    prune.l1_unstructured(packed, "bias", 0.25)
+    assert torch.equal(packed(x), packed.bias) and packed.bias.any()
+
+
+def test_a_pointwise_convolution_names_the_channels_that_it_needs():
+    packed = tsx.compress(nn.Sequential(nn.Conv2d(40, 8, 1)), [tsx.Quantize("0", 4)]).pack()
+    with pytest.raises(RuntimeError, match="to have 40 channels, but got 3"):
+        packed(torch.ones(2, 3, 8, 40))

@@ -71,7 +71,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
             layers = _layers(tie)
             with located(tie.name):
                 inputs = [input_grid(layer) for layer in layers]
-            packed = pack_weight(layers[0], shrinking.kept(layers[0]))
+            packed = pack_weight(layers[0], inputs, shrinking.kept(layers[0]))
             packing.append((layers, packed, inputs))
             if layers[0].current_bits and not packed.description.encoding.bits:
                 as_floats.append(tie.name)

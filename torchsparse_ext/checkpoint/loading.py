@@ -24,6 +24,7 @@ from ..nn.packed import (
     Description,
     Packed,
     RowFactors,
+    any_rounds,
     read_weight,
 )
 from ..nn.projection import Projection
@@ -156,9 +157,8 @@ class _Loader:
         grids = {
             tie.members[n]: InputGrid.from_json(entry.inputs[n]) for n in _own(entry.inputs, tie)
         }
-        grid = grids.get(layer)
         packed = Packed(
-            PackedWeight(matrix.convert(dtype, device), bool(grid and grid.rounding)),
+            PackedWeight(matrix.convert(dtype, device), any_rounds(grids.values())),
             description,
             RowFactors(None if factors is None else factors.to(device)),
         )

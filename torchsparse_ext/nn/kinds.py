@@ -85,7 +85,7 @@ def weight_of(module: nn.Module) -> Tensor | None:
 
 
 def bias_of(module: nn.Module) -> Tensor | None:
-    """Usually a parameter, but it may be a buffer or computed."""
+    """A parameter when a layer is converted, but not in a replica, or once it is parametrized."""
     parameters = module._parameters
     return parameters["bias"] if "bias" in parameters else getattr(module, "bias", None)
 
@@ -109,6 +109,8 @@ def why_unsupported(module: nn.Module) -> str | None:
         return (
             f"its weight is {dtype_name(weight.dtype)}, not {', '.join(DTYPES)}; convert it first"
         )
+    if bias_of(module) is not module._parameters.get("bias"):
+        return "its bias is a buffer, or computed by a hook; make it a plain Parameter first"
     if getattr(module, "max_norm", None) is not None:
         return "max_norm rewrites its weight inside forward"
     if "forward" in vars(module):

@@ -1,6 +1,6 @@
 """What all packed layers share: a packed weight, and its portable form in the state dict."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -89,15 +89,16 @@ class Packed(NamedTuple):
     factors: RowFactors
 
 
-def pack_weight(layer: nn.Module, kept: Kept = ALL_KEPT) -> Packed:
+def pack_weight(
+    layer: nn.Module, inputs: Iterable[InputGrid | None], kept: Kept = ALL_KEPT
+) -> Packed:
     """The effective weight of a training layer, or a plain layer's with whatever zeros it has."""
     if isinstance(layer, SparseLayer):
         (matrix, factors), mask = layer.encode(kept), kept.of(layer.combined_mask())
     else:
         weight = cast(Kind, kind_of(layer)).to_matrix(cast(Tensor, layer.weight).detach())
         matrix, factors, mask = Matrix.of_floats(weight), None, None
-    grid = input_grid(layer)
-    packed, e = PackedWeight(matrix, bool(grid and grid.rounding)), matrix.encoding
+    packed, e = PackedWeight(matrix, any_rounds(inputs)), matrix.encoding
     if mask is None:
         pattern, pruned = None, 0 if e.bits else e.rows * e.cols - packed.nonzeros
     else:
@@ -160,7 +161,8 @@ class PackedLayer(CompressedLayer):
         cls.check_source(layer, cls.kinds)
         with located(f"{cls.__name__}.from_dense"):
             check_finite(cast(Tensor, layer.weight))
-        packed, inputs = pack_weight(layer), input_grid(layer)
+        inputs = input_grid(layer)
+        packed = pack_weight(layer, [inputs])
         return cls.convert_(_with_own_bias(layer, trainable=False), packed, inputs)
 
     @classmethod
@@ -264,7 +266,7 @@ class PackedLayer(CompressedLayer):
         if inputs is not None or key in state_dict:
             self.activation_quantizer = inputs
         if key in state_dict:
-            packed.rounds_input = bool(inputs and inputs.rounding)
+            packed.rounds_input |= any_rounds([inputs])
             packed.assign(matrix.convert(packed.dtype, packed.data.device))
             self._description, _LOADED[packed] = description, missing_keys
             self._factors.assign(None if factors is None else factors.to(packed.data.device))
@@ -292,6 +294,11 @@ def input_grid(layer: nn.Module) -> InputGrid | None:
             "to compressor.calibrate()"
         )
     return None if quantizer is None else quantizer.fixed()
+
+
+def any_rounds(inputs: Iterable[InputGrid | None]) -> bool:
+    """Whether any layer of a tie could multiply in integers."""
+    return any(grid is not None and grid.rounding is not None for grid in inputs)
 
 
 def _with_own_bias(layer: nn.Module, trainable: bool) -> nn.Module:

@@ -13,7 +13,7 @@ from ..ops._apply_mask import apply_mask
 from ..pruning import Magnitude, Pruning, Structure, check_sparsity, parse_pattern, update_masks
 from ..quantization import ActivationQuantizer, DefaultGrid, Encoded, Kept, Quantization
 from ..transform import Transform
-from .kinds import CompressedLayer, remove_attributes, set_child, shallow_copy
+from .kinds import CompressedLayer, bias_of, remove_attributes, set_child, shallow_copy
 
 Self = TypeVar("Self", bound="SparseLayer")
 Slot = TypeVar("Slot", bound=Transform)
@@ -129,7 +129,7 @@ class SparseLayer(CompressedLayer):
 
     def effective_bias(self) -> Tensor | None:
         """The bias that the layer computes with: zero for a pruned row or channel."""
-        bias, rows = self._parameters.get("bias"), _if_enabled(self.output_pruning)
+        bias, rows = bias_of(self), _if_enabled(self.output_pruning)
         if bias is None or rows is None:
             return bias
         return rows.criterion.bias_with_gradients(rows, apply_mask(bias, rows.mask), bias)
