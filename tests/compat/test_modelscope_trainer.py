@@ -16,15 +16,16 @@ pytest.importorskip("modelscope.trainers.trainer", reason="needs the extra 'mode
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
-    """The trainer asks ModelScope's hub whether even a local model is up to date."""
+    """The trainer asks its hub about even a local model, and starts an upload worker."""
     attempts = []
 
     def refuse(*args, **kwargs):
         attempts.append(args)
         raise OSError("This test uses no network.")
 
-    check = "modelscope.trainers.trainer.check_local_model_is_latest"
-    monkeypatch.setattr(check, lambda *args, **kwargs: None)
+    uploader = "hooks.checkpoint.checkpoint_hook.push_to_hub_in_queue"
+    for name in ("trainer.check_local_model_is_latest", uploader):
+        monkeypatch.setattr(f"modelscope.trainers.{name}", lambda *args, **kwargs: None)
     monkeypatch.setattr("socket.getaddrinfo", refuse)
     monkeypatch.setattr("socket.socket.connect", refuse)
     yield
