@@ -214,8 +214,10 @@ def _packed_note(tie: Tie) -> str | None:
         notes.append("so small that it is slower than dense on a few tokens")
     elif layout == "panels" and packed.rounds_input and packed.data.is_cpu:
         pass
-    elif layout == "panels" or packed.nonzeros > 0.4 * weights:
+    elif layout == "panels":
         notes.append("faster than dense on a few tokens; no faster, or a little slower, on many")
+    elif packed.nonzeros > 0.35 * weights:
+        notes.append("slower than dense on one token; a little faster on more")
     if layer.description.pruned and not uses_bitmask(e, packed.nonzeros):
         notes.append("too few zeros for the file to leave them out")
     return "; ".join(notes) or None
