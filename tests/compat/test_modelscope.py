@@ -111,6 +111,12 @@ def test_a_wrong_name_method_or_second_start_gets_a_clear_error(tmp_path):
         trainer.call("before_run")
 
 
+def test_the_ramp_is_modelscopes_to_the_last_bit_so_that_counts_agree():
+    found = [ms.schedule_sparsity_ratio(step, 20, 2, 0.1, 0.3, 0.1, 0.9) for step in range(3, 15)]
+    assert found == [0.9 + (0.1 - 0.9) * (1 - u // 2 * 2 / 12) ** 3 for u in range(1, 13)]
+    assert (ms.SparseBinarizer.apply(torch.randn(120), found[0]) == 0).sum() == 11
+
+
 def test_a_schedule_that_stops_short_is_merged_at_its_final_sparsity(tmp_path):
     trainer = pst_trainer(MLP(), tmp_path, frequency=5, final_warmup=0, final_sparsity=0.75)
     trainer.call("before_run")

@@ -264,8 +264,10 @@ def schedule_sparsity_ratio(
         return initial_sparsity if step <= start else final_sparsity
     # On the last step itself, the ramp still stands where its last update left it.
     updated_at = (step - start) // frequency * frequency
-    timeline = Timeline(0, end - start, frequency, "cubic")  # type: ignore[arg-type]
-    return timeline.value(updated_at, initial_sparsity, final_sparsity) or 0.0  # type: ignore[arg-type]
+    length = total_step - (initial_warmup + final_warmup) * total_step
+    gone = Timeline(0, length, frequency, "linear").value(updated_at, 0, 1)  # type: ignore[arg-type]
+    # In ModelScope's order of operations: counts are rounded down, so the last bit can move one.
+    return final_sparsity + (initial_sparsity - final_sparsity) * (1 - (gone or 0)) ** 3
 
 
 def _put(modules: dict[str, nn.Module], name: str, layer: nn.Module) -> None:
