@@ -276,6 +276,23 @@ def test_a_layer_that_a_technique_does_not_fit_is_skipped_with_the_reason():
     assert list(training_layers(model)) == ["conv1", "conv2", "fc"]
 
 
+def test_a_scheduler_runs_when_every_selected_layer_was_skipped():
+    given = config(pruning("sparse", "fc1"))
+    with pytest.warns(UserWarning, match="skips fc1: its weight is float64"):
+        start(MLP().double(), given).step()
+    with pytest.raises(ValueError, match="call init_compression first"):
+        ds.compression_scheduler(MLP(), given)
+
+
+def test_the_schedulers_quantization_flag_stays_on_after_cleaning():
+    model, given = MLP(), config(helpers.weights("fc1", schedule_offset=1))
+    scheduler = start(model, given)
+    assert not scheduler.weight_quantization_enabled
+    scheduler.step()
+    ds.redundancy_clean(model, given)
+    assert scheduler.weight_quantization_enabled
+
+
 def test_selecting_the_output_projection_of_torchs_attention_takes_effect():
     ours, x = nn.MultiheadAttention(8, 2), torch.randn(3, 8)
     theirs = copy.deepcopy(ours)

@@ -7,6 +7,7 @@ from torch import nn
 
 from ... import progress
 from ...nn import SparseLayer
+from ...nn.kinds import why_unsupported
 from ...survey import walk
 from ...watching import GradientWatch
 from .._shared import require
@@ -38,12 +39,12 @@ class compression_scheduler:
         )
         config = compression_config if is_parsed else get_compression_config(compression_config)
         self.model, self.compression_config = model, config
-        self._root, self._steps = inner_model(model), 0
+        self._root, self._steps, self._has_quantized = inner_model(model), 0, False
         self._layers: dict[str, list[nn.Module]] = {technique: [] for technique in TECHNIQUES}
         modules = dict(walk(self._root))
         for selection in select(self._root, config):
             self._layers[selection.technique] += [modules[name] for name in selection.names]
-        selected = [layer for layers in self._layers.values() for layer in layers]
+        selected = [m for found in self._layers.values() for m in found if not why_unsupported(m)]
         require(
             not selected or any(isinstance(m, SparseLayer) for m in modules.values()),
             "The model is not prepared for this config; call init_compression first.",
@@ -68,7 +69,8 @@ class compression_scheduler:
 
     @property
     def weight_quantization_enabled(self) -> bool:
-        return any(switch.enabled for switch in self._switches(WEIGHTS))
+        switches = self._switches(WEIGHTS)
+        return any(switch.enabled for switch in switches) if switches else self._has_quantized
 
     def step(self, step_zero_check: bool = False) -> None:
         if not step_zero_check:
@@ -118,8 +120,11 @@ class compression_scheduler:
         if self.training_steps >= self._offset(technique):
             for switch in self._switches(technique):
                 switch_on(switch)
-            if technique == WEIGHTS and (clock := Clock.of(self._root)):
-                clock.set_widths(self._root, self.training_steps)
+            if technique == WEIGHTS:
+                shared = self.compression_config[WEIGHTS]["shared_parameters"]
+                self._has_quantized = bool(shared["enabled"])
+                if clock := Clock.of(self._root):
+                    clock.set_widths(self._root, self.training_steps)
 
     def _step_pruners(self) -> None:
         """Unless `rewrite_optimizer_step` has done so, or the model is cleaned."""
