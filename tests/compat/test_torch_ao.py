@@ -33,6 +33,16 @@ def test_a_module_with_fake_sparsity_loads_its_own_state_dict():
     assert torch_ao.module_contains_param(layer, torch_ao.FakeSparsity)
 
 
+def test_a_search_for_fake_sparsity_finds_the_masks_of_torchs_sparsifiers():
+    class Special(torch_ao.FakeSparsity):
+        pass
+
+    model = models.mlp()
+    WeightNormSparsifier().prepare(model, [{"tensor_fqn": "0.weight"}])
+    assert torch_ao.module_contains_param(model[0], torch_ao.FakeSparsity)
+    assert not torch_ao.module_contains_param(model[0], Special)
+
+
 class Copy(nn.Linear):
     @classmethod
     def from_dense(cls, layer):

@@ -39,7 +39,16 @@ __all__ = [
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class FakeSparsity(utils.FakeSparsity):
+class _StandsForTorchs(type):
+    """torch's sparsifiers apply torch's class, which a search for ours must find too."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if cls is FakeSparsity:
+            return isinstance(instance, utils.FakeSparsity)
+        return super().__instancecheck__(instance)
+
+
+class FakeSparsity(utils.FakeSparsity, metaclass=_StandsForTorchs):
     """torch's parametrization, with its mask in the state dict. One without a mask loads too."""
 
     state_dict = nn.Module.state_dict
