@@ -108,7 +108,7 @@ class SparseLinear(layers.SparseLinear):
         self.mask_alpha1, self.mask_alpha2 = mask_alpha1, mask_alpha2
 
         # Each parameter has one key: `weight` here, and `module.bias`.
-        del self._parameters["bias"]
+        self._parameters["bias"] = None
         vars(module)["weight"] = module._parameters.pop("weight")
         self.module = module
         self.freeze_()
