@@ -105,12 +105,16 @@ def test_torchs_masks_are_adopted_trained_under_and_packed(mask_it, tmp_path):
 
 def test_a_transposed_weight_is_adopted_and_a_masked_bias_is_pointed_out():
     model = models.gpt2().eval()
+    layer = model.transformer.h[0].mlp.c_fc
+    nn.init.normal_(layer.bias)
     for name in ("weight", "bias"):
-        prune.random_unstructured(model.transformer.h[0].mlp.c_fc, name, 0.5)
+        prune.random_unstructured(layer, name, 0.5)
     expected = logits(model)
-    with pytest.warns(UserWarning, match=r"c_fc\.bias keeps torch's mask"):
+    with pytest.warns(UserWarning, match=r"c_fc\.bias: its mask is multiplied in"):
         torch_ao.adopt_masks(model)
+    assert list(dict(layer.named_parameters())) == ["weight", "bias"]
     assert_outputs_close(logits(model), expected)
+    assert_outputs_close(logits(tsx.pack(model)), expected)
 
 
 def test_what_cannot_be_adopted_changes_nothing():

@@ -23,7 +23,7 @@ from ..nn.kinds import Kind, kind_of, remove_attributes
 from ..nn.projection import PROJECTIONS
 from ..plan import checked_matrix
 from ..pruning import Magnitude, Pruning, parse_pattern
-from ..survey import Tie, first_names, prefix_of, survey
+from ..survey import Tie, first_names, prefix_of, survey, walk
 from ..undo import undone_on_error
 
 __all__ = [
@@ -104,6 +104,13 @@ def adopt_masks(model: Model) -> Model:
         adopted = [(tie, _pruning(tie, masks)) for tie in survey(model) if _masks_of(tie, masks)]
     for tie, pruning in adopted:
         add_transform(tie.layers, "pruning", pruning)
+    for name, module in walk(model):
+        if (mask := masks.get(f"{prefix_of(name)}bias")) is not None:
+            module.get_parameter("bias").detach().masked_fill_(~mask, 0)
+            warnings.warn(
+                f"{prefix_of(name)}bias: its mask is multiplied in, and will not hold in training.",
+                stacklevel=2,
+            )
     update_fused_paths(model)
     return model
 
@@ -114,12 +121,15 @@ def _take_masks(module: nn.Module, name: str) -> dict[str, Tensor]:
     if isinstance(module, nn.MultiheadAttention):
         weights = [f"{projection}_weight" for projection in PROJECTIONS]
     found: dict[str, tuple[Any, Tensor]] = {}
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, BasePruningMethod) and (own := hook._tensor_name) in weights:
+    hooks = {k: h for k, h in module._forward_pre_hooks.items() if isinstance(h, BasePruningMethod)}
+    # A training layer's bias must be a plain parameter, so it is freed along with the weight.
+    freed = [*weights, "bias"] if any(h._tensor_name in weights for h in hooks.values()) else []
+    for key, hook in hooks.items():
+        if (own := hook._tensor_name) in freed:
             found[own] = (getattr(module, f"{own}_orig"), getattr(module, f"{own}_mask"))
             remove_attributes(module, own, f"{own}_orig", f"{own}_mask")
             del module._forward_pre_hooks[key]
-        elif isinstance(hook, BasePruningMethod):
+        else:
             _warn_of_mask_left(prefix_of(name) + hook._tensor_name)
     if is_parametrized(module):
         chains: Any = module.parametrizations
@@ -136,7 +146,7 @@ def _take_masks(module: nn.Module, name: str) -> dict[str, Tensor]:
         else:
             for own in masked:
                 _warn_of_mask_left(prefix_of(name) + own)
-    for own, (weight, mask) in found.items():
+    for own, (weight, mask) in sorted(found.items()):  # which leaves weight before bias
         if mask.shape != weight.shape or not ((mask == 0) | (mask == 1)).all():
             raise ValueError(f"the mask of its {own} is not zeros and ones in that weight's shape")
         others = dict(module._parameters)
