@@ -6,10 +6,11 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 
 .PHONY: build demo test test-reference test-emulated bench gpu-wheels gpu-check gpu-tune lint format wheel clean
 
+# With no compiler for pip, the extension is built once, by the next rule.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	TORCHSPARSE_EXT_BUILD_DIR=build/ninja $(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	touch $@ .venv/built
+	CXX=false $(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
 
 .venv/built: .venv/installed setup.py $(filter csrc/%,$(CXX_FILES))
 	TORCHSPARSE_EXT_BUILD_DIR=build/ninja $(BIN)/python setup.py --quiet build_ext --inplace

@@ -14,12 +14,15 @@ def arguments(name):
     weight, mask = weight.T.detach().requires_grad_(), torch.rand(4, 8) < 0.5
     sparse = packed_as(Slices, random_matrix(4, 8, None), "cpu")
     dense = packed_as(Panels, random_matrix(4, 8, (4, 4, True)), "cpu")
+    noise = torch.randint(256, (4, 8), dtype=torch.uint8)
     return {
         "topk_mask": (weight.detach(), 2, 0, True, mask),
         "nm_mask": (weight.detach(), 2, 4, False),
         "apply_mask": (weight, mask),
         "fake_quantize": (weight, 4, 3, True, mask),
         "scheduled_fake_quantize": (weight, torch.tensor(4), None, False, None),
+        "stochastic_fake_quantize": (weight, torch.tensor(4), 3, True, noise, mask),
+        "deepspeed_fake_quantize": (weight, torch.tensor(4), 2, False, noise),
         "masked_matmul": (x, weight, mask, bias),
         "masked_outer": (torch.randn(3, 4, requires_grad=True), x, mask),
         "pruned_matmul": (x, (weight * mask).detach().requires_grad_(), mask, bias, True),
