@@ -223,4 +223,4 @@ def test_save_refuses_what_load_would(path):
 
 def test_a_packed_state_dict_is_not_taken_for_a_file_of_ours(path):
     save_file(tsx.load(build(), path).state_dict(), path)
-    assert_refused(build(), path, "save_pretrained.*torchsparse_ext.save")
+    assert_refused(build(), path, "bare state dict.*torchsparse_ext.save")

@@ -12,6 +12,7 @@ from .nn import SparseLayer
 from .nn.convert import make_packed, make_plain, settle, update_fused_paths
 from .nn.packed import input_grid, pack_weight
 from .nn.sparse import check_finite
+from .pretrained import guard_save_pretrained
 from .pruning import Structure
 from .structure.shrinking import Shrinking
 from .survey import Tie, survey
@@ -97,6 +98,7 @@ def tidy_up(model: nn.Module) -> None:
     for module in model.modules():
         progress.stop_tracking(module)
     update_fused_paths(model)
+    guard_save_pretrained(model)
     release_freed_memory()
 
 

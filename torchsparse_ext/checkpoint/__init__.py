@@ -1,6 +1,7 @@
-"""One safetensors file for a whole model, with a versioned manifest in its metadata."""
+"""A whole model in safetensors, with a versioned manifest in the metadata."""
 
+from .contents import Contents, StoredTensor, read_contents
 from .loading import load
 from .saving import save
 
-__all__ = ["load", "save"]
+__all__ = ["Contents", "StoredTensor", "load", "read_contents", "save"]

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from .. import progress
@@ -18,7 +17,6 @@ from ..nn import PackedLayer
 from ..nn.convert import add_transform, make_packed, make_sparse, update_fused_paths
 from ..nn.kinds import Kind, kind_of
 from ..nn.packed import (
-    DESCRIPTION_KEY,
     INPUT_KEY,
     STATE_KEYS,
     Description,
@@ -30,12 +28,14 @@ from ..nn.packed import (
 from ..nn.projection import Projection
 from ..nn.sparse import MASKS, TRANSFORMS, entries_under
 from ..ops._packed_weight import PackedWeight
+from ..pretrained import guard_save_pretrained
 from ..quantization import InputGrid
 from ..structure.depth import reduce_like_
 from ..structure.shrinking import resize_
 from ..survey import Tie, plain_key, prefix_of, survey, unwrap, walk
 from ..transform import Transform
 from ..undo import undone_on_error
+from .contents import read_contents
 from .transforms import build_pruning, build_quantization, build_quantizer
 
 if TYPE_CHECKING:
@@ -47,9 +47,13 @@ _REBUILD = "build the model that the file was saved from"
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Swaps and resizes a freshly built dense model's layers as the file says, and loads it."""
+    """Swaps and resizes a freshly built dense model's layers as the file says, and loads it.
+
+    `path` may also be a folder that `save_pretrained` wrote for a packed or shrunk model.
+    """
+    contents = read_contents(path)
     with located(os.fspath(path)):
-        manifest, tensors = _read(path)
+        manifest, tensors = contents.manifest, contents.read(contents.keys())
         with undone_on_error(unwrap(model)):
             reduce_like_(model, {name: dict(stack) for name, stack in manifest.stacks.items()})
             resize_(model, manifest.resized)
@@ -60,30 +64,16 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     return model
 
 
-def _read(path: str | os.PathLike[str]) -> tuple["Manifest", dict[str, Tensor]]:
-    from .manifest import Manifest  # pydantic is slower to import than this whole package
-
-    if not os.path.isfile(path):
-        raise FileNotFoundError(f"{os.fspath(path)}: no such file.")
-    try:
-        with safe_open(path, "pt") as file:
-            if any(key.endswith(DESCRIPTION_KEY) for key in file.keys()):  # noqa: SIM118
-                raise ValueError(
-                    "it is the bare state dict of a packed model, as save_pretrained writes it; "
-                    "write packed models with torchsparse_ext.save, or load this with "
-                    "load_state_dict into a model that is packed already"
-                )
-            manifest = Manifest.from_metadata(file.metadata())
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise ValueError(
-            f"it is truncated or not a safetensors file ({error}); save or copy it again"
-        ) from None
-    for alias, key in manifest.aliases.items():
-        if key not in tensors:
-            raise ValueError(f"its manifest says that {alias} is {key}, which it does not hold")
-        tensors[alias] = tensors[key]
-    return manifest, tensors
+def read_packed(
+    entry: "Layer", saved: Mapping[str, Tensor], shape: tuple[int, ...], like: Tensor
+) -> tuple[Packed, dict[str, InputGrid]]:
+    """An entry's weight in the dtype and on the device of `like`; and its layers' input grids."""
+    description = Description.from_json(entry.packed or {})
+    matrix, factors = read_weight(description, shape, saved, prefix_of(entry.name))
+    grids = {name: InputGrid.from_json(entry.inputs[name]) for name in _own(entry.inputs, entry)}
+    weight = PackedWeight(matrix.convert(like.dtype, like.device), any_rounds(grids.values()))
+    factors = None if factors is None else factors.to(like.device)
+    return Packed(weight, description, RowFactors(factors)), grids
 
 
 class _Loader:
@@ -97,9 +87,8 @@ class _Loader:
     def prepare(self) -> None:
         ties = {tie.name: tie for tie in survey(self.model)}
         for entry in self.manifest.layers:
-            name = next(iter(entry.kinds), "")
-            with located(name):
-                tie = _matching_tie(entry, ties.pop(name, None))
+            with located(entry.name):
+                tie = _matching_tie(entry, ties.pop(entry.name, None))
                 (self._prepare_training if entry.packed is None else self._prepare_packed)(
                     entry, tie
                 )
@@ -119,6 +108,7 @@ class _Loader:
         for swap in self.swaps:
             swap()
         update_fused_paths(self.model)
+        guard_save_pretrained(self.model)
         # Not strict, as the packed weights are in place already and all else has been checked.
         self.model.load_state_dict(
             {self._own_key(k): v for k, v in self.saved.items()}, strict=False
@@ -151,17 +141,10 @@ class _Loader:
         else:
             weight = _matrix(layer)
             shape, dtype, device = (weight.shape[0], weight.shape[1]), weight.dtype, weight.device
-        description = Description.from_json(entry.packed or {})
-        matrix, factors = read_weight(description, shape, self.saved, prefix)
-        _check_dtype("its weight", description.encoding.dtype, dtype)
-        grids = {
-            tie.members[n]: InputGrid.from_json(entry.inputs[n]) for n in _own(entry.inputs, tie)
-        }
-        packed = Packed(
-            PackedWeight(matrix.convert(dtype, device), any_rounds(grids.values())),
-            description,
-            RowFactors(None if factors is None else factors.to(device)),
-        )
+        like = torch.empty(0, dtype=dtype, device=device)
+        packed, inputs = read_packed(entry, self.saved, shape, like)
+        _check_dtype("its weight", packed.description.encoding.dtype, dtype)
+        grids = {tie.members[name]: grid for name, grid in inputs.items()}
         self.swaps.append(
             partial(make_packed, tie.layers, packed, list(map(grids.get, tie.layers)))
         )
@@ -191,7 +174,7 @@ class _Loader:
             self._prepare_transform(tie, tie.layers, slot, getattr(entry, slot), build)
         build = partial(build_quantization, matrix=matrix)
         self._prepare_transform(tie, tie.layers, "quantization", entry.quantization, build)
-        for name in _own(entry.activation_quantizers, tie):
+        for name in _own(entry.activation_quantizers, entry):
             settings, build = (
                 entry.activation_quantizers[name],
                 partial(build_quantizer, matrix=matrix),
@@ -266,8 +249,8 @@ def _matrix(layer: nn.Module) -> Tensor:
     return cast(Kind, kind_of(layer)).to_matrix(weight)
 
 
-def _own(by_name: Mapping[str, Any], tie: Tie) -> list[str]:
-    if strangers := by_name.keys() - tie.members.keys():
+def _own(by_name: Mapping[str, Any], entry: "Layer") -> list[str]:
+    if strangers := by_name.keys() - entry.kinds.keys():
         raise ValueError(f"its entry in the manifest speaks of another layer, {min(strangers)}")
     return list(by_name)
 

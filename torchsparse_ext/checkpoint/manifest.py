@@ -61,6 +61,10 @@ class Layer(_Strict):
     quantization: QuantizationSettings | MadeElsewhere | None = None
     activation_quantizers: dict[str, ActivationSettings | MadeElsewhere] = {}
 
+    @property
+    def name(self) -> str:
+        return next(iter(self.kinds), "")
+
 
 class Stack(_Strict):
     of: int

@@ -25,25 +25,34 @@ from .transforms import describe
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Saves a packed, plain or still training model. Any file at `path` is replaced atomically."""
+    with located(os.fspath(path)):
+        tensors, metadata = serialize(model)
+    _write_atomically(Path(path), tensors, metadata)
+
+
+def serialize(
+    model: nn.Module, state_dict: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of the model's file. `state_dict` stands in for its own."""
     from .manifest import FORMAT_VERSION, Manifest  # pydantic is slower to import than all of us
 
     ties = [t for t in survey(model) if any(isinstance(m, CompressedLayer) for m in t.layers)]
     layers, names, restore = [], first_names(model), remember(model)
-    with located(os.fspath(path)):
-        try:
-            for tie in ties:
-                with located(tie.name):
-                    layers.append({"kinds": tie.kinds, **_describe(tie, names)})
-            state = {plain_key(model, key): value for key, value in model.state_dict().items()}
-        finally:
-            restore()
+    try:
         for tie in ties:
-            if isinstance(tie.layers[0], PackedLayer):
-                _check_and_trim_packed(state, tie)
-        tensors, aliases = _stored_once(state)
+            with located(tie.name):
+                layers.append({"kinds": tie.kinds, **_describe(tie, names)})
+        own = model.state_dict() if state_dict is None else state_dict
+        state = {plain_key(model, key): value for key, value in own.items()}
+    finally:
+        restore()
+    for tie in ties:
+        if isinstance(tie.layers[0], PackedLayer):
+            _check_and_trim_packed(state, tie)
+    tensors, aliases = _stored_once(state)
     fields = {"format_version": FORMAT_VERSION, "layers": layers, "aliases": aliases}
     fields |= {"stacks": reduced_stacks(model), "resized": resized_modules(model)}
-    _write_atomically(Path(path), tensors, Manifest.model_validate(fields).to_metadata())
+    return tensors, Manifest.model_validate(fields).to_metadata()
 
 
 def _describe(tie: Tie, names: Mapping[nn.Module, str]) -> dict[str, Any]:
@@ -73,6 +82,8 @@ def _describe(tie: Tie, names: Mapping[nn.Module, str]) -> dict[str, Any]:
 
 def _check_and_trim_packed(state: dict[str, Any], tie: Tie) -> None:
     """Drops the descriptions, which the manifest holds."""
+    if prefix_of(tie.name) + DESCRIPTION_KEY not in state:
+        raise ValueError(f"{tie.name}: the state dict lacks its packed weight; pass a whole one")
     if (values := state.get(f"{prefix_of(tie.name)}weight_values")) is not None and len(values):
         with located(tie.name):
             check_finite(values)
