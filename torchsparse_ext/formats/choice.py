@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from .bits import count_bits
-from .layout import Layout
+from .layout import REVISION, Layout
 from .matrix import DTYPES, Encoding, Matrix
 from .panels import Panels
 from .plain import Plain
@@ -35,7 +35,13 @@ def choose_layout(matrix: Matrix, nonzeros: int, rounds_input: bool = False) -> 
 
 @lru_cache(maxsize=1024)
 def parse_layout(key: str) -> Layout:
-    name, rows, cols, dtype, bits, group_size, symmetric = key.split()
+    *fields, revision = key.split()
+    if revision != REVISION:
+        raise ValueError(
+            "This program was exported by a release of torchsparse-ext that lays weights out "
+            "differently; load the model from its checkpoint, and export it again."
+        )
+    name, rows, cols, dtype, bits, group_size, symmetric = fields
     encoding = Encoding(
         int(rows), int(cols), DTYPES[dtype], int(bits) or None, int(group_size), symmetric == "1"
     )

@@ -17,6 +17,10 @@ Arrays = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 # Arrays start on a cache line, and a vector load may run this far past the end of a buffer.
 ALIGNMENT = 64
 
+# Raise this with any change to what a buffer holds. An exported program keeps its buffers and their
+# keys, and must be refused by kernels that would read them differently.
+REVISION = "r1"
+
 
 @dataclass(frozen=True)
 class Layout(ABC):
@@ -45,7 +49,7 @@ class Layout(ABC):
         """What `parse_layout` reads."""
         e = self.encoding
         fields = (e.rows, e.cols, dtype_name(e.dtype), e.bits or 0, e.group_size, int(e.symmetric))
-        return " ".join(map(str, (self.name, *fields)))
+        return " ".join(map(str, (self.name, *fields, REVISION)))
 
     @cached_property
     def offsets(self) -> dict[str, int]:

@@ -94,13 +94,13 @@ class UnfusedAttention(nn.MultiheadAttention):
             pairs = additive(pairs if pairs.dim() == 2 else pairs.unflatten(0, q.shape[:2]))
         if padding is None:
             return pairs
-        padding = additive(padding.reshape(len(q), 1, 1, -1))
+        padding = additive(padding.reshape(q.shape[0], 1, 1, -1))
         return padding if pairs is None else pairs + padding
 
     def _add_extra_keys(
         self, k: Tensor, v: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        shape, extras = (len(k), self.num_heads, 1, self.head_dim), []
+        shape, extras = (k.shape[0], self.num_heads, 1, self.head_dim), []
         if self.bias_k is not None and self.bias_v is not None:
             extras.append([x.view(shape[1:]).expand(shape) for x in (self.bias_k, self.bias_v)])
         if self.add_zero_attn:

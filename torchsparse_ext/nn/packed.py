@@ -183,7 +183,9 @@ class PackedLayer(CompressedLayer):
             vars(layer).update(kind=kind_of(layer), plain_class=type(layer), weight_shape=shape)
             remove_attributes(layer, "weight")
             # Hidden by the property. transformers' `tie_weights()` looks for the name in buffers.
-            layer.register_buffer("weight", packed.weight.data.new_empty(0), persistent=False)
+            # State dicts leave it out, yet it is persistent: `torch.export` reads any other buffer
+            # as an attribute, and would store the decoded weight.
+            layer.register_buffer("weight", packed.weight.data.new_empty(0))
             layer.__class__ = cls
         set_child(layer, "packed_weight", packed.weight, owned)
         vars(layer).update(_description=packed.description, activation_quantizer=inputs)
@@ -199,7 +201,7 @@ class PackedLayer(CompressedLayer):
     @property
     def weight(self) -> Tensor:
         """Decoded anew on every read; writing to it changes nothing."""
-        if self.is_peeked_at and not torch.compiler.is_compiling():
+        if self.is_peeked_at and not torch.compiler.is_dynamo_compiling():
             packed = self.packed_weight
             return LazyTensor(self._decoded, self.weight_shape, packed.dtype, packed.data.device)
         return self._decoded()
@@ -219,7 +221,6 @@ class PackedLayer(CompressedLayer):
         plain, weight = _with_own_bias(self, trainable=True), nn.Parameter(self._decoded())
         own = ("kind", "plain_class", "weight_shape", "_description", "packed_weight", "weight")
         remove_attributes(plain, *own, "activation_quantizer", "_factors", "is_peeked_at")
-        plain._non_persistent_buffers_set.discard("weight")
         plain.__class__ = self.plain_class
         plain._parameters = {"weight": weight, **plain._parameters}
         return plain
@@ -246,6 +247,7 @@ class PackedLayer(CompressedLayer):
         if self.activation_quantizer is not None:
             destination[prefix + INPUT_KEY] = json_to_tensor(asdict(self.activation_quantizer))
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}weight"]
 
     def _load_from_state_dict(
         self,
@@ -274,9 +276,13 @@ class PackedLayer(CompressedLayer):
                 state_dict.pop(prefix + name, None)
         elif _LOADED.get(packed) is not missing_keys:
             missing_keys.append(key)
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, *args
-        )
+        placeholder = self._buffers.pop("weight")
+        try:
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, *args
+            )
+        finally:
+            self._buffers["weight"] = placeholder
 
     def extra_repr(self) -> str:
         e = self.packed_weight.encoding

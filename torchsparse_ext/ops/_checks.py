@@ -1,5 +1,6 @@
 """Argument checks that several ops share."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -75,4 +76,5 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def as_rows(x: Tensor) -> Tensor:
     """[..., K] as [M, K], also where `reshape(-1, K)` could not tell M."""
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    # `Size.numel` would fix a traced M, and each batch size would then compile anew.
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

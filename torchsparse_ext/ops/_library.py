@@ -29,10 +29,18 @@ def define(
         out = compute(*args)
         return torch.ops.aten._unsafe_view.default(out, out.shape) if out._is_view() else out
 
+    def fake_unless_onnx(*args: Any) -> Any:
+        if torch.onnx.is_in_onnx_export():
+            raise RuntimeError(
+                "ONNX cannot hold a compressed layer; export what compressor.finalize() returns, "
+                "or replace each packed layer by its to_dense()."
+            )
+        return fake(*args)
+
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, compute if backward is None else compute_whole, "CompositeExplicitAutograd")
     op = getattr(torch.ops.torchsparse_ext, name).default
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    torch.library.register_fake(op, fake_unless_onnx, lib=_LIBRARY)
     if backward is not None:
         torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
     return op

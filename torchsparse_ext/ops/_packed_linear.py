@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from .. import backends
 from ..backends.native.cpu.shortcut import try_linear
@@ -61,7 +62,8 @@ def try_rounded_linear(
         return y
     check_tensors("packed_linear", x=x)
     learns = x.requires_grad or (bias is not None and bias.requires_grad)
-    if (learns and torch.is_grad_enabled()) or needs_torch_ops():
+    # A program is exported to run inference, whether or not gradients were on at the time.
+    if (learns and torch.is_grad_enabled() and not is_exporting()) or needs_torch_ops():
         return None
     if not x.is_cpu or x.is_nested or x.dtype != weight.dtype or autocast_dtype(x):
         return None

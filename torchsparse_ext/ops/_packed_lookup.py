@@ -20,7 +20,7 @@ def decode(data: Tensor, layout: str, rows: int) -> Tensor:
 
 
 def check_buffer(op: str, data: Tensor, layout: Layout, x: Tensor) -> None:
-    """What the buffer holds is trusted: only `PackedWeight` makes one, and none is ever stored."""
+    """What the buffer holds is trusted: only `PackedWeight` makes one, and no checkpoint has it."""
     check_device(op, "the packed weight", data, x)
     if (
         data.dtype != torch.uint8

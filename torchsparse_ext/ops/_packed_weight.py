@@ -16,7 +16,7 @@ class PackedWeight(nn.Module):
     """Owns one buffer, `data`, and the key of its `layout`. Tied layers share one instance.
 
     It is a module so that `.to()` reaches it. The buffer is never saved or pickled: a layout
-    belongs to one release and one kind of device.
+    belongs to one release and one kind of device. Only an exported program keeps it.
     """
 
     data: Tensor

@@ -52,7 +52,7 @@ def _quantize(
     values = x.detach()
     if grid == "deepspeed":
         scheme: Scheme = "symmetric" if symmetric else "asymmetric"
-        groups = x.shape[:-1].numel() if bounds is None else 1
+        groups = math.prod(x.shape[:-1]) if bounds is None else 1
         ends = None if bounds is None else (bounds[0], bounds[1])
         rounded = round_groups(values, scheme, bits, groups, ends)[0]
     else:
