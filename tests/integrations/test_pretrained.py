@@ -84,6 +84,8 @@ def not_imported(monkeypatch):
     """As in a process that has not imported the integration."""
     plain = transformers.PreTrainedModel.save_pretrained.__wrapped__
     monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", plain)
+    from_dict = classmethod(transformers.PreTrainedConfig.from_dict.__wrapped__)
+    monkeypatch.setattr(transformers.PreTrainedConfig, "from_dict", from_dict)
     monkeypatch.delitem(sys.modules, integration.__name__)
     monkeypatch.delitem(auto.AUTO_QUANTIZER_MAPPING, "torchsparse_ext")
     monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "torchsparse_ext")
@@ -256,7 +258,8 @@ def test_without_the_import_loading_is_refused(folder, not_imported, options):
 def test_a_model_that_does_not_fit_the_folder_is_refused(folder):
     with pytest.raises(ValueError, match=r"llama: .*gate_proj: the saved weight is 48 x 32"):
         load(folder, intermediate_size=40)
-    with pytest.raises(ValueError, match=r"norm.weight is \[32\] in the folder and \[16\]"):
+    ours, theirs = r"norm.weight is \[32\] in the folder and \[16\]", "ignore_mismatched_sizes"
+    with pytest.raises((ValueError, RuntimeError), match=f"{ours}|{theirs}"):  # by its release
         load(folder, hidden_size=16)
     with pytest.raises(ValueError, match="one device"):
         load(folder, device_map={"model": "cpu", "lm_head": "disk"})

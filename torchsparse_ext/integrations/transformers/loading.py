@@ -4,15 +4,16 @@ transformers builds the model on the meta device and loads the dense tensors, wi
 heads and dtypes. The weights that are packed are kept out of its sight, and so never allocated.
 """
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.quantizers.auto import (
     AUTO_QUANTIZER_MAPPING,
     register_quantization_config,
@@ -29,7 +30,7 @@ from ...nn.packed import STATE_KEYS
 from ...structure.depth import reduce_like_
 from ...structure.shrinking import resize_
 from ...survey import prefix_of, walk
-from .quantizer import METHOD, TRIPWIRE, Config, Quantizer, unmark_
+from .quantizer import METHOD, TRIPWIRE, Config, Quantizer, is_marked, unmark_
 
 if TYPE_CHECKING:
     from ...checkpoint.manifest import Layer
@@ -40,9 +41,20 @@ _OTHER_CLASS = "load it with the class that saved it, and the same release of tr
 
 
 def install() -> None:
-    if METHOD not in AUTO_QUANTIZER_MAPPING:
-        register_quantization_config(METHOD)(Config)
-        register_quantizer(METHOD)(_Reader)
+    if METHOD in AUTO_QUANTIZER_MAPPING:
+        return
+    register_quantization_config(METHOD)(Config)
+    register_quantizer(METHOD)(_Reader)
+    plain = PreTrainedConfig.from_dict.__func__
+
+    # No hook of a quantizer sees the config, in every release, before the weights are looked for.
+    @functools.wraps(plain)
+    def from_dict(cls: type, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if is_marked(config_dict):
+            config_dict = {key: value for key, value in config_dict.items() if key != TRIPWIRE}
+        return plain(cls, config_dict, *args, **kwargs)
+
+    PreTrainedConfig.from_dict = classmethod(from_dict)
 
 
 class _Reader(Quantizer):
@@ -55,11 +67,6 @@ class _Reader(Quantizer):
                 f"A compressed model loads onto one device, and device_map asks for "
                 f"{', '.join(sorted(places))}; name one, as in device_map='cpu'."
             )
-
-    def update_tp_plan(self, config: Any) -> Any:
-        """The one step that is given the config before transformers looks for the weights."""
-        vars(config).pop(TRIPWIRE, None)
-        return config
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **_: Any
@@ -135,7 +142,7 @@ class _Loader:
         model = self.model
         vars(model).update(self._ignored)
         state = model.state_dict()
-        for key, shape in self.shapes.items():  # transformers leaves this to any quantizer
+        for key, shape in self.shapes.items():  # transformers 5.17 leaves this to a quantizer
             if state[key].shape != shape:
                 raise ValueError(
                     f"{key} is {list(state[key].shape)} in the folder and {list(shape)} in the "
@@ -183,7 +190,7 @@ class _Loader:
         names = {*kinds, *(k.removesuffix(".weight") for k in tied if k not in self._weights)}
         return {name: module for name, module in self.modules.items() if name in names}
 
-    @cached_property
+    @functools.cached_property
     def _weights(self) -> set[str]:
         """The keys that the folder would have if it were dense."""
         packed = (name for entry in self.manifest.layers for name in self._renamed(entry.kinds))

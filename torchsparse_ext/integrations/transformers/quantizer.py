@@ -1,5 +1,6 @@
 """How a config says that its weights are ours, and the base of our two hooks into transformers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from transformers.quantizers import HfQuantizer
@@ -33,9 +34,13 @@ class Quantizer(HfQuantizer):
         return True
 
 
+def is_marked(fields: Mapping[str, Any]) -> bool:
+    found = fields.get("quantization_config")
+    return isinstance(found, Config) or found == CONFIG_FIELDS["quantization_config"]
+
+
 def unmark_(config: Any) -> None:
     """A config in memory describes the dense model. Only a folder's is marked."""
-    found = vars(config).get("quantization_config")
-    if isinstance(found, Config) or found == CONFIG_FIELDS["quantization_config"]:
+    if is_marked(vars(config)):
         for field in CONFIG_FIELDS:
             vars(config).pop(field, None)

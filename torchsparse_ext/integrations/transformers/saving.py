@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,10 @@ from .quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
 
 _CONFIG_NAME = "config.json"
 
+# Trainer resumes by giving each file to `load_state_dict`. Keys must then be the model's own, and a
+# weight must come with its mask, or it is taken for a dense one and ranked afresh.
+_RESUMABLE = {"save_original_format": False, "max_shard_size": sys.maxsize}
+
 
 def install() -> None:
     """transformers has a hook for saving, but only on models that it loaded as quantized."""
@@ -31,22 +36,17 @@ def install() -> None:
     @functools.wraps(plain)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         unmark_(self.config)
-        if not _needs_manifest(self):
-            return plain(self, *args, **kwargs)
         options = dict(inspect.signature(plain).bind(self, *args, **kwargs).arguments)
         options |= options.pop("kwargs", {})
-        return _save(plain, options.pop("self"), **options)
+        del options["self"]
+        if getattr(self, "_hf_peft_config_loaded", False):  # only its adapter gets saved
+            return plain(self, **options)
+        is_training = any(isinstance(module, SparseLayer) for module in self.modules())
+        if has_packed_layers(self) or (not is_training and resized_modules(self)):
+            return _save(plain, self, **options)
+        return plain(self, **(_RESUMABLE if is_training else {}) | options)
 
     PreTrainedModel.save_pretrained = save_pretrained
-
-
-def _needs_manifest(model: nn.Module) -> bool:
-    if getattr(model, "_hf_peft_config_loaded", False):  # only its adapter gets saved
-        return False
-    if has_packed_layers(model):
-        return True
-    is_training = any(isinstance(module, SparseLayer) for module in model.modules())
-    return not is_training and bool(resized_modules(model))
 
 
 class _Writer(Quantizer):
