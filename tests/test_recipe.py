@@ -33,15 +33,15 @@ AS_YAML = """\
 version: 1
 rules:
   - type: Prune
-    targets: ["0", {class: nn.Linear}]
+    targets: ["0", {class: nn.linear}]
     pattern: 2:4
-    schedule: {end: 1e-1, every: 10}
+    schedule: {end: 1e-1, every: 1e1}
   - type: quantize
     targets: "2"
     Bits: 4
-    group_size: null
-    symmetric: false
-    schedule: {start: 70%}
+    group_size: None
+    symmetric: FALSE
+    schedule: {start: 70\N{NO-BREAK SPACE}%}
 """
 
 
@@ -50,7 +50,7 @@ def test_a_dict_or_its_list_describes_the_rules():
 
 
 @pytest.mark.parametrize("text", [AS_YAML, json.dumps(AS_DICT, indent="\t")], ids=["yaml", "json"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_files_as_people_save_them(tmp_path, text, encoding):
     path = tmp_path / "recipe"
     path.write_text(text, encoding, newline="\r\n")
@@ -77,6 +77,11 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
         ("- {type: prune, targets: a, sparsity: 0.5, schedule: {stop: 3}}", "unknown key 'stop'"),
         ("- {type: prune, targets: a, criterion: {type: pst, rnk: 2}}", "did you mean 'rank'"),
         ("- {type: prune, targets: a, pattern: {count: 2}}", "a pattern with options needs a type"),
+        ("- {type: prune, targets: a, sparsity: 0.5, Sparsity: 0.6}", "given twice"),
+        ('-\n  targets: "layer\\.1"', "at line 2.*single quotes"),
+        ("- {[a]: b}", "neither JSON nor YAML"),
+        ("- \x1b", "neither JSON nor YAML"),
+        ("&a [*a]", "contains itself"),
         ("- !!python/name:os.getcwd", "neither JSON nor YAML"),
     ],
 )
@@ -84,6 +89,30 @@ def test_a_wrong_recipe_names_the_file_and_the_cause(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"recipe.yaml: .*{message}"):
         tsx.compress(models.mlp(), tmp_path / "recipe.yaml")
+
+
+def doubling(link):
+    return "a0: &a0 {k: 1}\n" + "".join(
+        f"a{i + 1}: &a{i + 1} {link.replace('_', f'*a{i}')}\n" for i in range(25)
+    )
+
+
+PAST_THE_LIMITS = {
+    "bytes": (lambda: "#" * 2**21, "2,097,152 bytes"),
+    "json depth": (lambda: "[" * 10**5, "nested more than 32"),
+    "yaml depth": (lambda: "- " * 10**4, "nested more than 32"),
+    "aliases": (lambda: doubling("[_, _]"), "more than 262,144 values"),
+    # Newer releases of PyYAML copy each entry only once, and get as far as the keys.
+    "merges": (lambda: doubling("{<<: [_, _]}"), "(more than 262,144 values|unknown key)"),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_THE_LIMITS)
+def test_a_recipe_past_a_limit_is_refused(tmp_path, limit):
+    make, message = PAST_THE_LIMITS[limit]
+    (tmp_path / "recipe.yaml").write_text(make())
+    with pytest.raises(ValueError, match=f"recipe.yaml: .*{message}"):
+        read_recipe(tmp_path / "recipe.yaml")
 
 
 def test_every_technique_has_a_recipe(tmp_path):

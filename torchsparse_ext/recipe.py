@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
@@ -16,6 +15,7 @@ from .errors import located
 from .pruning import CRITERIA, STRUCTURED
 from .rules import KeepLayers, Prune, Quantize, QuantizeActivations, Rule
 from .schedule import Schedule
+from .text import parse_percentage, read_text
 
 RECIPE_VERSION = 1
 RULE_TYPES: dict[str, type[Rule]] = {
@@ -25,25 +25,55 @@ RULE_TYPES: dict[str, type[Rule]] = {
     "keep_layers": KeepLayers,
 }
 
+# Far above any real recipe. Values are counted with YAML's aliases written out.
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 1 << 18
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, or contains itself; flatten it"
+
 
 def read_recipe(source: Any) -> list[Rule]:
     if not isinstance(source, str | os.PathLike):
         with located("recipe"):
             return _rules(source)
     with located(os.fspath(source)):
-        return _rules(_parse(Path(source).read_bytes()))
+        if (nbytes := os.path.getsize(source)) > MAX_BYTES:
+            raise ValueError(f"it has {nbytes:,} bytes, and a recipe may have {MAX_BYTES:,}")
+        try:
+            return _rules(_parse(read_text(source)))
+        except RecursionError:
+            raise ValueError(_TOO_DEEP) from None
 
 
-def _parse(content: bytes) -> Any:
-    """JSON is tried first, as YAML takes no tabs; both find UTF-16 and byte-order marks."""
+def _parse(text: str) -> Any:
+    """JSON is tried first, as YAML takes no tabs."""
     try:
-        return json.loads(content, object_pairs_hook=without_duplicates)
-    except (json.JSONDecodeError, UnicodeDecodeError):
+        return json.loads(text, object_pairs_hook=without_duplicates)
+    except json.JSONDecodeError:
         pass
     try:
-        return yaml.load(content, _Loader)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; put a regular expression in single quotes" * ("escape" in str(error.problem))
+        raise ValueError(f"neither JSON nor YAML at line {line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
-        raise ValueError(f"neither JSON nor YAML: {' '.join(str(error).split())}") from None
+        raise ValueError(f"neither JSON nor YAML: {str(error).splitlines()[0]}") from None
+
+
+def _check_extent(recipe: Any) -> None:
+    pending, count = [(recipe, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        if isinstance(value, Mapping | list | tuple):
+            _check_count(count := count + len(value))
+            items = value.values() if isinstance(value, Mapping) else value
+            pending += [(item, depth + 1) for item in items]
+
+
+def _check_count(values: int) -> None:
+    if values > MAX_VALUES:
+        raise ValueError(f"it has more than {MAX_VALUES:,} values; select layers by pattern")
 
 
 def without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -63,9 +93,18 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    _entries = 0
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        without_duplicates((str(key.value), None) for key, _ in node.value)
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        without_duplicates((key.value, None) for key in keys)
         return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Merging with `<<` copies entries, so a chain of merges can double them at each link."""
+        super().flatten_mapping(node)
+        self._entries += len(node.value)
+        _check_count(self._entries)
 
 
 for _tag, _regex in {
@@ -76,6 +115,7 @@ for _tag, _regex in {
 
 
 def _rules(recipe: Any) -> list[Rule]:
+    _check_extent(recipe)
     if isinstance(recipe, Mapping):
         fields = _known(recipe, ["version", "rules"])
         if fields.get("version", RECIPE_VERSION) != RECIPE_VERSION:
@@ -96,7 +136,7 @@ def _rules(recipe: Any) -> list[Rule]:
 
 
 def _typed(what: str, types: Mapping[str, type], entry: Any) -> Any:
-    fields = {str(key).lower(): v for key, v in entry.items()} if isinstance(entry, Mapping) else {}
+    fields = _lowered(entry) if isinstance(entry, Mapping) else {}
     cls = types.get(str(fields.pop("type", "")).lower())
     if cls is None:
         raise ValueError(f"{what} needs a type, one of {', '.join(types)}; found {entry!r}")
@@ -113,8 +153,12 @@ def _build(cls: Any, entry: Mapping[str, Any]) -> Any:
     return cls(**{name: _value(name, value) for name, value in arguments.items()})
 
 
+def _lowered(entry: Mapping[Any, Any]) -> dict[str, Any]:
+    return without_duplicates((str(key).lower(), value) for key, value in entry.items())
+
+
 def _known(entry: Mapping[Any, Any], names: Sequence[str]) -> dict[str, Any]:
-    fields = without_duplicates((str(key).lower(), value) for key, value in entry.items())
+    fields = _lowered(entry)
     for key in fields:
         if key not in names:
             close = difflib.get_close_matches(key, names, 1)
@@ -132,9 +176,13 @@ def _value(name: str, value: Any) -> Any:
         return [_target(item) for item in value] if isinstance(value, list) else _target(value)
     if name == "schedule" and isinstance(value, Mapping):
         return _build(Schedule, value)
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value):
-        return float(f"{value[:-1].strip()}e-2")
-    return value.lower() if isinstance(value, str) else value
+    if isinstance(value, float) and value > 1 and value.is_integer():
+        return int(value)  # 1e3 steps; no share is above 1
+    if not isinstance(value, str):
+        return value
+    if (share := parse_percentage(value)) is not None:
+        return share
+    return {"none": None, "true": True, "false": False}.get(value.lower(), value.lower())
 
 
 def _target(target: Any) -> Any:
@@ -142,7 +190,7 @@ def _target(target: Any) -> Any:
     if not isinstance(target, Mapping):
         return target
     name = str(_known(target, ["class"]).get("class"))
-    cls = getattr(nn, name.removeprefix("torch.").removeprefix("nn."), None)
-    if not isinstance(cls, type):
+    classes = {key.lower(): cls for key, cls in vars(nn).items() if isinstance(cls, type)}
+    if (cls := classes.get(name.lower().removeprefix("torch.").removeprefix("nn."))) is None:
         raise ValueError(f"torch.nn has no class {name!r}; select other layers by name")
     return cls

@@ -7,11 +7,11 @@ import os
 import re
 from collections.abc import Mapping
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from ...errors import located
 from ...recipe import without_duplicates
+from ...text import read_text
 from .._shared import require, warn_of_unknown_keys
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
@@ -85,15 +85,16 @@ def read_config(config: Config) -> Mapping[str, Any]:
             f"A DeepSpeed config is a dict or the path of a JSON file, found {config!r}."
         )
     with located(os.fspath(config)):
-        content = Path(config).read_bytes()
         try:
-            found = json.loads(content, object_pairs_hook=without_duplicates)
+            found = json.loads(read_text(config), object_pairs_hook=without_duplicates)
         except json.JSONDecodeError as error:
-            line = error.doc.splitlines()[error.lineno - 1 :][:1]
+            line = error.doc.split("\n")[error.lineno - 1 :][:1]
             raise ValueError(
                 f"it is not JSON at line {error.lineno}, {''.join(line).strip()[:80]!r}; "
                 "correct that, or fill it in if the file is a template"
             ) from None
+        except RecursionError:
+            raise ValueError("it is nested too deep to be a DeepSpeed config") from None
         if not isinstance(found, dict):
             raise ValueError("it must hold one JSON object")
     return found
@@ -103,8 +104,9 @@ def get_compression_config(param_dict: Config) -> dict[str, Any]:
     """Every technique of a whole DeepSpeed config, checked, with its defaults filled in."""
     whole = read_config(param_dict)
     if BLOCK not in whole:
-        misspelt = difflib.get_close_matches(BLOCK, [str(key) for key in whole], cutoff=0.8)
-        warn_of_unknown_keys("The config", [*misspelt, *whole.keys() & set(TECHNIQUES)], [BLOCK])
+        keys = {str(key).lower(): key for key in whole}
+        strays = [*difflib.get_close_matches(BLOCK, keys, cutoff=0.8), *keys.keys() & TECHNIQUES]
+        warn_of_unknown_keys("The config", [keys[key] for key in strays], [BLOCK])
     block = _section(copy.deepcopy(whole.get(BLOCK)), BLOCK, (*TECHNIQUES, "layer_reduction"))
     config = {technique: _technique(technique, block.get(technique)) for technique in TECHNIQUES}
     reduction = _section(block.get("layer_reduction"), "layer_reduction", ("enabled", *_REDUCTION))

@@ -1,0 +1,33 @@
+"""Text as people save it, and names as they can safely be shown."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line ends in "\\n"."""
+    content = Path(path).read_bytes()
+    encoding = json.detect_encoding(content)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise ValueError(
+            f"line {line} is not {encoding.removesuffix('-sig').upper()} text; save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ValueError("it holds zero bytes, so is not plain text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_percentage(text: str) -> float | None:
+    """0.9 for "90%", and None for what is no percentage."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", text)
+    return found and float(f"{found[1]}e-2")
+
+
+def printable(text: str) -> str:
+    """With line breaks, escape sequences and the like spelt out, so no terminal obeys them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
