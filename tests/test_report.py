@@ -1,8 +1,12 @@
+from xml.etree import ElementTree
+
 import pytest
+import torch
 from torch import nn
 
 import torchsparse_ext as tsx
 from tests import models
+from torchsparse_ext.reporting import timing
 
 
 def test_mask_sparsity_stays_apart_from_zeros_through_packing_and_loading(tmp_path):
@@ -56,3 +60,57 @@ def test_the_table_shows_names_whole_and_as_text():
     model = nn.ModuleDict({name: tsx.SparseLinear(10, 10, sparsity=0.9, bits=4)})
     row = next(line for line in str(tsx.report(model)).splitlines() if name in line)
     assert row.split()[1:6] == ["training", "90.0%", "90.0%", "4", "508"]
+
+
+def test_names_stay_text_in_a_terminal_and_a_notebook():
+    name = "<script>&\x1b[2J\n模"
+    report = tsx.report(nn.ModuleDict({name: nn.Linear(4, 4), "b": nn.Linear(4, 4)}))
+    first, second = str(report).splitlines()[2:4]
+    assert first.startswith(r"<script>&\x1b[2J\n模  dense")
+    assert second.index("dense") == first.index("dense") + 1  # 模 is two cells wide
+    cells = ElementTree.fromstring(report._repr_html_().replace("<br>", "")).iter("td")
+    assert [cell.text for cell in cells][:2] == [r"<script>&\x1b[2J\n模", "dense"]
+
+
+def test_timing_sums_a_layers_calls_and_names_the_losers(monkeypatch):
+    """On a clock that gives a dense call 10 us, and a packed one 4, or 30 if it is the head."""
+    model = models.one_shot(models.gpt2()).pack().train()
+    model.transformer.h[0].eval()
+    modes = [module.training for module in model.modules()]
+
+    def microseconds(layer, x):
+        assert layer(x).shape[:2] == (4, 10)
+        return 30 if layer is model.lm_head else 4 if hasattr(layer, "packed_weight") else 10
+
+    monkeypatch.setattr(timing, "_microseconds", microseconds)
+    monkeypatch.setattr(timing, "_DENSE_NBYTES_AT_A_GO", 20_000)
+    monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
+    report = tsx.report(model, {"input_ids": models.tokens()})
+    assert (report["lm_head"].latency_us, report["lm_head"].dense_latency_us) == (34, 20)
+    assert report["transformer.h.1.mlp.c_proj"].latency_us == 4
+    assert report["transformer.wpe"].latency_us is None
+    assert report.slower == ("transformer.wte",)
+    assert "Slower than dense on this input: transformer.wte." in str(report)
+    assert "66 100 1.52x" in " ".join(str(report).split())
+    assert [module.training for module in model.modules()] == modes
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("build", "targets", "example"),
+    [
+        (models.convnet, [nn.Conv2d, nn.Linear], torch.ones(2, 4, 8, 8)),
+        (models.Encoder, nn.Module, (models.tokens(),)),
+    ],
+)
+def test_every_kind_of_packed_layer_is_timed_and_nothing_changes(build, targets, example):
+    model = tsx.compress(build(), [tsx.Quantize(targets, 4)]).pack()
+    before = models.Snapshot(model)
+    for layer in tsx.report(model, example).layers:
+        assert layer.latency_us > 0 and layer.dense_latency_us > 0
+    before.assert_unchanged()
+
+
+def test_timing_needs_packed_layers():
+    with pytest.raises(ValueError, match=r"no packed layers to time; pack\(\) it first"):
+        tsx.report(models.mlp(), torch.ones(48))

@@ -1,19 +1,21 @@
-"""What has become of each layer of a model."""
+"""Reads a model into a report."""
 
-import io
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import backends, progress
-from .formats import parse_layout
-from .formats.stored import uses_bitmask
-from .nn import PackedConv2d, PackedEmbedding, PackedLayer, SparseLayer
-from .nn.projection import Projection
-from .nn.resizing import original_sizes
-from .survey import Tie, own_matrices, survey
+from .. import backends, progress
+from ..formats import parse_layout
+from ..formats.stored import uses_bitmask
+from ..nn import PackedConv2d, PackedEmbedding, PackedLayer, SparseLayer
+from ..nn.projection import Projection
+from ..nn.resizing import original_sizes
+from ..survey import Tie, own_matrices, survey
+from .records import LayerReport, Report
+from .timing import Timing, time_packed_layers
 
 # Below this many weights, the call to a packed kernel costs more than a small dense product.
 _SMALL_LAYER = 1 << 17
@@ -21,99 +23,27 @@ _SMALL_LAYER = 1 << 17
 _BYPASSED = "another module computes with its raw weight, uncompressed"
 
 
-@dataclass(frozen=True)
-class LayerReport:
-    """One weight. `sparsity` is the share that the mask prunes; `zeros` counts rounding too."""
-
-    name: str
-    state: str  # "dense", "training" or "packed"
-    weights: int
-    nbytes: int  # in memory, with masks, scales and indices
-    dense_nbytes: int
-    zeros: float
-    sparsity: float = 0.0
-    pattern: str | None = None
-    bits: int | None = None
-    group_size: int | None = None
-    activation_bits: int | None = None
-    kernel: str | None = None
-    note: str | None = None  # why it was skipped, or where it is no faster than dense
-    tied_to: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Report:
-    """Prints as a table. The byte totals cover every parameter and buffer of the model."""
-
-    layers: tuple[LayerReport, ...]
-    nbytes: int
-    dense_nbytes: int
-
-    @property
-    def sparsity(self) -> float:
-        """Over all the layers listed, dense ones included."""
-        total = sum(layer.weights for layer in self.layers)
-        return sum(layer.sparsity * layer.weights for layer in self.layers) / max(total, 1)
-
-    def __getitem__(self, name: str) -> LayerReport:
-        for layer in self.layers:
-            if name in (layer.name, *layer.tied_to):
-                return layer
-        raise KeyError(name)
-
-    def __repr__(self) -> str:
-        from rich import box
-        from rich.console import Console
-        from rich.table import Table
-
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for heading in ("layer", "state", "sparsity", "zeros", "bits", "bytes", "kernel", "note"):
-            numeric = heading in ("sparsity", "zeros", "bits", "bytes")
-            table.add_column(heading, justify="right" if numeric else "left")
-        notes = list(dict.fromkeys(layer.note for layer in self.layers if layer.note))
-        for layer in self.layers:
-            table.add_row(
-                " = ".join((layer.name or "(model)", *layer.tied_to)),
-                layer.state,
-                f"{layer.sparsity:.1%}",
-                f"{layer.zeros:.1%}",
-                f"{layer.bits or '-'}{f'/a{layer.activation_bits}' * bool(layer.activation_bits)}",
-                f"{layer.nbytes:,}",
-                layer.kernel or "-",
-                f"[{notes.index(layer.note) + 1}]" if layer.note else "",
-            )
-        table.add_row("total", "", f"{self.sparsity:.1%}", "", "", f"{self.nbytes:,}", "", "")
-
-        text = io.StringIO()
-        Console(
-            file=text,
-            width=10_000,
-            markup=False,
-            emoji=False,
-            color_system=None,
-            force_jupyter=False,
-        ).print(table)
-        lines = [line.rstrip() for line in text.getvalue().splitlines()]
-        ratio = self.dense_nbytes / max(self.nbytes, 1)
-        lines.append(f"Dense, the model takes {self.dense_nbytes:,} bytes: {ratio:.2f}x as many.")
-        return "\n".join(lines + [f"[{i}] {note}" for i, note in enumerate(notes, 1)])
-
-
 @torch.no_grad()
-def report(model: nn.Module) -> Report:
-    """Each layer's sparsity, bits, bytes and kernel, or why it was skipped; and the totals."""
-    layers = tuple(_with_shrinking(_layer_report(tie), tie.layers[0]) for tie in survey(model))
+def report(model: nn.Module, example: Any = None) -> Report:
+    """Each layer's sparsity, bits, bytes and kernel, or why it was skipped; and the totals.
+
+    With an `example` of the model's input (a tensor, a tuple of arguments or a dict of keywords),
+    each packed layer is also timed beside its dense form.
+    """
+    ties, timings = survey(model), {} if example is None else time_packed_layers(model, example)
+    layers = tuple(_with_shrinking(_layer_report(tie, timings), tie.layers[0]) for tie in ties)
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
     counters = [b for name, b in model.named_buffers() if name.endswith(progress.COUNTERS)]
     saved = sum(layer.dense_nbytes - layer.nbytes for layer in layers) - _nbytes(counters)
     return Report(layers, nbytes, nbytes + saved)
 
 
-def _layer_report(tie: Tie) -> LayerReport:
+def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
     layer, tied_to = tie.layers[0], tuple(tie.members)[1:]
     if isinstance(layer, PackedLayer):
         packed, description = layer.packed_weight, layer.description
         e, weights = description.encoding, layer.weight_shape.numel()
+        timed = [timings[member] for member in tie.layers if member in timings]
         return LayerReport(
             tie.name,
             "packed",
@@ -127,8 +57,10 @@ def _layer_report(tie: Tie) -> LayerReport:
             group_size=e.group_size if e.bits else None,
             activation_bits=_activation_bits(tie),
             kernel=packed.kernel(layer.kernel_op),
-            note=_packed_note(tie),
+            note=_packed_note(tie, is_timed=bool(timed)),
             tied_to=tied_to,
+            latency_us=sum(timing.latency_us for timing in timed) or None,
+            dense_latency_us=sum(timing.dense_latency_us for timing in timed) or None,
         )
     if isinstance(layer, SparseLayer):
         weight, mask, bits = layer.weight, layer.combined_mask(), layer.current_bits
@@ -194,7 +126,7 @@ def _with_shrinking(row: LayerReport, layer: nn.Module) -> LayerReport:
     return replace(row, dense_nbytes=nbytes, note=note if is_plain else f"{note}; {row.note}")
 
 
-def _packed_note(tie: Tie) -> str | None:
+def _packed_note(tie: Tie, is_timed: bool) -> str | None:
     """What is known without timing it; docs/performance.md has the measurements."""
     layer = next((m for m in tie.layers if not isinstance(m, PackedEmbedding)), tie.layers[0])
     assert isinstance(layer, PackedLayer)
@@ -208,7 +140,7 @@ def _packed_note(tie: Tie) -> str | None:
         notes.append("too dense for a sparse kernel here: dense speed and memory")
     elif _decodes_whole(layer):
         notes.append("decoded on every call: smaller, but slower than dense")
-    elif isinstance(layer, PackedEmbedding):
+    elif is_timed or isinstance(layer, PackedEmbedding):
         pass
     elif weights < _SMALL_LAYER:
         notes.append("so small that it is slower than dense on a few tokens")

@@ -1,0 +1,112 @@
+"""The data of a report, and its table."""
+
+from dataclasses import dataclass
+
+from .table import Table, alike, width
+
+# Within this, two timings of a layer do not tell which is faster.
+_NOISE = 1.05
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One weight. `sparsity` is the share that the mask prunes; `zeros` counts rounding too."""
+
+    name: str
+    state: str  # "dense", "training" or "packed"
+    weights: int
+    nbytes: int  # in memory, with masks, scales and indices
+    dense_nbytes: int
+    zeros: float
+    sparsity: float = 0.0
+    pattern: str | None = None
+    bits: int | None = None
+    group_size: int | None = None
+    activation_bits: int | None = None
+    kernel: str | None = None
+    note: str | None = None  # why it was skipped, or where it is no faster than dense
+    tied_to: tuple[str, ...] = ()
+    latency_us: float | None = None  # of all its calls on the example, if it was timed
+    dense_latency_us: float | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """Prints as a table. The byte totals cover every parameter and buffer of the model."""
+
+    layers: tuple[LayerReport, ...]
+    nbytes: int
+    dense_nbytes: int
+
+    @property
+    def sparsity(self) -> float:
+        """Over all the layers listed, dense ones included."""
+        total = sum(layer.weights for layer in self.layers)
+        return sum(layer.sparsity * layer.weights for layer in self.layers) / max(total, 1)
+
+    @property
+    def slower(self) -> tuple[str, ...]:
+        """The layers that were timed, and took over 5% longer than dense."""
+        return tuple(n for n, (ours, dense) in self._timings.items() if ours > _NOISE * dense)
+
+    def __getitem__(self, name: str) -> LayerReport:
+        for layer in self.layers:
+            if name in (layer.name, *layer.tied_to):
+                return layer
+        raise KeyError(name)
+
+    def __repr__(self) -> str:
+        return self._table().to_text()
+
+    def _repr_html_(self) -> str:
+        return self._table().to_html()
+
+    @property
+    def _timings(self) -> dict[str, tuple[float, float]]:
+        return {
+            layer.name: (layer.latency_us, layer.dense_latency_us)
+            for layer in self.layers
+            if layer.latency_us is not None and layer.dense_latency_us is not None
+        }
+
+    def _table(self) -> Table:
+        notes = list(dict.fromkeys(layer.note for layer in self.layers if layer.note))
+        timings = self._timings
+        rows = [
+            {
+                "layer": " = ".join((layer.name or "(model)", *layer.tied_to)),
+                "state": layer.state,
+                "sparsity": f"{layer.sparsity:.1%}",
+                "zeros": f"{layer.zeros:.1%}",
+                "bits": width(layer.bits, layer.activation_bits),
+                "bytes": f"{layer.nbytes:,}",
+                **(_speed(*timings[layer.name]) if layer.name in timings else {}),
+                "kernel": layer.kernel or "-",
+                "note": f"[{notes.index(layer.note) + 1}]" if layer.note else "",
+            }
+            for layer in self.layers
+        ]
+        total = {"layer": "total", "sparsity": f"{self.sparsity:.1%}", "bytes": f"{self.nbytes:,}"}
+        ratio = self.dense_nbytes / max(self.nbytes, 1)
+        lines = [f"Dense, the model takes {self.dense_nbytes:,} bytes: {ratio:.2f}x as many."]
+        numeric = ["sparsity", "zeros", "bits", "bytes"]
+        if timings:
+            speed = _speed(*map(sum, zip(*timings.values(), strict=True)))
+            total, numeric = total | speed, [*numeric, *speed]
+            lines.append(f"Slower than dense on this input: {self._losers() or 'none'}.")
+        lines += [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
+        headings = ["layer", "state", *numeric, "kernel", "note"]
+        cells = [[row.get(heading, "") for heading in headings] for row in (*rows, total)]
+        return Table(headings, cells, numeric, lines)
+
+    def _losers(self) -> str:
+        """A layer that loses in every block is named once."""
+        slower, names = set(self.slower), []
+        for label, group in alike(self._timings).items():
+            losing = [name or "(model)" for name in group if name in slower]
+            names += [label] if len(losing) == len(group) > 3 else losing
+        return ", ".join(names)
+
+
+def _speed(ours: float, dense: float) -> dict[str, str]:
+    return {"us": f"{ours:,.0f}", "dense us": f"{dense:,.0f}", "speed-up": f"{dense / ours:.2f}x"}
