@@ -3,6 +3,7 @@
 Each folder has a recipe, and a run of it saved after 2 of its 8 steps (with `save`, and as a state
 dict) and packed at the end. expected.safetensors holds the effective weights at those two times.
 Its folder techniques/ has the same for the other rules, and a model packed on DeepSpeed's grids.
+Its folder pretrained/ is a packed and shrunk Llama as `save_pretrained` wrote it, in two shards.
 """
 
 from pathlib import Path
@@ -78,3 +79,15 @@ def test_a_file_with_the_other_techniques_opens(folder, name):
     if name == "training":
         assert tsx.compress(model, folder / "techniques" / "recipe.yaml").steps == 2
     assert_outputs_close(model(expected["x"]), expected[name])
+
+
+@every_version
+def test_a_folder_from_save_pretrained_opens(folder):
+    from transformers import AutoModelForCausalLM
+
+    import torchsparse_ext.integrations.transformers  # noqa: F401
+
+    expected = load_file(folder / "pretrained" / "expected.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(folder / "pretrained")
+    assert {layer.state for layer in tsx.report(model).layers} == {"packed"}
+    assert_outputs_close(model(expected["ids"]).logits, expected["logits"])
