@@ -25,9 +25,22 @@ def training_ties(model: nn.Module, action: str) -> list[Tie]:
         if tie.obstacle:
             raise ValueError(f"{tie.name}: cannot {action}(), as {tie.obstacle}.")
     check_weights(ties)
+    _warn_of_adapters(ties, action)
     for tie in ties:
         _layers(tie)[0].refresh_()
     return ties
+
+
+def _warn_of_adapters(ties: list[Tie], action: str) -> None:
+    """PEFT merges by adding to `weight`: that fills in a plain layer, and misses a packed one."""
+    for name, ancestors in (item for tie in ties for item in tie.ancestors.items()):
+        if name.endswith(".base_layer") and getattr(ancestors[-1], "merged", None) is False:
+            warnings.warn(
+                f"{name}: its adapter is not merged, and cannot be once {action}() has ended its "
+                "mask; call merge_and_unload() first.",
+                stacklevel=5,
+            )
+            return
 
 
 def check_weights(ties: list[Tie]) -> None:

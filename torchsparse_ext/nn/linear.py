@@ -1,6 +1,7 @@
 """Linear layers, and GPT-2's transposed one."""
 
-from typing import Any
+import functools
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from .kinds import CONV1D, LINEAR, bias_of
 from .packed import PackedLayer
 from .projection import Projection
 from .sparse import SparseLayer
+
+Self = TypeVar("Self", bound="SparseConv1D")
 
 
 class _SparseProduct(SparseLayer):
@@ -89,6 +92,28 @@ class SparseConv1D(_SparseProduct, Conv1D):
     def __init__(self, nf: int, nx: int, **options: Any) -> None:
         super().__init__(nf, nx)
         self._configure(**options)
+
+    @classmethod
+    def convert_(cls: type[Self], layer: nn.Module) -> Self:
+        """One of transformers' stays an instance of its class, by which PEFT knows it."""
+        if not isinstance(layer, SparseLayer):
+            base = next(base for base in type(layer).__mro__ if base.__name__ == "Conv1D")
+            super().convert_(layer)
+            layer.__class__ = cls if issubclass(cls, base) else _joint_class(cls, base)
+        return cast(Self, layer)
+
+
+@functools.cache
+def _joint_class(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Module]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new_joint, (ours, theirs), self.__getstate__()  # pickle cannot find it by name
+
+    members = {"__module__": __name__, "__repr__": ours.__repr__, "__reduce_ex__": reduce}
+    return type(ours.__name__, (ours, theirs), members)
+
+
+def _new_joint(ours: type[nn.Module], theirs: type[nn.Module]) -> nn.Module:
+    return object.__new__(_joint_class(ours, theirs))
 
 
 class PackedProduct(PackedLayer):
