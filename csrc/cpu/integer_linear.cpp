@@ -13,10 +13,12 @@
 namespace tsx::cpu::TSX_ISA {
 namespace {
 
-constexpr int kBlockVectors = std::max(2, kPanelHeight / kLanes);
+constexpr int kBlockVectors = std::max(2, kPanelVectors);
 constexpr int64_t kBatchBytes = 192 << 10;  // of rounded tokens, which stay in L2
 constexpr int64_t kBatchTokens = 240;
 constexpr int kFewTokens = 3;
+constexpr int kNarrowTile = kPanelVectors == 1 ? 4 : 2;  // tokens of a tile that waits on memory
+constexpr int kWordsAhead = bytes_ahead(kL2) / sizeof(uint32_t);
 using Block = RowBlock<kBlockVectors>;
 
 // What a token brings to a group's corrections.
@@ -116,10 +118,12 @@ class Batch {
   uint8_t* codes_;
 };
 
-// The uncorrected sums of one group, for kVectors of rows and kTokens tokens.
+// The uncorrected sums of one group, for kVectors of rows and kTokens tokens. Meanwhile it fetches
+// the same words of the panel that begins at `ahead`.
 template <class Method, int kVectors, int kTokens>
 TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const char* x,
-                               int64_t x_stride, Ints (&dot)[kTokens][kVectors]) {
+                               int64_t x_stride, const uint32_t* ahead,
+                               Ints (&dot)[kTokens][kVectors]) {
   const auto for_each_sum = [](const auto& body) TSX_LAMBDA {
     unroll<kTokens>([&](auto t)
                         TSX_LAMBDA { unroll<kVectors>([&](auto v) TSX_LAMBDA { body(t, v); }); });
@@ -128,9 +132,9 @@ TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const
     typename Method::Partial partial[kTokens][kVectors];
     for_each_sum([&](int t, int v) TSX_LAMBDA { partial[t][v] = typename Method::Partial{}; });
     do {
+      __builtin_prefetch(ahead + word * kPanelHeight, 0, kL2);
       Words codes[kVectors][Method::kParts];
       unroll<kVectors>([&](auto v) TSX_LAMBDA {
-        if (v * kLanes % kPanelHeight == 0) prefetch_ahead(rows[v].words + word * kPanelHeight, 1);
         const Words words = rows[v].word_vector(word);
         unroll<Method::kParts>([&](auto p) TSX_LAMBDA { codes[v][p] = Method::split(words, p); });
       });
@@ -140,7 +144,14 @@ TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const
           parts[p] = splat(load<int32_t>(x + t * x_stride + 4 * (word * Method::kParts + p)));
         });
         unroll<kVectors>([&](auto v) TSX_LAMBDA {
-          partial[t][v] = Method::add(partial[t][v], codes[v], parts);
+          if constexpr (kTokens * kVectors < 4 &&
+                        !Method::kHasCrossTerms) {  // too few sums to hide a multiply's latency
+            auto products = Method::add(typename Method::Partial{}, codes[v], parts);
+            keep_in_register(products);
+            partial[t][v] = partial[t][v] + products;
+          } else {
+            partial[t][v] = Method::add(partial[t][v], codes[v], parts);
+          }
           keep_in_register(partial[t][v]);
         });
       });
@@ -163,10 +174,14 @@ TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const
 
 template <class Method>
 void find_row_terms(const Panels& layout, const Block& block, const Batch<Method>& batch) {
-  for (int64_t group = 0; group < layout.groups; ++group) {
-    Ints dot[1][kBlockVectors];
-    multiply_group<Method>(block.vectors, GroupSpan(layout, group), batch.probe, 0, dot);
-    std::memcpy(batch.row_terms + group * kBlockVectors, dot, sizeof dot);
+  for (int vector = 0; vector < kBlockVectors; vector += kPanelVectors) {
+    const PanelRow* const rows = block.vectors + vector;
+    for (int64_t group = 0; group < layout.groups; ++group) {
+      Ints dot[1][kPanelVectors];
+      multiply_group<Method>(rows, GroupSpan(layout, group), batch.probe, 0,
+                             rows->words + kWordsAhead, dot);
+      std::memcpy(batch.row_terms + group * kBlockVectors + vector, dot, sizeof dot);
+    }
   }
 }
 
@@ -175,11 +190,17 @@ template <class Method, int kVectors, int kTokens>
 void multiply_tile(const Panels& layout, const Block& block, int vector, const Batch<Method>& batch,
                    int64_t token, bool has_row_terms) {
   const PanelRow* const rows = block.vectors + vector;
+  // Tiles of many tokens take turns at fetching the panels of the next block.
+  constexpr int kPanels = kBlockVectors / kPanelVectors;
+  const int64_t next_panel = kPanels + token / kTokens % kPanels;
+  const uint32_t* const ahead =
+      kTokens <= kNarrowTile ? rows->words + kWordsAhead
+                             : block.vectors->words + next_panel * layout.row_words * kPanelHeight;
   Floats sums[kTokens][kVectors] = {};
   for (int64_t group = 0; group < layout.groups; ++group) {
     Ints dot[kTokens][kVectors];
     multiply_group<Method>(rows, GroupSpan(layout, group), batch.elements + token * batch.stride,
-                           batch.stride, dot);
+                           batch.stride, ahead, dot);
     unroll<kVectors>([&](auto v) TSX_LAMBDA {
       const Floats scale = rows[v].scale_vector(group);
       const Words zero = Words(rows[v].zero_vector(group) - Method::kCodeShift);
@@ -207,11 +228,11 @@ void multiply_tile(const Panels& layout, const Block& block, int vector, const B
   }
 }
 
-// Tiles of kTokens for as long as they fit, then narrower ones, which take more rows at once.
+// Tiles of kTokens for as long as they fit, then narrower ones.
 template <class Method, int kTokens = Method::kTokens>
 void multiply_block(const Panels& layout, const Block& block, const Batch<Method>& batch,
                     int64_t token, int64_t tokens, bool has_row_terms) {
-  constexpr int kVectors = kTokens <= 2 ? kBlockVectors : Method::kVectors;
+  constexpr int kVectors = kTokens <= kNarrowTile ? kPanelVectors : Method::kVectors;
   for (; token + kTokens <= tokens; token += kTokens) {
     for (int vector = 0; vector < kBlockVectors; vector += kVectors) {
       multiply_tile<Method, kVectors, kTokens>(layout, block, vector, batch, token, has_row_terms);

@@ -42,8 +42,8 @@ struct ScoreKeys {
   }
 
   TSX_INLINE void prefetch(int64_t at, int64_t count) const {
-    prefetch_ahead(scores + at, count);
-    if constexpr (kHasPrefer) prefetch_ahead(prefer + at, count);
+    prefetch_ahead<kL2>(scores + at, count);
+    if constexpr (kHasPrefer) prefetch_ahead<kL2>(prefer + at, count);
   }
 };
 

@@ -9,6 +9,10 @@ namespace tsx::cpu::TSX_ISA {
 
 constexpr int kPanelHeight = 16;
 
+// A kernel that waits on memory takes one panel at a time, and so reads the weight from end to end.
+// Two neighbouring panels at once arrive at half the rate (Zen 4).
+constexpr int kPanelVectors = kPanelHeight / kLanes;
+
 // Calls body with the width of a code as a compile-time constant.
 template <class Body>
 void with_code_bits(const Encoding& encoding, const Body& body) {
@@ -57,12 +61,6 @@ struct RowBlock {
     for (int v = 0; v < kVectors; ++v) {
       const int64_t row = block * kRows + v * kLanes;
       vectors[v] = PanelRow(layout, data, std::min(row, layout.panels * kPanelHeight - kLanes));
-    }
-  }
-
-  TSX_INLINE void prefetch(int64_t word) const {
-    for (int v = 0; v < kVectors; v += kPanelHeight / kLanes) {
-      prefetch_ahead(vectors[v].words + word * kPanelHeight, 1);
     }
   }
 

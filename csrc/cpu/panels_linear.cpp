@@ -16,7 +16,7 @@ constexpr int kBlockVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kBlockRows = kBlockVectors * kLanes;
 constexpr int kTileTokens = 6;
 
-constexpr int kFewTokens = 4;
+constexpr int kFewTokens = kPanelVectors == 1 ? 8 : 4;
 constexpr int64_t kBlockTokens = 32 * kTileTokens;   // decoding is then 2% of the arithmetic
 constexpr int64_t kStretch = 4096 / kBlockRows * 2;  // columns decoded at once
 
@@ -57,44 +57,50 @@ void prepare_token(const Panels& layout, float* token) {
   }
 }
 
+constexpr int kFewVectors = std::min(kBlockVectors, kPanelVectors);
+using FewBlock = RowBlock<kFewVectors>;
+
 template <int kBits, int kTokens>
-void multiply_codes(const Panels& layout, const Block& block, const float* x, int64_t x_stride,
+void multiply_codes(const Panels& layout, const FewBlock& block, const float* x, int64_t x_stride,
                     float* __restrict sums) {
   constexpr int kCodes = 32 / kBits, kHalf = kCodes / 2;
-  constexpr int kChains = kTokens == 1 ? 2 : 1;  // one token's sums alone would wait on latency
-  std::fill_n(sums, kTokens * kBlockRows, 0.0f);
+  // Fewer than four sums would wait on the latency of a multiply-add.
+  constexpr int kChains = ceil_div(4, kTokens * kFewVectors);
+  std::fill_n(sums, kTokens * FewBlock::kRows, 0.0f);
   for (int64_t group = 0; group < layout.groups; ++group) {
     const GroupSpan span(layout, group);
-    Floats zeros[kBlockVectors][kHalf], dot[kTokens][kBlockVectors][kChains] = {};
-    unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+    Floats zeros[kFewVectors][kHalf], dot[kTokens][kFewVectors][kChains] = {};
+    unroll<kFewVectors>([&](auto v) TSX_LAMBDA {
       const Words zero = Words(block.vectors[v].zero_vector(group));
       unroll<kHalf>([&](auto i) TSX_LAMBDA { zeros[v][i] = Floats(zero << i * kBits | kTwoTo23); });
     });
     for (int64_t word = span.first_word; word < span.first_word + span.words; ++word) {
-      block.prefetch(word);
+      prefetch_ahead(block.vectors->words + word * kPanelHeight, 1);
       unroll<2>([&](auto upper) TSX_LAMBDA {
-        Words halves[kBlockVectors];
-        unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+        Words halves[kFewVectors];
+        unroll<kFewVectors>([&](auto v) TSX_LAMBDA {
           const Words words = block.vectors[v].word_vector(word);
           halves[v] = (upper ? words >> 16 : words) | kTwoTo23;
           keep_in_register(halves[v]);
         });
         unroll<kHalf>([&](auto i) TSX_LAMBDA {
           constexpr uint32_t kField = ((1 << kBits) - 1) << i * kBits | kTwoTo23;
-          unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+          unroll<kFewVectors>([&](auto v) TSX_LAMBDA {
             const Floats level = Floats(halves[v] & kField) - zeros[v][i];
             unroll<kTokens>([&](auto t) TSX_LAMBDA {
-              dot[t][v][i % kChains] += level * x[t * x_stride + word * kCodes + upper * kHalf + i];
+              dot[t][v][(upper * kHalf + i) % kChains] +=
+                  level * x[t * x_stride + word * kCodes + upper * kHalf + i];
             });
           });
         });
       });
     }
-    unroll<kBlockVectors>([&](auto v) TSX_LAMBDA {
+    unroll<kFewVectors>([&](auto v) TSX_LAMBDA {
       const Floats scale = block.vectors[v].scale_vector(group);
       unroll<kTokens>([&](auto t) TSX_LAMBDA {
-        const Floats total = kChains == 1 ? dot[t][v][0] : dot[t][v][0] + dot[t][v][kChains - 1];
-        float* const sum = sums + t * kBlockRows + v * kLanes;
+        Floats total = dot[t][v][0];
+        unroll<kChains - 1>([&](auto chain) TSX_LAMBDA { total += dot[t][v][chain + 1]; });
+        float* const sum = sums + t * FewBlock::kRows + v * kLanes;
         store(sum, load_floats(sum) + scale * total);
       });
     });
@@ -106,21 +112,21 @@ void few_tokens(const Panels& layout, const uint8_t* data, const T* x, const T* 
                 int64_t tokens, T* y, int threads) {
   const Encoding& encoding = layout.encoding;
   const int64_t stride = layout.row_words * (32 / encoding.code_bits) + kLanes;
-  parallel_for(ceil_div(encoding.rows, kBlockRows), threads, [&](int64_t begin, int64_t end) {
+  parallel_for(ceil_div(encoding.rows, FewBlock::kRows), threads, [&](int64_t begin, int64_t end) {
     float* const activations = scratch<float>(tokens * stride);
     for (int64_t token = 0; token < tokens; ++token) {
       pad_groups(layout, x + token * encoding.cols, activations + token * stride);
       prepare_token(layout, activations + token * stride);
     }
     for (int64_t block = begin; block < end; ++block) {
-      alignas(64) float sums[kFewTokens * kBlockRows];
+      alignas(64) float sums[kFewTokens * FewBlock::kRows];
       with_code_bits(encoding, [&](auto kBits) {
         with_constant<kFewTokens>(tokens, [&](auto kTokens) {
-          multiply_codes<kBits, kTokens>(layout, Block(layout, data, block), activations, stride,
+          multiply_codes<kBits, kTokens>(layout, FewBlock(layout, data, block), activations, stride,
                                          sums);
         });
       });
-      Block::write(sums, tokens, block, encoding.rows, bias, y);
+      FewBlock::write(sums, tokens, block, encoding.rows, bias, y);
     }
   });
 }
@@ -140,7 +146,7 @@ void decode_stretch(const Panels& layout, const Block& block, int64_t begin, int
       const Floats offset = to_floats(rows.zero_vector(group)) * scale;
       for (int64_t at = word; at < stop; ++at) {
         const Words words = rows.word_vector(at);
-        __builtin_prefetch(rows.words + (at + end - begin) * kPanelHeight, 0, 2);
+        __builtin_prefetch(rows.words + (at + end - begin) * kPanelHeight, 0, kL2);
         float* const target = weights + (at - begin) * kCodes * kBlockRows + v * kLanes;
         unroll<kCodes>([&](auto i) TSX_LAMBDA {
           const Ints code = Ints(words >> (i * kBits)) & ((1 << kBits) - 1);

@@ -91,13 +91,18 @@ TSX_INLINE void keep_in_register([[maybe_unused]] V& value) {
 #endif
 }
 
-// For a stream that has reached `count` elements at `source`: asks for as many, 2 KB further on.
-// Hardware prefetchers stop at every 4 KB page, and fall behind a loop that also computes.
-template <class T>
+// Hardware prefetchers stop at every 4 KB page, and fall behind a loop that also computes. A loop
+// that is bound by its arithmetic wants its data in L1. One that is bound by memory runs a quarter
+// faster if it asks only for L2, which can wait for more lines at once (Zen 4).
+enum Cache { kL1 = 3, kL2 = 2 };
+constexpr int bytes_ahead(Cache cache) { return cache == kL1 ? 2048 : 4096; }
+
+// For a stream that has reached `count` elements at `source`: asks for as many, further on.
+template <Cache kCache = kL1, class T>
 TSX_INLINE void prefetch_ahead(const T* source, int64_t count) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(source) + 2048;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(source) + bytes_ahead(kCache);
   for (size_t at = 0; at < count * sizeof(T); at += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, kCache);
   }
 }
 
@@ -474,11 +479,18 @@ class Table128 {
  public:
 #if defined(TSX_AVX512)
   // The table fits in eight registers: four two-register permutes, then bits 5 and 6 pick one.
-  TSX_INLINE explicit Table128(const float* table) {
+  TSX_INLINE explicit Table128(const float* table) : table_(table) {
     unroll<8>([&](auto i) TSX_LAMBDA { parts_[i] = load<Floats>(table + i * kLanes); });
   }
   template <int kRun>
   TSX_INLINE Floats look_up(const uint8_t* indices) const {
+    if constexpr (kRun == 4) {
+      Floats found = splat(table_[indices[0]]);
+      unroll<3>([&](auto i) TSX_LAMBDA {
+        found = _mm512_mask_blend_ps(0xf0 << 4 * i, found, splat(table_[indices[4 * i + 4]]));
+      });
+      return found;
+    }
     const Ints index = load_bytes(indices);
     const auto quarter = [&](int i) TSX_LAMBDA {
       return Floats(_mm512_permutex2var_ps(parts_[2 * i], __m512i(index), parts_[2 * i + 1]));
@@ -490,6 +502,7 @@ class Table128 {
   }
 
  private:
+  const float* table_;
   Floats parts_[8];
 #else
   TSX_INLINE explicit Table128(const float* table) : table_(table) {}

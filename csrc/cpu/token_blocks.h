@@ -89,7 +89,7 @@ template <int kWidth>
 TSX_INLINE void prefetch_next_tile(const float* next, int64_t slice_in_tile) {
   constexpr int kShare = kTileColumns * kWidth / (kPanelRows / kSliceRows);
   for (int at = 0; at < kShare; at += 16) {
-    __builtin_prefetch(next + slice_in_tile * kShare + at, 0, 2);
+    __builtin_prefetch(next + slice_in_tile * kShare + at, 0, kL2);
   }
 }
 

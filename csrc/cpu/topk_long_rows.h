@@ -49,9 +49,10 @@ struct Candidates {
 };
 
 // Keys in (low, high], which should be about `share` of all. Leaving `low` itself out keeps the
-// zeros of a pruned weight, which may be nine tenths of it, from becoming candidates.
+// zeros of a pruned weight, which may be nine tenths of it, from becoming candidates. `guess` is
+// the sample's own threshold, which is right about nine candidates in ten.
 struct Bracket {
-  int32_t low, high;
+  int32_t low, high, guess;
   double share;
 };
 
@@ -73,13 +74,16 @@ Bracket bracket_threshold(const Keys keys, int64_t size, int64_t k) {
 
   const double share = double(k) / size;
   const double margin = 4 * std::sqrt(draws * share * (1 - share)) + 4;
-  const int64_t most = share * draws + margin, least = share * draws - margin;
-  return {most < draws ? int32_t(find_threshold(drawn, draws, most).key) : kNoKey,
-          least > 0 ? int32_t(find_threshold(drawn, draws, least).key) : kMagnitudeBits,
-          2 * margin / draws};
+  const auto key_at = [&](double deviation) {
+    const int64_t rank = share * draws + deviation;
+    if (rank <= 0) return kMagnitudeBits;
+    return rank < draws ? int32_t(find_threshold(drawn, draws, rank).key) : kNoKey;
+  };
+  return {key_at(margin), key_at(-margin), key_at(0), 2 * margin / draws};
 }
 
-// Marks the keys of [begin, end) above the bracket, collects those in it, and counts the former.
+// Counts and marks the keys of [begin, end) above the bracket. Those in it are collected, and
+// marked by the guess while their part of the mask is still in cache.
 template <class Keys>
 int64_t sift(const Keys keys, int64_t begin, int64_t end, Bracket bracket, uint8_t* mask,
              Candidates& candidates) {
@@ -107,6 +111,7 @@ int64_t sift(const Keys keys, int64_t begin, int64_t end, Bracket bracket, uint8
     const int64_t stop = std::min(at + kRun, end);
     for (; at + kBlock <= stop; at += kBlock) {
       keys.prefetch(at, kBlock);
+      prefetch_ahead<kL2>(mask + at, kBlock);
       const Comparison bits = compare_whole_block(keys, at, bracket.low, bracket.high);
       store_bits(mask + at, bits.above_high);
       record(at, bits);
@@ -117,31 +122,42 @@ int64_t sift(const Keys keys, int64_t begin, int64_t end, Bracket bracket, uint8
       record(std::exchange(at, end), bits);
     }
     candidates.append(keys, found, next);
+    const int32_t* key = candidates.keys.data() + candidates.indices.size() - (next - found);
+    for (const int64_t* index = found; index < next; ++index) mask[*index] = *key++ > bracket.guess;
   }
   return above;
 }
 
-// Marks the highest `wanted` of all threads' candidates; returns how many too few there were.
+// Corrects the guess, so that the highest `wanted` of all threads' candidates are marked; returns
+// how many too few there were.
 TSX_NOINLINE inline int64_t choose_among(std::vector<Candidates>& parts, int64_t wanted,
-                                         uint8_t* mask) {
+                                         int32_t guess, uint8_t* mask) {
   std::vector<int32_t>& pooled = parts[0].keys;
   int64_t total = parts[0].indices.size();
   for (size_t i = 1; i < parts.size(); total += parts[i++].indices.size()) {
     pooled.resize(total);
     pooled.insert(pooled.end(), parts[i].keys.begin(), parts[i].keys.end());
   }
-  std::vector<uint8_t> chosen(total, 1);
+  std::vector<uint8_t> chosen(total + kBlock, 1);
   if (wanted < total) {
     Hint none;
     pooled.resize(total + kLanes, kNoKey);
     select_by_threshold(StoredKeys{pooled.data()}, total, wanted, none, chosen.data());
   }
-  const uint8_t* verdict = chosen.data();
+  const uint8_t* verdicts = chosen.data();
   for (const Candidates& part : parts) {
-    for (const int64_t index : part.indices) {
-      prefetch_ahead(mask + index, 1);
-      mask[index] = *verdict++;
+    const int64_t size = part.indices.size();
+    for (int64_t at = 0; at < size; at += kBlock) {
+      const uint64_t guessed =
+          compare_block(StoredKeys{part.keys.data()}, at, size, guess, guess).above_low;
+      uint64_t wrong = guessed ^ load_bits(verdicts + at);
+      if (size - at < kBlock) wrong &= (uint64_t{1} << (size - at)) - 1;
+      for (; wrong; wrong &= wrong - 1) {
+        const int64_t i = at + __builtin_ctzll(wrong);
+        mask[part.indices[i]] = verdicts[i];
+      }
     }
+    verdicts += size;
   }
   return std::max<int64_t>(wanted - total, 0);
 }
@@ -164,7 +180,7 @@ bool select_by_sampling(const Keys keys, int64_t size, int64_t k, uint8_t* mask,
   const int64_t wanted = k - std::accumulate(above.begin(), above.end(), int64_t{0});
   if (wanted < 0) return false;
   // If every candidate was needed, the rest must come from the keys equal to the lower bound.
-  const int64_t missing = choose_among(candidates, wanted, mask);
+  const int64_t missing = choose_among(candidates, wanted, bracket.guess, mask);
   return missing == 0 || write_mask(keys, size, bracket.low, missing, true, mask) == 0;
 }
 
