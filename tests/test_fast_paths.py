@@ -12,6 +12,7 @@ import torchsparse_ext as tsx
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.backends.native import extension
 from torchsparse_ext.backends.native.cpu import shortcut
+from torchsparse_ext.backends.native.cpu.packed import product
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of this compressor's rules needs calibration")
 
@@ -32,6 +33,7 @@ def kernels_called(monkeypatch):
     with tsx.use_backend("native"):
         yield called
     shortcut._prepare.cache_clear()
+    product.cache_clear()
 
 
 def gradients(model, x):

@@ -12,7 +12,11 @@ HUGE_PAGES_FROM = 4 << 20
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    out = like.new_empty(shape, dtype=dtype)
+    return on_huge_pages(like.new_empty(shape, dtype=dtype))
+
+
+def on_huge_pages(out: Tensor) -> Tensor:
+    """`out`, which nothing has written yet."""
     if out.nbytes >= HUGE_PAGES_FROM:
         extension.module.advise_huge_pages(out.data_ptr(), out.nbytes)
     return out

@@ -1,6 +1,7 @@
 """Packing a weight into a kernel's layout, and computing with it."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from ....formats import Layout, Matrix, Panels, Rounding, Slices, parse_layout
 from .. import extension
-from ..extension import address, contiguous, cpu_kernels, dtype_code
-from .outputs import empty
+from ..extension import DTYPE_CODES, address, cpu_kernels, dtype_code
+from .outputs import empty, on_huge_pages
 from .quantization import native_rounding, round_groups
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the buffer, x and the bias
 
 # The sum of a longer group could overflow 32 bits.
 _INTEGER_GROUPS_UP_TO = 32768
@@ -64,29 +67,38 @@ def pack_panels(layout: Panels, matrix: Matrix) -> Tensor:
     return data
 
 
-def multiplies_integers(layout: Layout) -> bool:
-    """Whether an input that is rounded stays in integers."""
-    return type(layout) is Panels and layout.encoding.group_size <= _INTEGER_GROUPS_UP_TO
+@lru_cache(maxsize=1024)
+def product(key: str, rounding: Rounding | None, isa: str) -> Product:
+    """A layout's product as a function of checked tensors, with its kernel chosen once."""
+    layout, kernels = parse_layout(key), extension.builds()[isa]
+    e, is_dense = layout.encoding, type(layout) is Panels
+    rows, cols = e.rows, e.cols
+    if rounding is not None and is_dense and e.group_size <= _INTEGER_GROUPS_UP_TO:
+        kernel = partial(kernels.integer_linear, geometry(key), native_rounding(rounding))
+        rounding = None  # the kernel does it
+    else:
+        kernel = partial(
+            kernels.panels_linear if is_dense else kernels.slices_linear, geometry(key)
+        )
+
+    def multiply(data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+        x = x.contiguous() if rounding is None else round_groups(x, cols, rounding, None)
+        bias = None if bias is None else bias.contiguous()
+        *batch, _ = x.shape
+        y = on_huge_pages(x.new_empty(*batch, rows))
+        kernel(
+            data.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr(),
+            DTYPE_CODES[x.dtype], x.numel() // cols, y.data_ptr(), torch.get_num_threads(),
+        )  # fmt: skip
+        return y
+
+    return multiply
 
 
 def linear(
     layout: Layout, data: Tensor, x: Tensor, bias: Tensor | None, rounding: Rounding | None = None
 ) -> Tensor:
-    e, kernels = layout.encoding, cpu_kernels()
-    kernel = kernels.panels_linear if type(layout) is Panels else kernels.slices_linear
-    structs: tuple[Any, ...] = (geometry(layout.key),)
-    if rounding is not None and multiplies_integers(layout):
-        kernel, structs = kernels.integer_linear, (*structs, native_rounding(rounding))
-    elif rounding is not None:
-        x = round_groups(x, e.cols, rounding, None)
-    x, bias = x.contiguous(), contiguous(bias)
-    *batch, _ = x.shape
-    y = empty(x, (*batch, e.rows))
-    kernel(
-        *structs, data.data_ptr(), x.data_ptr(), address(bias), dtype_code(x.dtype),
-        x.numel() // e.cols, y.data_ptr(), torch.get_num_threads(),
-    )  # fmt: skip
-    return y
+    return product(layout.key, rounding, extension.chosen_isa())(data, x, bias)
 
 
 def lookup(layout: Layout, data: Tensor, indices: Tensor) -> Tensor:

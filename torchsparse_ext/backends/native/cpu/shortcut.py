@@ -4,9 +4,8 @@ The dispatcher and the op's checks take several times as long as a small layer's
 only to a call that is watched, differentiated, autocast or wrong, and this turns those away.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,35 +13,29 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from ....formats import Panels, Plain, Rounding, parse_layout
+from ....formats import Plain, Rounding, parse_layout
 from ...dispatch import requested
 from .. import extension
-from .outputs import HUGE_PAGES_FROM
-from .packed import geometry, linear
+from .packed import Product, product
 
 _C = torch._C
 
 
-class _Call(NamedTuple):
-    """All that follows from a layout. A plain one has no kernel."""
-
-    rows: int
-    cols: int
-    dtype: torch.dtype
-    dtype_code: int
-    kernel: Callable[..., None] | None
-    geometry: Any
-
-
 @lru_cache(maxsize=1024)
-def _prepare(key: str, isa: str) -> _Call:
-    layout, kernels = parse_layout(key), extension.builds()[isa]
-    e = layout.encoding
-    sizes = (e.rows, e.cols, e.dtype, extension.dtype_code(e.dtype))
-    if type(layout) is Plain:
-        return _Call(*sizes, None, None)
-    kernel = kernels.panels_linear if type(layout) is Panels else kernels.slices_linear
-    return _Call(*sizes, kernel, geometry(key))
+def _prepare(
+    key: str, rounding: Rounding | None, isa: str
+) -> tuple[int, int, torch.dtype, Product | None]:
+    """A layout's rows, columns and dtype, and its product unless that needs the op."""
+    layout = parse_layout(key)
+    rows, cols, dtype = layout.encoding.rows, layout.encoding.cols, layout.encoding.dtype
+    if type(layout) is not Plain:
+        return rows, cols, dtype, product(key, rounding, isa)
+
+    def by_blas(data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = data.view(dtype).as_strided((rows, cols), (cols, 1))
+        return _C._nn.linear(x, weight, bias).contiguous()
+
+    return rows, cols, dtype, None if rounding else by_blas
 
 
 def try_linear(
@@ -69,31 +62,16 @@ def try_linear(
         or requested() not in (None, "native")
     ):
         return None
-    rows, cols, dtype, dtype_code, kernel, struct = _prepare(key, extension.chosen_isa())
-    shape = [*x.shape]
-    if x.dtype is not dtype or not shape or shape[-1] != cols:
+    rows, cols, dtype, multiply = _prepare(key, rounding, extension.chosen_isa())
+    if multiply is None or x.dtype is not dtype or not (shape := x.shape) or shape[-1] != cols:
         return None
     if bias is not None and not (
         type(bias) in (Parameter, Tensor)
         and bias.is_cpu
         and bias.dtype is dtype
         and bias.shape == (rows,)
-        and bias.is_contiguous()
     ):
         return None
     if _C.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
-
-    if kernel is None:
-        weight = data.view(dtype).as_strided((rows, cols), (cols, 1))
-        return None if rounding else _C._nn.linear(x, weight, bias).contiguous()
-    tokens = x.numel() // cols
-    if rounding or 4 * tokens * rows >= HUGE_PAGES_FROM:
-        return linear(parse_layout(key), data, x, bias, rounding)
-    shape[-1] = rows
-    x, y = x.contiguous(), x.new_empty(shape)
-    kernel(
-        struct, data.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr(), dtype_code,
-        tokens, y.data_ptr(), torch.get_num_threads(),
-    )  # fmt: skip
-    return y
+    return multiply(data, x, bias)
