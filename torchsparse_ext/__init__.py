@@ -4,6 +4,7 @@ from . import ops
 from .backends import backend_info, use_backend
 from .checkpoint import load, save
 from .compressor import Compressor, compress, pack
+from .distillation import Distillation
 from .nn import (
     PackedEmbedding,
     PackedLinear,
@@ -12,7 +13,7 @@ from .nn import (
     SparseEmbedding,
     SparseLinear,
 )
-from .pruning import PST, Channels, Heads, Magnitude, Rows, SnipMomentum
+from .pruning import PST, Channels, Heads, Magnitude, Refit, Rows, SnipMomentum, SparseGPT
 from .reporting import report
 from .rules import KeepLayers, Prune, Quantize, QuantizeActivations
 from .schedule import Schedule
@@ -23,6 +24,7 @@ __all__ = [
     "PST",
     "Channels",
     "Compressor",
+    "Distillation",
     "Heads",
     "KeepLayers",
     "Magnitude",
@@ -31,12 +33,14 @@ __all__ = [
     "Prune",
     "Quantize",
     "QuantizeActivations",
+    "Refit",
     "Rows",
     "Schedule",
     "SnipMomentum",
     "SparseConv1D",
     "SparseConv2d",
     "SparseEmbedding",
+    "SparseGPT",
     "SparseLinear",
     "backend_info",
     "compress",

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from . import progress
 from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
-from .calibration import Forward, calibrate_ranges, call_with_batch
+from .batches import Forward
+from .calibration import calibrate
 from .errors import located
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
 from .nn import SparseLayer
@@ -112,6 +113,12 @@ class Compressor:
     def total_steps(self) -> int | None:
         return self._progress[1]
 
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether any rule has a use for `calibrate`."""
+        has_ranges = any(quantizer.static for quantizer in self._quantizers().values())
+        return has_ranges or any(assignment.rule.needs_data for assignment in self._assignments)
+
     def attach(self, optimizer: Any, *, total_steps: int | None = None) -> Attachment:
         """Advances the schedules after each real step of `optimizer`, until `.remove()`.
 
@@ -144,16 +151,21 @@ class Compressor:
         self._stepped_by_hand = True
 
     def calibrate(self, batches: Iterable[Any], forward: Forward | None = None) -> None:
-        """Runs the model on `batches`, in eval mode, to set the static ranges of activations.
+        """Takes the rules that need data to where their schedules stand, and sets static ranges.
 
-        A batch is the model's input: a tensor, a tuple of arguments or a dict of keywords.
-        `forward(model, batch)` replaces that call.
+        A batch is a tensor, a dict of keywords, or a tuple of the model's inputs and any labels.
+        `forward(model, batch)` replaces that call, and returns the model's output. The model runs
+        in eval mode. After an error, or an interrupt, it is as it was.
         """
         self._check_unfinished("calibrate")
-        if not any(quantizer.static for quantizer in self._quantizers()):
+        step, total_steps = self._progress
+        waiting = [a for a in self._assignments if a.rule.needs_data]
+        if not self.needs_calibration:
             warnings.warn("None of this compressor's rules needs calibration.", stacklevel=2)
             return
-        calibrate_ranges(self.model, self._quantizers(), batches, forward or call_with_batch)
+        check_weights([tie for assignment in waiting for tie in assignment.ties])
+        due = list(zip(waiting, self._values(waiting, step, total_steps), strict=True))
+        calibrate(self.model, due, self._quantizers(), batches, forward, is_untrained=not step)
 
     def finalize(self, *, shrink: bool = False) -> nn.Module:
         """Writes the effective weights into the parameters, and leaves plain torch layers.
@@ -201,9 +213,9 @@ class Compressor:
             for name, parameter in transform.named_parameters(prefix_of(tie.name) + a.rule.slot)
         ]
 
-    def _quantizers(self) -> list[ActivationQuantizer]:
-        layers = [m for a in self._assignments if a.rule.acts_on_inputs for m in _owners(a)]
-        return [cast(ActivationQuantizer, layer.activation_quantizer) for layer in layers]
+    def _quantizers(self) -> dict[str, ActivationQuantizer]:
+        ties = [tie for a in self._assignments if a.rule.acts_on_inputs for tie in a.ties]
+        return {t.name: cast(ActivationQuantizer, t.layers[0].activation_quantizer) for t in ties}
 
     def _advance(self) -> None:
         step, total_steps = self._progress
@@ -232,7 +244,7 @@ class Compressor:
         check_weights([tie for a, _ in updates if a.rule.reads_weights for tie in a.ties])
         if step != self.steps:
             self._gradient_watch.deliver()
-            for quantizer in self._quantizers():
+            for quantizer in self._quantizers().values():
                 quantizer.commit_()
         self._apply(updates, step, total_steps)
 
@@ -284,6 +296,12 @@ class Compressor:
         ties = training_ties(self.model, action)
         present = {layer for tie in ties for layer in tie.layers}
         for assignment in self._assignments:
+            if not assignment.rule.has_acted(_owners(assignment)):
+                raise ValueError(
+                    f"{assignment.rule} has done nothing yet, as it needs data; call "
+                    f"calibrate(batches), once its schedule has begun, before {action}()."
+                )
+        for assignment in self._assignments:
             for doubt in self._doubts(assignment, present):
                 warnings.warn(doubt, stacklevel=3)
         return ties
@@ -295,6 +313,8 @@ class Compressor:
                 yield f"{tie.name} was replaced after compress(), so {rule} has not acted on it."
         if shortfall := rule.shortfall(layers):
             hint = "" if self.steps else " It was never stepped: see attach()."
+            if rule.needs_data:
+                hint = " It moves only in calibrate(); call that at the end of its schedule."
             yield (
                 f"{rule} has not reached its target: after {self.steps} steps it has "
                 f"{shortfall}.{hint}"

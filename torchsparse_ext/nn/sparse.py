@@ -54,7 +54,7 @@ def _if_enabled(transform: Slot | None) -> Slot | None:
 
 
 class SparseLayer(CompressedLayer):
-    """The raw `weight` is never changed: the masks and the grid apply on every use of it.
+    """The masks and the grid apply on every use of the raw `weight`, and leave it as it is.
 
     `input_pruning` is either this layer's own heads, or the rows or channels of the layer before.
     """
@@ -216,6 +216,12 @@ class SparseLayer(CompressedLayer):
         matrix = self.kind.to_matrix(self.effective_weight()).detach()
         return Encoded(Matrix.of_floats(kept.of(matrix)))
 
+    def group_order(self) -> Tensor | None:
+        """The order of the columns in the grid's groups, where shrinking will remove some."""
+        if (cut := self._range_cut) is None or not cut.dependents:
+            return None
+        return cut.kept(self.matrix().shape[1]).logical_not().byte().argsort(stable=True)
+
     def refresh_(self) -> None:
         for pruning in self.prunings():
             pruning.refresh_()
@@ -273,9 +279,8 @@ class SparseLayer(CompressedLayer):
         if (cut := self._range_cut) is None:
             return quantization.quantize(weight, mask)
         columns = cut.kept(weight.shape[1])
-        order = columns.logical_not().byte().argsort(stable=True) if cut.dependents else None
         kept = columns.expand(weight.shape) if mask is None else mask & columns
-        rounded = quantization.quantize(weight, kept, order)
+        rounded = quantization.quantize(weight, kept, self.group_order())
         return torch.where(columns, rounded, apply_mask(weight, mask))
 
     def _prepared(self, input: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ Ranked = tuple[Tensor, Tensor | None]
 
 class Pattern(ABC):
     """By default, every weight is a unit of its own."""
+
+    is_structured: ClassVar[bool] = False
 
     @abstractmethod
     def __str__(self) -> str: ...

@@ -23,6 +23,7 @@ class Structured(Pattern):
     Left out, they are found; `[]` means none, so the units are masked and never removed.
     """
 
+    is_structured = True
     name: ClassVar[str]
     side: ClassVar[Side] = "outputs"
     dependents: Targets | None = None

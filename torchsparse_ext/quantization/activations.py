@@ -1,7 +1,7 @@
 """Rounding of a layer's input, whose features lie along the last dimension."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -140,7 +140,9 @@ class ActivationQuantizer(Transform):
     ) -> None:
         super().__init__()
         self.target_bits, self.symmetric, self.static = target_bits, symmetric, static
-        self.grid, self.is_calibrating = grid, False
+        self.grid = grid
+        # While it is calibrated it rounds nothing, and this picks what it sees of an input.
+        self.calibrating_on: Callable[[Tensor], Tensor] | None = None
         with torch.inference_mode(False):
             self.register_buffer("bits", torch.tensor(target_bits, device=device))
             if static:
@@ -155,10 +157,11 @@ class ActivationQuantizer(Transform):
         return settings if self.grid == "default" else settings | {"grid": self.grid}
 
     def quantize(self, x: Tensor) -> Tensor:
-        if self.static and (self.training or self.is_calibrating) and x.numel():
-            self._observe(torch.stack(x.detach().aminmax()).float())
-        if self.is_calibrating:
+        if self.calibrating_on is not None:
+            self._observe(self.calibrating_on(x))
             return x
+        if self.training:
+            self._observe(x)
         return _quantize(x, self.bits, self.symmetric, self.bounds(), self.grid)
 
     def bounds(self) -> Tensor | None:
@@ -208,6 +211,9 @@ class ActivationQuantizer(Transform):
     def _forget_seen(self) -> None:
         self.seen[0], self.seen[1] = math.inf, -math.inf
 
-    def _observe(self, extremes: Tensor) -> None:
+    def _observe(self, x: Tensor) -> None:
+        if not self.static or not x.numel():
+            return
+        extremes = torch.stack(x.detach().aminmax()).float()
         wider = torch.stack([extremes[0].minimum(self.seen[0]), extremes[1].maximum(self.seen[1])])
         self.seen.copy_(torch.where(extremes.isfinite().all(), wider, self.seen))

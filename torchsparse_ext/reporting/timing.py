@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..calibration import call_with_batch
+from ..batches import call_with_batch
 from ..nn import PackedLayer
 from ..survey import unwrap
 

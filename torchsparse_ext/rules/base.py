@@ -69,6 +69,15 @@ class LayerRule(Rule, ABC):
         return timeline.updates_at(step)
 
     @property
+    def needs_data(self) -> bool:
+        """Whether it is `calibrate`, in the place of `apply`, that takes the layers to a value."""
+        return False
+
+    def has_acted(self, layers: Sequence[SparseLayer]) -> bool:
+        """False while a rule that needs data has had none."""
+        return True
+
+    @property
     def needs_total_steps(self) -> bool:
         return self.schedule is not None and self.schedule.needs_total_steps
 

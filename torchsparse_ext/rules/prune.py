@@ -10,6 +10,7 @@ from ..nn import SparseLayer
 from ..pruning import (
     SCOPES,
     STRUCTURED,
+    Calibrated,
     Criterion,
     Member,
     Pattern,
@@ -31,7 +32,8 @@ from .base import LayerRule
 class Prune(LayerRule):
     """Zeroes the share `sparsity` of the weights of `targets`, those that score lowest.
 
-    `criterion` is "magnitude", "movement", "snip_momentum" or "pst", or an object with options.
+    `criterion` is "magnitude", "movement", "snip_momentum" or "pst"; or "wanda", "sparsegpt" or
+    "refit", whose masks move in `Compressor.calibrate`; or an object with options.
     `pattern` is "unstructured", "N:M" (N kept of each M inputs; `sparsity` may be left out), "RxC"
     (blocks of R outputs by C inputs), or `Rows`, `Heads` or `Channels`. `scope` is what gets ranked
     together: each "layer", each "row", or all of the rule's layers under "global".
@@ -50,10 +52,11 @@ class Prune(LayerRule):
     def __post_init__(self) -> None:
         with located(str(self)):
             self._check_common()
-            parse_criterion(self.criterion)
+            criterion = parse_criterion(self.criterion)
             if isinstance(self.pattern, str) and self.pattern.lower() in STRUCTURED:
                 object.__setattr__(self, "pattern", STRUCTURED[self.pattern.lower()]())
             pattern = parse_pattern(self.pattern)
+            criterion.check_pattern(pattern)
             if self.scope not in SCOPES:
                 raise ValueError(f"unknown scope {self.scope!r}; choose from {', '.join(SCOPES)}")
             if self.scope == "row" and isinstance(pattern, Structured):
@@ -79,6 +82,15 @@ class Prune(LayerRule):
     @property
     def slot(self) -> str:
         return self.pattern.slot if isinstance(self.pattern, Structured) else "pruning"
+
+    @property
+    def needs_data(self) -> bool:
+        return isinstance(parse_criterion(self.criterion), Calibrated)
+
+    def has_acted(self, layers: Sequence[SparseLayer]) -> bool:
+        prunings = self._transforms_of(layers)
+        has_work = self.needs_data and count_to_prune(prunings, self.sparsity or 0.0)
+        return not has_work or any(pruning.count_pruned() for pruning in prunings)
 
     def new_transform(
         self,
@@ -124,7 +136,7 @@ class Prune(LayerRule):
         return timeline.value(step, self._initial or 0.0, self.sparsity or 0.0, origin=1)
 
     def apply(self, layers: Sequence[SparseLayer], value: float | None) -> None:
-        if value is None:
+        if value is None or self.needs_data:
             return
         # A layer at a time where the scope allows, as an updated weight is a new tensor.
         for pool in [layers] if self.scope == "global" else ([layer] for layer in layers):

@@ -13,7 +13,7 @@ from ..schedule import Schedule, Timeline, check_time, needs_total_steps, to_ste
 from ..targets import Targets
 from .bits import BitsRule
 
-ROUNDINGS = ("nearest", "stochastic")
+ROUNDINGS = ("nearest", "stochastic", "gptq")
 
 
 class Width(NamedTuple):
@@ -27,7 +27,8 @@ class Quantize(BitsRule):
     """Rounds the weights of `targets` to `bits`, in groups of `group_size` along the inputs.
 
     Symmetric, 2 bits are ternary and 1 bit is binary. With `blend` (steps, or a share of
-    `total_steps`), each new width fades in from the float weight over that long.
+    `total_steps`), each new width fades in from the float weight over that long. `rounding` is
+    "nearest", "stochastic", or "gptq", under which the width moves in `Compressor.calibrate`.
     """
 
     targets: Targets
@@ -53,6 +54,11 @@ class Quantize(BitsRule):
                 raise ValueError(f"{self.grid!r} is not a grid; leave it out for the default one")
         self._grid.check(str(self), self.bits)
         self._check_initial()
+        if self.needs_data and (self.blend or not isinstance(self._grid, DefaultGrid)):
+            raise ValueError(
+                f"{self}: rounding 'gptq' moves the weights onto the default grid at once; leave "
+                "out blend and grid, or use rounding='nearest'."
+            )
         if self._is_stochastic and self.symmetric and self.bits < 3:
             raise ValueError(
                 f"{self}: ternary and binary weights are chosen by sign, not rounded; "
@@ -67,9 +73,20 @@ class Quantize(BitsRule):
     def needs_total_steps(self) -> bool:
         return super().needs_total_steps or needs_total_steps(self.blend)
 
+    @property
+    def needs_data(self) -> bool:
+        return self.rounding == "gptq"
+
+    def has_acted(self, layers: Sequence[SparseLayer]) -> bool:
+        return not self.needs_data or all(layer.current_bits for layer in layers)
+
     def new_transform(self, matrix: Tensor, previous: Any, index: int) -> Quantization:
         options = {"stochastic": self._is_stochastic, "blends": self.blend > 0}
-        return Quantization(matrix, self._grid, self.bits, **options)
+        quantization = Quantization(matrix, self._grid, self.bits, **options)
+        if self.needs_data:  # it is off until calibrated, unless it goes on from a loaded run
+            goes_on = previous is not None and previous.settings() == quantization.settings()
+            quantization.set_(int(previous.bits) if goes_on else 0)
+        return quantization
 
     def updates_at(self, timeline: Timeline, step: int) -> bool:
         fades = step <= timeline.end + to_steps(self.blend, timeline.total_steps)
@@ -89,6 +106,8 @@ class Quantize(BitsRule):
         return Width(bits, max(0.0, 1 - (step - late) / fade), step)
 
     def apply(self, layers: Sequence[SparseLayer], value: Width) -> None:
+        if self.needs_data:
+            return
         for index, quantization in enumerate(self._transforms_of(layers)):
             quantization.set_(value.bits, value.float_share, seed=value.step * len(layers) + index)
 

@@ -4,15 +4,31 @@ from collections.abc import Mapping
 from typing import Any
 
 from .base import Criterion
+from .calibrated import Calibrated, Choice
 from .magnitude import Magnitude
 from .movement import Movement
 from .pst import PST
+from .refit import Refit
 from .snip_momentum import SnipMomentum
+from .sparsegpt import SparseGPT
+from .wanda import Wanda
 
-__all__ = ["CRITERIA", "PST", "Criterion", "Magnitude", "Movement", "SnipMomentum"]
+__all__ = [
+    "CRITERIA",
+    "PST",
+    "Calibrated",
+    "Choice",
+    "Criterion",
+    "Magnitude",
+    "Movement",
+    "Refit",
+    "SnipMomentum",
+    "SparseGPT",
+]
 
 CRITERIA: dict[str, type[Criterion]] = {
-    criterion.name: criterion for criterion in (Magnitude, Movement, SnipMomentum, PST)
+    criterion.name: criterion
+    for criterion in (Magnitude, Movement, SnipMomentum, PST, Wanda, SparseGPT, Refit)
 }
 
 

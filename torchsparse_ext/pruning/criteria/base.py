@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from ..patterns import Pattern
     from ..ranking import Pruning
 
 # Scaled by this, magnitudes only order the weights whose learned score is still zero.
@@ -39,6 +40,9 @@ class Criterion(ABC):
     @abstractmethod
     def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
         """In the shape of `weight`, or of `state.mask`."""
+
+    def check_pattern(self, pattern: "Pattern") -> None:  # noqa: B027
+        """Raises a ValueError if the two have no meaning together."""
 
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """Parameters, which the optimizer trains, and plain tensors, which become buffers."""

@@ -1,0 +1,110 @@
+"""The distillation loss."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchsparse_ext as tsx
+
+from . import models
+
+
+def pair(build=models.gpt2, rules=None):
+    teacher = build(initializer_range=0.2)
+    student = copy.deepcopy(teacher)
+    tsx.compress(student, rules or tsx.Prune(r"\.(h|layer)\.", 0.7))
+    return student, teacher
+
+
+def batch():
+    ids = models.tokens()
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids}
+
+
+def test_the_loss_is_its_formula_over_the_real_tokens():
+    student, teacher = pair(models.bert)
+    weights = {"logits_weight": 0.5, "hidden_weight": 2.0, "task_weight": 0.25}
+    loss = tsx.Distillation(student, teacher, temperature=3, **weights)(**batch())
+    ours, theirs = (m(**batch(), output_hidden_states=True) for m in (student, teacher))
+    real = batch()["attention_mask"].bool()
+    logs = [(output.logits[real] / 3).log_softmax(1) for output in (ours, theirs)]
+    expected = 0.5 * 9 * F.kl_div(*logs, reduction="batchmean", log_target=True) + 0.25 * ours.loss
+    for a, b in zip(ours.hidden_states[1:], theirs.hidden_states[1:], strict=True):
+        expected = expected + 2 * F.mse_loss(a[real], b[real]) / b[real].square().mean()
+    torch.testing.assert_close(loss, expected)
+
+
+def test_training_on_it_recovers_the_teacher_which_stays_frozen():
+    student, teacher = pair()
+    snapshot, distill = models.Snapshot(teacher), tsx.Distillation(student, teacher)
+    optimizer, losses = torch.optim.Adam(student.parameters(), 1e-2), []
+    for _ in range(30):
+        optimizer.zero_grad()
+        (loss := distill(models.tokens())).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.2 * losses[0]
+    assert not teacher.training and all(p.grad is None for p in teacher.parameters())
+    snapshot.assert_unchanged()
+
+
+def test_attached_it_is_the_students_loss_in_training_mode_only():
+    student, teacher = pair()
+    distill, own = tsx.Distillation(student, teacher), student(**batch()).loss
+    expected = distill(**batch())
+    with distill.attach():
+        assert student(**batch()).loss == student(**batch())[0] == distill(**batch()) == expected
+        assert student(batch()["input_ids"])[0].dim() == 0
+        assert student.eval()(**batch()).loss == own
+        with pytest.raises(RuntimeError, match="already attached"):
+            distill.attach()
+    assert student.train()(**batch()).loss == own
+
+
+def test_kept_layers_learn_from_the_ones_that_they_were():
+    teacher = models.gpt2(n_layer=3, initializer_range=0.2)
+    for layer in (teacher.transformer.h[1].attn.c_proj, teacher.transformer.h[1].mlp.c_proj):
+        layer.weight.data.zero_()  # so the block passes its input on
+    student = tsx.compress(copy.deepcopy(teacher), tsx.KeepLayers(r"\.h$", [0, 2])).model
+    assert tsx.Distillation(student, teacher)(**batch()) < 1e-6
+    by_position = tsx.Distillation(student, teacher, layers=["transformer.h.1"])
+    assert by_position(**batch()) > 0.1
+
+
+def test_plain_tensors_and_a_single_output_work():
+    student, teacher, x = models.mlp(outputs=1), models.mlp(outputs=1), torch.randn(9, 48)
+    distill = tsx.Distillation(student, teacher)
+    torch.testing.assert_close(distill(x), F.mse_loss(student(x), teacher(x)))
+    with distill.attach(), pytest.raises(ValueError, match="no place for a loss"):
+        student(x)
+
+
+def test_checkpointing_gives_the_same_gradients_or_is_refused():
+    student, teacher = pair(models.bert)
+    distill, weight = (
+        tsx.Distillation(student, teacher),
+        student.bert.encoder.layer[0].output.dense.weight,
+    )
+    expected = torch.autograd.grad(distill(**batch()), weight)
+    student.gradient_checkpointing_enable({"use_reentrant": False})
+    with distill.attach():
+        torch.testing.assert_close(torch.autograd.grad(student(**batch()).loss, weight), expected)
+    student.gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(ValueError, match=r"layer\.0 runs without gradients.*use_reentrant=False"):
+        distill(**batch())
+
+
+def test_mistakes_are_named():
+    student, teacher = pair()
+    with pytest.raises(ValueError, match=r"teacher is the student.*deepcopy"):
+        tsx.Distillation(student, student)
+    with pytest.raises(ValueError, match=r"teacher has no module 'transformer\.h\.1'"):
+        tsx.Distillation(student, models.gpt2(n_layer=1))
+    with pytest.raises(ValueError, match=r"transformer\.h\.0 has the shape \[4, 10, 32\] in the"):
+        tsx.Distillation(student, models.gpt2(n_embd=16))(**batch())
+    with pytest.raises(ValueError, match=r"task_weight needs a loss.*pass labels"):
+        tsx.Distillation(student, teacher, task_weight=1)(models.tokens())
+    with pytest.raises(ValueError, match="temperature must be a number"):
+        tsx.Distillation(student, teacher, temperature=0)

@@ -1,0 +1,58 @@
+"""Shares one sparsity out among layers, for a calibrated criterion under global scope."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops._topk_mask import topk_mask, topk_mask_preferring
+from ..pruning import Pruning
+from .jobs import Job
+from .sensitivity import Sensitivity
+
+_TEMPERING = 0.6  # a layer's sensitivity holds for small errors, and these are large
+_LEAST_SHARE = 1 / 8  # of the overall density, which every layer keeps
+
+
+def global_pools(jobs: Sequence[Job]) -> list[dict[Pruning, Job]]:
+    pools: dict[int, dict[Pruning, Job]] = {}
+    for job in jobs:
+        for pruning, sparsity in job.sparsities.items():
+            is_free = pruning.scope == "global" and sparsity != pruning.pattern.full_sparsity
+            if is_free and pruning in job.owner.prunings():
+                pools.setdefault(pruning.pool, {})[pruning] = job
+    return list(pools.values())
+
+
+def allocate_(pool: dict[Pruning, Job], sensitivity: Sensitivity) -> None:
+    """Ranks all units by what losing each alone would cost, and gives each layer its count."""
+    sparsity = next(job.sparsities[pruning] for pruning, job in pool.items())
+    costs = _costs(list(pool.values()), sensitivity)
+    scores, kept = [], []
+    for pruning, cost in zip(pool, costs, strict=True):
+        units, present = pruning.ranked_units(cost)
+        assert present is not None
+        least = int(units.numel() * (1 - sparsity) * _LEAST_SHARE)
+        scores.append(units.masked_fill(topk_mask(units, least), torch.inf).flatten().cpu())
+        kept.append(present.flatten().cpu())
+    sizes = [len(part) for part in scores]
+    count = sum(sizes) - round(sparsity * sum(sizes))
+    chosen = topk_mask_preferring(torch.cat(scores), count, None, torch.cat(kept))
+    for (pruning, job), share in zip(pool.items(), chosen.split(sizes), strict=True):
+        job.sparsities[pruning] = 1 - int(share.count_nonzero()) / len(share)
+
+
+def _costs(jobs: Sequence[Job], sensitivity: Sensitivity) -> Iterator[Tensor]:
+    """A layer of which nothing is known, as an embedding, counts as a typical one."""
+    known = {job: layer for job in jobs for layer in job.products[:1]}
+    weights = {job: sensitivity.of_layer(layer) for job, layer in known.items()}
+    typical = statistics.median([weight for weight in weights.values() if weight] or [1.0])
+    for job in jobs:
+        layer = known.get(job, job.owner)
+        cost = job.owner.updated_matrix().float().square() * job.owner.combined_mask()
+        if (variance := sensitivity.input_variance(layer)) is not None:
+            cost *= variance
+        if (outputs := sensitivity.of_outputs(layer)) is not None:
+            cost *= outputs[:, None]
+        yield cost.mul_(((weights.get(job) or typical) / typical) ** _TEMPERING)

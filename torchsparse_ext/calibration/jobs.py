@@ -1,0 +1,138 @@
+"""What calibration has to do to each weight, and doing it once the statistics are in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from ..moments import Moments, Regression
+from ..nn import SparseLayer
+from ..nn.kinds import EMBEDDING, bias_of
+from ..plan import Assignment
+from ..pruning import Calibrated, Choice, Pruning, Structure, choose_masks
+from ..quantization import DefaultGrid, Quantization
+from ..quantization.gptq import round_with_compensation
+from ..rules import Prune
+from .tokens import pools_groups
+
+
+@dataclass(eq=False)
+class Job:
+    """One weight, with the layers that share it. The first owns its transforms."""
+
+    name: str
+    layers: list[SparseLayer]
+    # A structure of the layer before is here too, if this one must make up for its lost inputs.
+    sparsities: dict[Pruning, float] = field(default_factory=dict)
+    bits: int = 0  # to round to
+
+    @property
+    def owner(self) -> SparseLayer:
+        return self.layers[0]
+
+    @property
+    def products(self) -> list[SparseLayer]:
+        """The layers that have inputs to learn from: all but embeddings."""
+        return [layer for layer in self.layers if layer.kind != EMBEDDING]
+
+    @property
+    def criteria(self) -> list[Calibrated]:
+        return [cast(Calibrated, pruning.criterion) for pruning in self.sparsities]
+
+    @property
+    def needs_gram(self) -> bool:
+        return bool(self.bits) or any(criterion.needs_gram for criterion in self.criteria)
+
+    @property
+    def needs_targets(self) -> bool:
+        """A tied weight serves other layers too, so it is not bent to correct one's inputs."""
+        is_plain = self.layers == self.products[:1] and not pools_groups(self.owner)
+        return is_plain and any(criterion.needs_targets for criterion in self.criteria)
+
+    @property
+    def needs_sensitivity(self) -> bool:
+        return any(criterion.needs_sensitivity for criterion in self.criteria)
+
+    def state(self) -> list[Tensor]:
+        """All that `finish_` writes to."""
+        layer = self.owner
+        values = [layer.weight, bias_of(layer)] if self.needs_gram else []
+        masks = [pruning.mask for pruning in self.sparsities if pruning in layer.prunings()]
+        width = layer.quantization.bits if self.bits and layer.quantization else None
+        return [tensor for tensor in (*values, *masks, width) if tensor is not None]
+
+    def finish_(self, moments: Moments | None, importance: Tensor | None) -> None:
+        """With no `moments`, all inputs count the same, and none can make up for another."""
+        layer, bias = self.owner, bias_of(self.owner)
+        before = layer.updated_matrix()
+        weight = before.float() * _mask_of(layer)
+        fits_bias = moments is not None and bias is not None and moments.has_targets(self)
+        data = moments and moments.regression(self, centred=fits_bias)
+
+        # Whole rows and heads go first, so that the finer patterns fit what is left.
+        for pruning in sorted(self.sparsities, key=lambda p: not isinstance(p, Structure)):
+            weight = self._prune_(pruning, weight, data and data._replace(importance=importance))
+        if self.bits:
+            weight = self._round_(weight, data and data.gram)
+        if self.needs_gram:
+            raw = layer.matrix()
+            weight = torch.where(_mask_of(layer), weight - (before - raw), raw)
+            layer.weight.copy_(layer.kind.from_matrix(weight, layer.weight.shape))
+        if fits_bias and moments is not None and bias is not None:
+            bias.copy_(
+                moments.best_bias(self, layer.kind.to_matrix(layer.effective_weight()).float())
+            )
+
+    def _prune_(self, pruning: Pruning, weight: Tensor, data: Regression | None) -> Tensor:
+        layer, sparsity, start = self.owner, self.sparsities[pruning], pruning.mask.clone()
+        is_own, kept = pruning in layer.prunings(), _mask_of(layer).clone()
+        present = pruning.count_pruned() / start.numel()
+
+        def rank(scores: Tensor, sparsity: float) -> Tensor:
+            if is_own:
+                pruning.mask.copy_(start)
+                pruning.mask.copy_(next(choose_masks([(pruning, scores)], sparsity))[1])
+            return _mask_of(layer).clone()
+
+        if data is None:
+            return weight * rank(weight, sparsity)
+        choice = Choice(pruning.pattern, kept, min(present, sparsity), sparsity, rank)
+        return cast(Calibrated, pruning.criterion).solve(weight, data, choice) * _mask_of(layer)
+
+    def _round_(self, weight: Tensor, gram: Tensor | None) -> Tensor:
+        quantization, mask = cast(Quantization, self.owner.quantization), _mask_of(self.owner)
+        quantization.set_(self.bits)
+        grid = cast(DefaultGrid, quantization.grid)
+        if (order := self.owner.group_order()) is None:
+            return round_with_compensation(weight, mask, gram, grid, self.bits)
+        gram = None if gram is None else gram[order][:, order]
+        rounded = round_with_compensation(weight[:, order], mask[:, order], gram, grid, self.bits)
+        return rounded[:, order.argsort()]
+
+
+def find_jobs(due: Sequence[tuple[Assignment, Any]], names: dict[Any, str]) -> list[Job]:
+    """From the rules that need data, each with what its schedule asks for now."""
+    jobs: dict[SparseLayer, Job] = {}
+
+    def job_of(name: str, layers: Sequence[Any]) -> Job:
+        return jobs.setdefault(layers[0], Job(name, list(layers)))
+
+    for assignment, value in due:
+        for tie in assignment.ties:
+            if not isinstance(assignment.rule, Prune):
+                if value.bits:
+                    job_of(tie.name, tie.layers).bits = value.bits
+            elif value:
+                pruning = getattr(tie.layers[0], assignment.rule.slot)
+                job_of(tie.name, tie.layers).sparsities[pruning] = value
+                if isinstance(pruning, Structure) and pruning.criterion.needs_targets:
+                    for reader in (m.module for m in pruning.dependents if m.side == "inputs"):
+                        job_of(names[reader], [reader]).sparsities[pruning] = value
+    return list(jobs.values())
+
+
+def _mask_of(layer: SparseLayer) -> Tensor:
+    mask = layer.combined_mask()
+    return torch.ones_like(layer.matrix(), dtype=torch.bool) if mask is None else mask

@@ -1,0 +1,31 @@
+"""Sets the static ranges of activations."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from torch import Tensor
+
+from ..quantization import ActivationQuantizer
+from .feed import Feed
+
+
+def calibrate_ranges(
+    feed: Feed, quantizers: Mapping[str, ActivationQuantizer], advance: Callable[[], None]
+) -> None:
+    """To the extremes of their inputs, with no input rounded meanwhile."""
+
+    def without_padding(name: str, x: Tensor) -> Tensor:
+        return feed.padding.tokens(name, x)
+
+    for name, quantizer in quantizers.items():
+        quantizer.forget_range_()
+        quantizer.calibrating_on = partial(without_padding, name)
+    try:
+        for batch in range(len(feed)):
+            feed(batch)
+            advance()
+    finally:
+        for quantizer in quantizers.values():
+            quantizer.calibrating_on = None
+    for quantizer in quantizers.values():
+        quantizer.commit_()

@@ -1,0 +1,114 @@
+"""How much an error in each layer's outputs, and at each token, moves the model's output.
+
+It is the diagonal of the Gauss-Newton matrix, from one random probe for each row of the output. No
+labels are needed, and no weight gets a gradient.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import first_tensor, logits_in
+from .feed import Feed
+from .tokens import input_rows, only_input, output_rows
+
+_FLOOR = 0.1  # of the mean, added to every estimate: what these batches never use, others may
+
+
+class Sensitivity:
+    """Empty, and so without effect, for a layer that no gradient reaches."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[nn.Module, Tensor] = {}
+        self._tokens: dict[nn.Module, dict[int, Tensor]] = {}  # by batch; of the first call
+        self._variances: dict[nn.Module, Tensor] = {}  # of the inputs, summed over the batches
+
+    def measure_(
+        self, feed: Feed, layers: Sequence[nn.Module], advance: Callable[[], None]
+    ) -> None:
+        generator = torch.Generator().manual_seed(0)
+        with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad():
+            for parameter in (p for p in feed.model.parameters() if p.requires_grad):
+                undo.callback(parameter.requires_grad_(False).requires_grad_, True)
+            anchor = torch.zeros((), requires_grad=True)
+            for batch in range(len(feed)):
+                with ExitStack() as hooks:
+                    tap = partial(self._tap, feed, batch, anchor)
+                    for layer in layers:
+                        hooks.enter_context(layer.register_forward_hook(tap, with_kwargs=True))
+                    probe = _probe(feed(batch), feed, generator)
+                if probe is not None and probe.requires_grad:
+                    torch.autograd.grad(probe, anchor, allow_unused=True)
+                advance()
+        for layer, outputs in list(self._outputs.items()):
+            if not 0 < float(outputs.sum()) < torch.inf:
+                del self._outputs[layer], self._tokens[layer]
+
+    def of_layer(self, layer: nn.Module) -> float | None:
+        return float(self._outputs[layer].mean()) if layer in self._outputs else None
+
+    def of_outputs(self, layer: nn.Module) -> Tensor | None:
+        """Relative to their mean."""
+        outputs = self._outputs.get(layer)
+        return None if outputs is None else outputs / outputs.mean() + _FLOOR
+
+    def of_tokens(self, layers: Sequence[nn.Module]) -> dict[int, Tensor]:
+        """Weights for each batch's tokens. The root tempers what is a noisy estimate."""
+        known = [self._tokens[layer] for layer in layers if layer in self._tokens]
+        means = [torch.cat(list(tokens.values())).mean().clamp(min=1e-37) for tokens in known]
+        return {
+            batch: torch.stack([t[batch] / mean for t, mean in zip(known, means, strict=True)])
+            .mean(0)
+            .add_(_FLOOR)
+            .sqrt_()
+            for batch in (known[0] if known else ())
+            if all(batch in tokens for tokens in known)
+        }
+
+    def input_variance(self, layer: nn.Module) -> Tensor | None:
+        return self._variances.get(layer)
+
+    def _tap(
+        self,
+        feed: Feed,
+        batch: int,
+        anchor: Tensor,
+        layer: nn.Module,
+        args: Any,
+        kwargs: Any,
+        output: Tensor,
+    ) -> Tensor:
+        name, padding = feed.names[layer], feed.padding
+
+        def record(grad: Tensor) -> None:
+            squares = output_rows(name, layer, grad, padding).float().square()
+            self._outputs[layer] = squares.sum(0) + self._outputs.get(layer, 0)
+            self._tokens.setdefault(layer, {})[batch] = squares.sum(1)
+
+        rows = input_rows(name, layer, only_input(args, kwargs).detach(), padding).float()
+        if len(rows):
+            variance = rows.var(0, correction=0) if len(rows) > 1 else rows[0].square()
+            self._variances[layer] = variance / len(feed) + self._variances.get(layer, 0)
+        output = output + anchor
+        if output.requires_grad:
+            output.register_hook(record)  # type: ignore[no-untyped-call]
+        return output
+
+
+def _probe(output: Any, feed: Feed, generator: torch.Generator) -> Tensor | None:
+    """The output along a random direction of length 1 in each row."""
+    named = logits_in(output) if isinstance(output, Mapping) or hasattr(output, "logits") else []
+    tensor = named[0] if named else first_tensor(output)
+    if tensor is None:
+        return output if isinstance(output, Tensor) else None  # a loss
+    rows = feed.padding.tokens("logits", tensor).float()
+    direction = torch.randn(rows.shape, generator=generator).to(rows.device)
+    if named and rows.shape[1] > 1:  # drawn from the Fisher information of the softmax
+        chances = rows.detach().softmax(1)
+        direction *= chances.sqrt()
+        direction.addcmul_(chances, direction.sum(1, keepdim=True), value=-1)
+    return (rows * torch.nn.functional.normalize(direction)).sum()

@@ -1,0 +1,229 @@
+"""A loss that draws a compressed model towards the model that it came from."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .batches import Padding, first_tensor, logits_in, to_device_of
+from .errors import check_number, located
+from .structure.depth import reduced_stacks
+from .structure.stacks import find_blocks
+from .survey import prefix_of, unwrap, walk
+
+Hidden = dict[str, list[Tensor]]  # a module's outputs, one for each call
+
+
+class Handle:
+    """Ends what `Distillation.attach` began, by `remove()` or at the end of a `with`."""
+
+    def __init__(self, hooks: ExitStack) -> None:
+        self._hooks = hooks
+
+    def remove(self) -> None:
+        self._hooks.close()
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+class _Recorder:
+    """Keeps the outputs of some modules, from `start` to `stop`."""
+
+    def __init__(self, model: nn.Module, names: Iterable[str], hooks: ExitStack) -> None:
+        self._outputs: Hidden | None = None
+        self._has_gradients = False
+        modules = dict(walk(model))
+        for name in dict.fromkeys(names):
+            hooks.enter_context(modules[name].register_forward_hook(partial(self._record, name)))
+
+    def start(self) -> None:
+        self._outputs, self._has_gradients = {}, torch.is_grad_enabled()
+
+    def stop(self) -> Hidden:
+        outputs, self._outputs = self._outputs, None
+        return outputs or {}
+
+    def _record(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if self._outputs is None or (tensor := first_tensor(output)) is None:
+            return
+        if self._has_gradients and not torch.is_grad_enabled():
+            raise ValueError(
+                f"Distillation: {name} runs without gradients, as under reentrant checkpointing; "
+                "checkpoint with use_reentrant=False, or leave it out of layers."
+            )
+        self._outputs.setdefault(name, []).append(tensor.clone())  # the next op may be in place
+
+
+class Distillation:
+    """Called with a batch's arguments, it runs both models and returns the loss.
+
+    That is the sum of three weighted terms: the KL divergence of the logits at `temperature`, times
+    its square; the squared error of each of `layers`' outputs over the teacher's mean square,
+    summed over the layers; and the student's own `loss`. Padding is left out of the first two.
+
+    `layers` are module names, or a dict from the student's to the teacher's; by default the
+    repeated blocks, each with the one that it was before `KeepLayers`. The teacher runs in eval
+    mode, without gradients, on whatever device it is.
+    """
+
+    def __init__(
+        self,
+        student: nn.Module,
+        teacher: nn.Module,
+        *,
+        layers: Sequence[str] | Mapping[str, str] | None = None,
+        temperature: float = 2.0,
+        logits_weight: float = 1.0,
+        hidden_weight: float = 1.0,
+        task_weight: float = 0.0,
+    ) -> None:
+        self.student, self.teacher, self.temperature = student, teacher, temperature
+        self.logits_weight, self.hidden_weight = logits_weight, hidden_weight
+        self.task_weight = task_weight
+        self._is_attached = self._is_calling = False
+        with located("Distillation"):
+            check_number("temperature", temperature, 1e-3, 1e3)
+            for name in ("logits_weight", "hidden_weight", "task_weight"):
+                check_number(name, getattr(self, name), 0, 1e9)
+            if unwrap(student) is unwrap(teacher):
+                raise ValueError(
+                    "the teacher is the student; take copy.deepcopy(model) before compress()"
+                )
+            self._pairs = _pair_layers(student, teacher, layers) if hidden_weight else {}
+            if not logits_weight and not self._pairs:
+                raise ValueError("nothing is left to compare; give layers, or a logits_weight")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._is_calling = True
+        try:
+            output, hidden = _run(self.student, self._pairs, args, kwargs)
+        finally:
+            self._is_calling = False
+        return self._loss(output, hidden, args, kwargs)
+
+    def attach(self) -> Handle:
+        """Makes this the `loss` of the student's output in training mode, for a stock trainer."""
+        if self._is_attached:
+            raise RuntimeError("This distillation is already attached; remove() that handle first.")
+        student, hooks = unwrap(self.student), ExitStack()
+        recorder = _Recorder(student, self._pairs, hooks)
+
+        def begin(module: nn.Module, args: Any) -> None:
+            if module.training and not self._is_calling:
+                recorder.start()
+
+        def end(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            hidden = recorder.stop()
+            if not module.training or self._is_calling:
+                return output
+            if not isinstance(output, Mapping):
+                raise ValueError(
+                    f"Distillation: the student returns a {type(output).__name__}, which has no "
+                    "place for a loss; call the distillation for its loss in place of attach()."
+                )
+            return type(output)(**{**output, "loss": self._loss(output, hidden, args, kwargs)})
+
+        hooks.enter_context(student.register_forward_pre_hook(begin))
+        hooks.enter_context(student.register_forward_hook(end, with_kwargs=True))
+        self._is_attached = True
+        hooks.callback(setattr, self, "_is_attached", False)
+        return Handle(hooks)
+
+    def _loss(self, output: Any, hidden: Hidden, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        with torch.no_grad():
+            inputs = to_device_of(self.teacher, (args, kwargs))
+            expected, taught = _run(self.teacher.eval(), self._pairs.values(), *inputs)
+        padding = Padding.of_call(self.student, args, kwargs)
+        with located("Distillation"):
+            terms = [self.hidden_weight * e for e in self._hidden_errors(hidden, taught, padding)]
+            if self.logits_weight:
+                terms.append(self.logits_weight * self._divergence(output, expected, padding))
+            if not terms:
+                raise ValueError("none of its layers ran; name layers that the model calls")
+            loss = torch.stack([t.to(terms[-1].device) for t in terms]).sum() * _batch_share(kwargs)
+            return loss + self.task_weight * _task_loss(output) if self.task_weight else loss
+
+    def _divergence(self, output: Any, expected: Any, padding: Padding) -> Tensor:
+        ours, theirs = logits_in(output), logits_in(expected)
+        if not ours or len(ours) != len(theirs):
+            raise ValueError("the models do not both return logits; pass logits_weight=0")
+        terms = []
+        for pair in zip(ours, theirs, strict=True):
+            student, teacher = _aligned("logits", *pair, padding)
+            if student.shape[1] == 1:  # a regression, or a binary choice: softmax would give 1
+                terms.append(F.mse_loss(student, teacher))
+                continue
+            student, teacher = ((t / self.temperature).log_softmax(1) for t in (student, teacher))
+            # A class that the teacher rules out, with -inf, counts for nothing.
+            gaps = torch.where(teacher.isneginf(), 0, teacher - student)
+            terms.append((teacher.exp() * gaps).sum(1).mean() * self.temperature**2)
+        return torch.stack(terms).mean()
+
+    def _hidden_errors(self, hidden: Hidden, taught: Hidden, padding: Padding) -> list[Tensor]:
+        errors = []
+        for name, outputs in hidden.items():  # a block that layer drop skipped is not here
+            for pair in zip(outputs, taught.get(self._pairs[name], []), strict=False):
+                student, teacher = _aligned(name, *pair, padding)
+                errors.append(
+                    F.mse_loss(student, teacher) / teacher.square().mean().clamp(min=1e-12)
+                )
+        return errors
+
+
+def _pair_layers(
+    student: nn.Module, teacher: nn.Module, layers: Sequence[str] | Mapping[str, str] | None
+) -> dict[str, str]:
+    if layers is None:
+        pairs, also_reduced = {name: name for name in find_blocks(student)}, reduced_stacks(teacher)
+        for stack, record in reduced_stacks(student).items():
+            for new, old in enumerate(() if stack in also_reduced else record["kept"]):
+                if (name := f"{prefix_of(stack)}{new}") in pairs:
+                    pairs[name] = f"{prefix_of(stack)}{old}"
+    elif isinstance(layers, Mapping):
+        pairs = dict(layers)
+    else:
+        pairs = {name: name for name in ([layers] if isinstance(layers, str) else layers)}
+    for role, model, names in (("student", student, pairs), ("teacher", teacher, pairs.values())):
+        if missing := set(names) - dict(walk(model)).keys():
+            raise ValueError(
+                f"the {role} has no module {min(missing)!r}; give layers as a dict from the "
+                "student's names to the teacher's, or pass hidden_weight=0"
+            )
+    return pairs
+
+
+def _run(model: nn.Module, names: Iterable[str], args: Any, kwargs: Any) -> tuple[Any, Hidden]:
+    with ExitStack() as hooks:
+        recorder = _Recorder(model, names, hooks)
+        recorder.start()
+        return model(*args, **kwargs), recorder.stop()
+
+
+def _aligned(name: str, student: Tensor, teacher: Tensor, padding: Padding) -> list[Tensor]:
+    if student.shape != teacher.shape:
+        raise ValueError(
+            f"{name} has the shape {list(student.shape)} in the student and {list(teacher.shape)} "
+            "in the teacher; leave it out, by layers or a weight of 0"
+        )
+    return [padding.tokens(name, t).to(student.device, torch.float32) for t in (student, teacher)]
+
+
+def _batch_share(kwargs: Mapping[str, Any]) -> Tensor | float:
+    """Given `num_items_in_batch`, transformers' Trainer adds up accumulated losses as they are."""
+    total, labels = kwargs.get("num_items_in_batch"), kwargs.get("labels")
+    return 1.0 if total is None or labels is None else (labels != -100).sum() / total
+
+
+def _task_loss(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if not isinstance(loss, Tensor):
+        raise ValueError("task_weight needs a loss in the student's output; pass labels")
+    return loss

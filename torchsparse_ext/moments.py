@@ -1,0 +1,89 @@
+"""What calibration learns of a layer's inputs, and of the outputs that are wanted from them."""
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_BAND = 512  # of the symmetric Gram matrix, only the bands on and above the diagonal are computed
+
+
+class Regression(NamedTuple):
+    """Least squares for one weight: means over tokens, of inputs x and targets t.
+
+    Both are centred, where the layer has a bias to take up their means.
+    """
+
+    energy: Tensor  # x * x, [inputs]
+    gram: Tensor | None = None  # x' x, [inputs, inputs]
+    cross: Tensor | None = None  # t' x, [outputs, inputs]
+    importance: Tensor | None = None  # of each output's error, [outputs]
+
+
+class Moments:
+    """Weighted sums over the tokens that some layers all read.
+
+    They are taken about the first batch's mean, so that a large mean costs no precision.
+    """
+
+    def __init__(self, features: int, device: torch.device, *, with_gram: bool) -> None:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.float32, device=device)
+
+        self.tokens, self._weight = 0, zeros()
+        self._origin, self._sum, self._squares = zeros(features), zeros(features), zeros(features)
+        self._gram = zeros(features, features) if with_gram else None
+        self._targets: dict[Hashable, tuple[Tensor, Tensor]] = {}  # sums of t, and of t' x
+
+    def add_(self, x: Tensor, targets: Mapping[Any, Tensor], weights: Tensor | None) -> None:
+        """`x` and each of `targets` have a row for each token."""
+        if not len(x):
+            return
+        if not self.tokens:
+            self._origin = x.float().mean(0)
+        x = x.float() - self._origin
+        weights = x.new_ones(len(x)) if weights is None else weights.to(x.device)
+        weighted = x * weights[:, None]
+        self.tokens += len(x)
+        self._weight += weights.sum()
+        self._sum += weighted.sum(0)
+        self._squares += (weighted * x).sum(0)
+        if self._gram is not None:
+            for start in range(0, x.shape[1], _BAND):
+                band = slice(start, start + _BAND)
+                self._gram[band, start:].addmm_(weighted[:, band].T, x[:, start:])
+        for key, t in targets.items():
+            if key not in self._targets:
+                self._targets[key] = x.new_zeros(t.shape[1]), x.new_zeros(t.shape[1], x.shape[1])
+            total, cross = self._targets[key]
+            total.addmv_(t.T, weights)
+            cross.addmm_(t.T, weighted)
+
+    @property
+    def is_finite(self) -> bool:
+        sums = [self._squares, *(total for total, _ in self._targets.values())]
+        return all(bool(tensor.isfinite().all()) for tensor in sums)
+
+    def keep_targets_(self, keys: Collection[Hashable]) -> None:
+        self._targets = {key: sums for key, sums in self._targets.items() if key in keys}
+
+    def has_targets(self, key: Hashable) -> bool:
+        return key in self._targets
+
+    def regression(self, key: Hashable, *, centred: bool) -> Regression:
+        offset = self._sum / self._weight
+        mean = torch.zeros_like(offset) if centred else self._origin + offset
+        energy = (self._squares / self._weight - offset.square()).clamp_(min=0) + mean.square()
+        gram = cross = None
+        if self._gram is not None:
+            gram = self._gram.triu().add_(self._gram.triu(1).T).div_(self._weight)
+            gram.addr_(offset, offset, alpha=-1).addr_(mean, mean)
+        if key in self._targets:
+            total, cross = self._targets[key]
+            cross = cross.addr(total, mean - offset).div_(self._weight)
+        return Regression(energy, gram, cross)
+
+    def best_bias(self, key: Hashable, weight: Tensor) -> Tensor:
+        mean = self._origin + self._sum / self._weight
+        return self._targets[key][0] / self._weight - weight @ mean

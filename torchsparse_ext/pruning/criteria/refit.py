@@ -1,0 +1,92 @@
+"""Sparse least squares: each layer is fitted to give what the model gave before it was pruned."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from ...compensation import cholesky
+from ...errors import check_count, check_flag, check_number, located
+from ...moments import Regression
+from .calibrated import Calibrated, Choice, input_norms
+
+_PENALTY = 1.0
+_POLISHING_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Refit(Calibrated):
+    """A layer reads what the pruned layers before it give, so it corrects their errors too.
+
+    The mask comes from `iterations` rounds of ADMM (as in Boza, 2024) at a rising sparsity. `ridge`
+    holds the weights near their old values. With `weighted`, one backward pass finds the outputs
+    and the tokens that matter to the model's own output, and their errors count for more.
+    """
+
+    name = "refit"
+    needs_targets = True
+    _: KW_ONLY
+    iterations: int = 20
+    ridge: float = 0.05
+    weighted: bool = True
+
+    def __post_init__(self) -> None:
+        with located("Refit"):
+            check_count("iterations", self.iterations)
+            check_number("ridge", self.ridge, 1e-6, 100)
+            check_flag("weighted", self.weighted)
+
+    @property
+    def needs_sensitivity(self) -> bool:
+        return self.weighted
+
+    def solve(self, weight: Tensor, data: Regression, choice: Choice) -> Tensor:
+        assert data.gram is not None
+        # With inputs of unit norm, a weight's square is the error that pruning it alone would make.
+        norms = input_norms(data)
+        weight, gram = weight * norms, data.gram / norms / norms[:, None]
+        cross = weight @ gram if data.cross is None else data.cross / norms
+        wanted = cross.add_(weight, alpha=self.ridge)
+        gram.diagonal().add_(self.ridge)
+        importance = 1.0 if data.importance is None else data.importance[:, None]
+
+        def rank(candidate: Tensor, way_made: float) -> Tensor:
+            sparsity = choice.sparsity + (choice.present - choice.sparsity) * (1 - way_made) ** 3
+            return choice.rank(candidate.square().mul_(importance), sparsity)
+
+        weight, mask = self._search(weight, gram, wanted, rank)
+        return _polish_(weight, gram, wanted, mask).div_(norms)
+
+    def _search(
+        self, weight: Tensor, gram: Tensor, wanted: Tensor, rank: Callable[[Tensor, float], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Alternates between the dense optimum near the sparse weight, and pruning that."""
+        shifted = gram.clone()
+        shifted.diagonal().add_(_PENALTY)
+        inverse = torch.cholesky_inverse(cholesky(shifted))
+        optimum, dual = wanted @ inverse, torch.zeros_like(weight)
+        for iteration in range(1, self.iterations + 1):
+            dense = torch.addmm(optimum, weight.sub_(dual), inverse, alpha=_PENALTY).add_(dual)
+            mask = rank(dense, iteration / self.iterations)
+            weight = dense * mask
+            dual = dense.sub_(weight)
+        return weight, mask
+
+
+def _polish_(weight: Tensor, gram: Tensor, wanted: Tensor, mask: Tensor) -> Tensor:
+    """Conjugate gradients on `weight @ gram = wanted` within `mask`, for all rows at once."""
+    residual = torch.addmm(wanted, weight, gram, alpha=-1).mul_(mask)
+    direction, size = residual.clone(), _dot(residual, residual)
+    for _ in range(_POLISHING_STEPS):
+        image = (direction @ gram).mul_(mask)
+        step = size / _dot(direction, image).clamp_(min=1e-30)
+        weight.addcmul_(direction, step)
+        residual.addcmul_(image, step, value=-1)
+        previous, size = size, _dot(residual, residual)
+        direction.mul_(size / previous.clamp(min=1e-30)).add_(residual)
+    return weight
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return torch.linalg.vecdot(a, b)[:, None]
