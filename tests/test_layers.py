@@ -171,7 +171,7 @@ def test_a_packed_state_dict_is_portable_and_adopted():
         (lambda: tsx.SparseLinear.from_dense(nn.Conv2d(1, 1, 1)), TypeError, "found Conv2d"),
         (lambda: tsx.PackedLinear.from_dense(nn.Embedding(2, 2)), TypeError, "found Embedding"),
         (lambda: tsx.PackedLinear.from_dense(nn.Linear(2, 2).double()), ValueError, "float64"),
-        (lambda: tsx.PackedLinear.from_dense(nn.Linear(2, 2)).double(), TypeError, "not float64"),
+        (lambda: tsx.PackedLinear.from_dense(nn.Linear(2, 2)).type(torch.int8), TypeError, "int8"),
         (lambda: tsx.PackedLinear(8, 4), TypeError, "from_dense"),
     ],
 )

@@ -61,3 +61,9 @@ def test_the_layout_follows_the_zeros(grid, density, height, rounds_input, expec
     matrix = block_matrix(128, 256, grid, density=density, height=height)
     for form in (matrix, matrix.sparse()):
         assert type(choose_layout(form, form.count_nonzero(), rounds_input)) is expected
+
+
+@pytest.mark.parametrize(("has_byte_products", "expected"), [(False, Slices), (True, Panels)])
+def test_byte_products_keep_codes_dense_for_longer(has_byte_products, expected):
+    matrix = block_matrix(128, 256, GRIDS[0], density=0.18, height=1)
+    assert type(choose_layout(matrix, matrix.count_nonzero(), True, has_byte_products)) is expected

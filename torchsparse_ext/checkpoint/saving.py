@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -58,6 +59,8 @@ def serialize(
 def _describe(tie: Tie, names: Mapping[nn.Module, str]) -> dict[str, Any]:
     """It also makes the first layer own the tie's transforms: their owner may not be saved."""
     if isinstance(first := tie.layers[0], PackedLayer):
+        if first.packed_weight.dtype is torch.float64:
+            raise ValueError("a file holds no packed layer in float64; call .float() on the model")
         grids = {name: cast(PackedLayer, m).activation_quantizer for name, m in tie.members.items()}
         inputs = {name: asdict(grid) for name, grid in grids.items() if grid is not None}
         return {"packed": first.description.to_json(), "inputs": inputs}

@@ -13,16 +13,22 @@ from .slices import Blocks, Slices
 SPARSE_FLOATS_FROM = 0.5
 SPARSE_CODES_FROM = 0.68
 SPARSE_OVER_INTEGERS_FROM = 0.8
+SPARSE_OVER_BYTE_PRODUCTS_FROM = 0.87
 
 # What an entry costs in 4x1 blocks, as a share of one that stands alone.
 BLOCK_ENTRY_COST = 0.75
 
 
-def choose_layout(matrix: Matrix, nonzeros: int, rounds_input: bool = False) -> Layout:
+def choose_layout(
+    matrix: Matrix, nonzeros: int, rounds_input: bool = False, has_byte_products: bool = False
+) -> Layout:
     """The fastest layout on the matrix's device. Any backend can run it."""
     e = matrix.encoding
     dense = Panels(e) if e.bits else Plain(e)
-    over_codes = SPARSE_OVER_INTEGERS_FROM if rounds_input else SPARSE_CODES_FROM
+    over_integers = (
+        SPARSE_OVER_BYTE_PRODUCTS_FROM if has_byte_products else SPARSE_OVER_INTEGERS_FROM
+    )
+    over_codes = over_integers if rounds_input else SPARSE_CODES_FROM
     most_entries = (1 - (over_codes if e.bits else SPARSE_FLOATS_FROM)) * e.rows * e.cols + 0.5
     if not matrix.values.is_cpu or BLOCK_ENTRY_COST * nonzeros > most_entries:
         return dense

@@ -49,7 +49,8 @@ class PackedEmbedding(PackedLayer):
     kinds, kernel_op = (EMBEDDING,), "lookup"
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = packed_lookup(input, self.packed_weight.data, self.packed_weight.layout)
+        weight = self.packed_weight
+        rows = packed_lookup(input, weight.data, weight.layout).to(weight.dtype)
         if (factors := self.row_factors) is None:
             return rows
         return (rows * factors[input].unsqueeze(-1)).to(rows.dtype)

@@ -45,7 +45,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     else:
         check_dtype("packed_linear", "the input, like the layer,", x, (weight.dtype,))
-    if needs_torch_ops():
+    if needs_torch_ops() or x.dtype is torch.float64:
         return F.linear(x, weight.decode().to(x.dtype), bias)
     return _op(x, weight.data, weight.layout, bias)
 
@@ -66,6 +66,8 @@ def try_rounded_linear(
     if (learns and torch.is_grad_enabled() and not is_exporting()) or needs_torch_ops():
         return None
     if not x.is_cpu or x.is_nested or x.dtype != weight.dtype or autocast_dtype(x):
+        return None
+    if x.dtype is torch.float64:
         return None
     return _rounded_op(x, data, weight.layout, bias, *rounding)
 

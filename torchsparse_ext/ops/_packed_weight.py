@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends
-from ..formats import DTYPES, Encoding, Matrix, choose_layout, dtype_name, parse_layout
+from ..backends.native.extension import has_byte_products
+from ..formats import Encoding, Matrix, choose_layout, parse_layout
 from ..formats.stored import from_stored, to_stored
+from ._checks import ANY_FLOAT, check_dtype
 from ._packed_lookup import decode
 
 
@@ -27,12 +29,18 @@ class PackedWeight(nn.Module):
         self.assign(matrix)
 
     def assign(self, matrix: Matrix) -> None:
-        device, nonzeros = matrix.values.device, matrix.count_nonzero()
-        layout = choose_layout(matrix, nonzeros, self.rounds_input)
+        device, dtype, nonzeros = (
+            matrix.values.device,
+            matrix.encoding.dtype,
+            matrix.count_nonzero(),
+        )
+        if dtype is torch.float64:  # only by conversion, so float32 holds every value
+            matrix = matrix.convert(torch.float32, device)
+        layout = choose_layout(matrix, nonzeros, self.rounds_input, has_byte_products())
         with torch.inference_mode(False):
             data = backends.run(f"{layout.name}.pack", device, layout, matrix)
         self.register_buffer("data", data, persistent=False)
-        self.layout, self.dtype, self.nonzeros = layout.key, layout.encoding.dtype, nonzeros
+        self.layout, self.dtype, self.nonzeros = layout.key, dtype, nonzeros
         self.shape = (layout.encoding.rows, layout.encoding.cols)
 
     @property
@@ -43,7 +51,7 @@ class PackedWeight(nn.Module):
         return parse_layout(self.layout).unpack(self.data)
 
     def decode(self) -> Tensor:
-        return decode(self.data, self.layout, self.shape[0])
+        return decode(self.data, self.layout, self.shape[0]).to(self.dtype)
 
     def kernel(self, op: str) -> str:
         """The backend and layout that would run `op` ("linear" or "lookup") now."""
@@ -55,11 +63,7 @@ class PackedWeight(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
         target = fn(self.data.new_empty(0, dtype=self.dtype))
-        if target.dtype not in DTYPES.values():
-            raise TypeError(
-                f"A packed layer runs in {', '.join(DTYPES)}, not {dtype_name(target.dtype)}; "
-                "call to_dense() on it first."
-            )
+        check_dtype("A packed layer", "its dtype", target, ANY_FLOAT)
         moves = target.device.type != self.data.device.type and not target.is_meta
         if moves or target.dtype != self.dtype:
             self.assign(self.matrix().convert(target.dtype, target.device))
@@ -83,10 +87,19 @@ class PackedWeight(nn.Module):
             to_stored(self.matrix()),
             self.training,
             self.rounds_input,
+            self.dtype,
         )
 
 
 def _unpickle(
-    encoding: dict[str, Any], parts: dict[str, Tensor], training: bool, rounds_input: bool
+    encoding: dict[str, Any],
+    parts: dict[str, Tensor],
+    training: bool,
+    rounds_input: bool,
+    dtype: torch.dtype,
 ) -> PackedWeight:
-    return PackedWeight(from_stored(Encoding(**encoding), parts), rounds_input).train(training)
+    return (
+        PackedWeight(from_stored(Encoding(**encoding), parts), rounds_input)
+        .to(dtype)
+        .train(training)
+    )

@@ -98,6 +98,8 @@ class InputGrid:
         return Rounding(self.bits, self.symmetric, scale, zero_point) if scale else None
 
     def __call__(self, x: Tensor) -> Tensor:
+        if x.dtype is torch.float64:  # every grid is defined in float32
+            return self(x.float()).double()
         # Filled in place: a copy from the host would stall a GPU, and cannot be captured.
         ends = [x.new_full((), end, dtype=torch.float32) for end in self.range or ()]
         bounds = torch.stack(ends) if ends else None

@@ -61,6 +61,11 @@ def cpu_kernels() -> Any:
     return builds()[chosen_isa()]
 
 
+def has_byte_products() -> bool:
+    """Whether the integer kernel has VNNI or Arm's dot product to multiply with."""
+    return FAILURE is None and chosen_isa().endswith(("vnni", "dot"))
+
+
 def dtype_code(dtype: torch.dtype) -> int:
     if dtype not in DTYPE_CODES:
         raise Unsupported(f"its kernels take float32, bfloat16 and float16, not {dtype}.")
