@@ -177,7 +177,8 @@ def _kept(layer: nn.Module | Tensor) -> Tensor:
     if isinstance(layer, Tensor):
         kept = torch.atleast_2d(layer).flatten(1) != 0
     elif isinstance(layer, nn.Module) and (kind := kind_of(layer)) is not None:
-        kept = kind.to_matrix(layer.mask if isinstance(layer, SparseLayer) else layer.weight != 0)
+        values: Any = layer.mask if isinstance(layer, SparseLayer) else layer.weight
+        kept = kind.to_matrix(values != 0)
     else:
         raise TypeError(
             f"plots.mask takes one layer or a tensor, found {type(layer).__name__}; "

@@ -30,7 +30,8 @@ def time_packed_layers(model: nn.Module, example: Any) -> dict[nn.Module, Timing
     layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
     if not layers:
         raise ValueError("report: the model has no packed layers to time; pack() it first.")
-    inputs, timings = _inputs_of(layers, unwrap(model), example), {}
+    inputs = _inputs_of(layers, unwrap(model), example)
+    timings: dict[nn.Module, Timing] = {}
     for run in _runs(list(inputs)):
         timings |= _time_together({layer: inputs.pop(layer) for layer in run})
     return timings
@@ -69,11 +70,12 @@ def _runs(layers: Sequence[PackedLayer]) -> Iterator[list[PackedLayer]]:
 def _time_together(inputs: dict[PackedLayer, list[Tensor]]) -> dict[nn.Module, Timing]:
     """A round runs both forms, so a machine that speeds up or slows down treats them alike."""
     twins = {layer: layer.to_dense() for layer in inputs}
-    passes = [list(inputs.items()), [(twins[layer], xs) for layer, xs in inputs.items()]]
+    packed: list[tuple[nn.Module, list[Tensor]]] = list(inputs.items())
+    dense = [(twins[layer], xs) for layer, xs in inputs.items()]
     samples: dict[nn.Module, list[float]] = defaultdict(list)
     deadline = time.perf_counter() + _SECONDS_AT_A_GO
     for finished in range(_MOST_ROUNDS + 1):  # the first warms up
-        for calls in passes:
+        for calls in (packed, dense):
             # Or the first layer would pay for the code that the other pass has put out of cache.
             _microseconds(calls[-1][0], calls[-1][1][0])
             for layer, xs in calls:

@@ -1,0 +1,119 @@
+"""`inspect`: what a saved file or folder holds."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoint import Contents, read_contents
+from ..errors import located
+from ..nn.packed import STATE_KEYS, Description
+from ..nn.sparse import MASKS, TRANSFORMS
+from ..progress import COUNTERS
+from ..reporting.table import Table, width
+from ..survey import prefix_of
+
+if TYPE_CHECKING:
+    from ..checkpoint.manifest import Layer
+
+_NUMERIC = ("sparsity", "bits", "group", "bytes")
+
+
+def describe(path: Path) -> tuple[dict[str, Any], Table]:
+    """Of a packed model only the headers are read; of one in training, its masks and widths too."""
+    contents, layers = read_contents(path), []
+    manifest = contents.manifest
+    for entry in manifest.layers:
+        with located(str(path)), located(entry.name):
+            fields = (
+                _training(contents, entry) if entry.packed is None else _packed(contents, entry)
+            )
+        layers.append({"name": entry.name, "tied_to": list(entry.kinds)[1:], **fields})
+    step, total_steps = (_number(contents, key) for key in COUNTERS)
+    data = {
+        "path": str(path),
+        "format_version": manifest.format_version,
+        "nbytes": sum(tensor.nbytes for tensor in contents.tensors.values()),
+        "step": step,
+        "total_steps": total_steps or None,
+        "layers": layers,
+        "kept_layers": {name: stack.model_dump() for name, stack in manifest.stacks.items()},
+        "resized": manifest.resized,
+    }
+    return data, _table(data)
+
+
+def _packed(contents: Contents, entry: "Layer") -> dict[str, Any]:
+    description = Description.from_json(entry.packed or {})
+    e, keys = description.encoding, (prefix_of(entry.name) + key for key in STATE_KEYS)
+    return {
+        "state": "packed",
+        "shape": [e.rows, e.cols],
+        "sparsity": description.pruned / max(e.rows * e.cols, 1),
+        "pattern": description.pattern,
+        "bits": e.bits,
+        "group_size": e.group_size if e.bits else None,
+        "activation_bits": next((grid.get("bits") for grid in entry.inputs.values()), None),
+        "nbytes": sum(contents.tensors[key].nbytes for key in keys if key in contents.tensors),
+    }
+
+
+def _training(contents: Contents, entry: "Layer") -> dict[str, Any]:
+    """`sparsity` takes a layer's several masks to be independent."""
+    prefix, stored = prefix_of(entry.name), contents.keys()
+    # The projections of nn.MultiheadAttention keep their weights in their parent.
+    if not (keys := stored & {f"{prefix}weight", f"{entry.name}_weight"}):
+        raise ValueError("its weight is missing; save or copy the checkpoint again")
+    weight = contents.tensors[contents.manifest.aliases.get(key := keys.pop(), key)]
+    shape = [*weight.shape[:1], math.prod(weight.shape[1:])]
+    masks = contents.read(stored & {f"{prefix}{slot}.mask" for slot in MASKS}).values()
+    patterns = [getattr(getattr(entry, slot), "pattern", None) for slot in MASKS]
+    bits, own = (
+        _number(contents, f"{prefix}quantization.bits"),
+        tuple(prefix + t for t in TRANSFORMS),
+    )
+    inputs = [f"{prefix_of(name)}activation_quantizer.bits" for name in entry.activation_quantizers]
+    state = [tensor for key, tensor in contents.tensors.items() if key.startswith(own)]
+    return {
+        "state": "training",
+        "shape": shape[::-1] if entry.kinds[entry.name] == "transposed_linear" else shape,
+        "sparsity": 1 - math.prod(int(m.count_nonzero()) / max(m.numel(), 1) for m in masks),
+        "pattern": " + ".join(filter(None, patterns)) or None,
+        "bits": bits or None,
+        "group_size": getattr(entry.quantization, "group_size", None) if bits else None,
+        "activation_bits": next(filter(None, (_number(contents, key) for key in inputs)), None),
+        "nbytes": sum(tensor.nbytes for tensor in (weight, *state)),
+    }
+
+
+def _number(contents: Contents, key: str) -> int | None:
+    stored = contents.tensors.get(key)
+    return int(contents.read([key])[key]) if stored and stored[:2] == ("I64", ()) else None
+
+
+def _table(data: dict[str, Any]) -> Table:
+    rows = [
+        [
+            " = ".join((layer["name"] or "(model)", *layer["tied_to"])),
+            layer["state"],
+            " x ".join(map(str, layer["shape"])),
+            f"{layer['sparsity']:.1%}",
+            layer["pattern"] or "-",
+            width(layer["bits"], layer["activation_bits"]),
+            str(layer["group_size"] or "-"),
+            f"{layer['nbytes']:,}",
+        ]
+        for layer in data["layers"]
+    ]
+    rest = data["nbytes"] - sum(layer["nbytes"] for layer in data["layers"])
+    rows += [["other tensors", *[""] * 6, f"{rest:,}"], ["total", *[""] * 6, f"{data['nbytes']:,}"]]
+    notes = [f"Format version {data['format_version']}. Bytes are those stored."]
+    if data["step"] is not None:
+        of_total = f" of {data['total_steps']}" if data["total_steps"] else ""
+        notes.append(f"Saved in training, at step {data['step']}{of_total}.")
+    for name, stack in data["kept_layers"].items():
+        notes.append(f"{name} keeps layers {stack['kept']} of {stack['of']}.")
+    for name, sizes in data["resized"].items():
+        changes = ", ".join(f"{size} {first} to {now}" for size, (first, now) in sizes.items())
+        notes.append(f"{name} is shrunk: {changes}.")
+    headings = ["layer", "state", "shape", "sparsity", "pattern", "bits", "group", "bytes"]
+    return Table(headings, rows, _NUMERIC, notes)

@@ -1,0 +1,111 @@
+"""`compress`: from a pretrained model to a packed folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..compressor import Compressor, compress
+from ..errors import located
+from ..formats import DTYPES
+from ..pruning import Pruning
+from ..recipe import read_recipe
+from ..reporting.table import Table
+from ..rules import LayerRule, Rule
+from ..text import read_text
+from .flags import Flags
+from .folder import check_out, staged
+from .measuring import compared, measure
+from .passages import Passages, cut
+from .pretrained import Pretrained, quiet_transformers, weights_nbytes
+from .terminal import working
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that can be checked without the model is checked before it is loaded."""
+
+    source: str
+    out: Path
+    flags: Flags
+    recipe: Path | None
+    calibration: Path | None
+    samples: int
+    length: int
+    dtype: str
+    device: str
+    overwrite: bool
+
+    def run(self) -> tuple[dict[str, Any], Table]:
+        rules, text, device = self._read_recipe(), self._read_text(), self._checked_device()
+        check_out(self.out, self.source, self.overwrite)
+        with staged(self.out) as staging, quiet_transformers():
+            pretrained = Pretrained.load(self.source, DTYPES[self.dtype])
+            model, passages = pretrained.model.to(device), Passages([], [])
+            if text:
+                with located(str(self.calibration)):
+                    passages = cut(text, pretrained.tokenizer, model, self.samples, self.length)
+            before = measure(model, passages.held_out, "dense")
+            with working("Applying the rules"):
+                compressor = compress(model, rules or self.flags.rules(model, bool(text)))
+            with located(str(self.recipe)):
+                _check_one_shot(compressor, has_text=bool(text))
+            if compressor.needs_calibration:
+                compressor.calibrate(passages.calibration)
+            with working("Packing"):
+                compressor.pack()
+            after = measure(model, passages.held_out, "packed")
+            pretrained.save(staging)
+            before["file_nbytes"] = pretrained.file_nbytes
+            after["file_nbytes"] = weights_nbytes(staging)
+
+        threads = torch.get_num_threads()
+        where = f"{threads} CPU thread{'s' * (threads > 1)}" if device.type == "cpu" else device
+        notes = [
+            f"Both ran in {self.dtype} on {where}. To load the result:",
+            "  import transformers, torchsparse_ext.integrations.transformers",
+            f"  model = transformers.{type(model).__name__}.from_pretrained({str(self.out)!r})",
+        ]
+        data = {"model": self.source, "out": str(self.out), "dtype": self.dtype}
+        return data | {"before": before, "after": after}, compared(before, after, notes)
+
+    def _read_recipe(self) -> list[Rule] | None:
+        if self.recipe is None:
+            return None
+        if given := self.flags.given:
+            raise ValueError(f"{given[0]} and --recipe both say what to do; give one of them.")
+        rules = read_recipe(self.recipe)
+        for rule in (rule for rule in rules if isinstance(rule, LayerRule)):
+            if rule.timeline(None).end or getattr(rule, "blend", 0):
+                raise ValueError(
+                    f"{self.recipe}: {rule} takes training steps to reach its target, and this "
+                    "command does not train; take its schedule out, or use the recipe in Python."
+                )
+        return rules
+
+    def _read_text(self) -> str:
+        if self.calibration is None:
+            return ""
+        with located(str(self.calibration)):
+            if not (text := read_text(self.calibration)).strip():
+                raise ValueError("it is empty; give a few pages of text like the model's input")
+        return text
+
+    def _checked_device(self) -> torch.device:
+        try:
+            (probe := torch.zeros(1, device=self.device.lower())).item()
+        except (RuntimeError, AssertionError, ImportError):
+            raise ValueError(f"--device: torch cannot compute on {self.device!r} here.") from None
+        return probe.device
+
+
+def _check_one_shot(compressor: Compressor, has_text: bool) -> None:
+    if compressor.needs_calibration and not has_text:
+        raise ValueError("its rules need data; add --calibration TEXT")
+    for module in compressor.model.modules():
+        if isinstance(module, Pruning) and not module.criterion.has_learned(module):
+            raise ValueError(
+                f"the criterion '{module.criterion.name}' learns in training, and this command "
+                "does not train; use sparsegpt, wanda or magnitude"
+            )

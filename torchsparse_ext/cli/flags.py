@@ -1,0 +1,107 @@
+"""The rules that the flags of `compress` stand for."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import nn
+
+from ..errors import located
+from ..nn.kinds import kind_of
+from ..pruning import check_sparsity, parse_pattern
+from ..rules import Prune, Quantize, QuantizeActivations, Rule
+from ..structure.stacks import find_blocks
+from ..text import parse_percentage
+
+# On SmolLM2-135M, groups of 32 take 6% more memory than those of 64 and lose much less.
+BITS, GROUP_SIZE, EMBEDDING_BITS = 4, 32, 8
+
+
+@dataclass(frozen=True)
+class Flags:
+    """None where a flag was left out."""
+
+    bits: int | None
+    group_size: int | None
+    sparsity: str | None
+    embedding_bits: int | None
+    activation_bits: int | None
+
+    def __post_init__(self) -> None:
+        if not (self._pruning() or self.activation_bits) and self.bits == self.embedding_bits == 0:
+            raise ValueError("these flags leave nothing to do; give --bits or --sparsity.")
+
+    @property
+    def given(self) -> list[str]:
+        names = [field.name for field in fields(self) if getattr(self, field.name) is not None]
+        return [f"--{name.replace('_', '-')}" for name in names]
+
+    def rules(self, model: nn.Module, calibrated: bool) -> list[Rule]:
+        """With data to calibrate on, each layer makes up for what it loses."""
+        bits = BITS if self.bits is None else self.bits
+        embedding_bits = EMBEDDING_BITS if self.embedding_bits is None else self.embedding_bits
+        blocks, rules = _layers_in_blocks(model), list[Rule]()
+        if pruning := self._pruning():
+            criterion = "sparsegpt" if calibrated else "magnitude"
+            rules.append(Prune(blocks, **pruning, criterion=criterion))
+        if bits:
+            rules.append(self._quantize(blocks, bits, "gptq" if calibrated else "nearest"))
+        if self.activation_bits:
+            rules.append(QuantizeActivations(blocks, self.activation_bits))
+        if embedding_bits and (embeddings := _embeddings(model)):
+            rules.append(self._quantize(embeddings, embedding_bits, "nearest"))
+        return rules
+
+    def _quantize(self, targets: list[str], bits: int, rounding: str) -> Quantize:
+        """A zero point pays for itself below 8 bits; one bit has none."""
+        group_size, symmetric = self.group_size or GROUP_SIZE, bits in (1, 8)
+        return Quantize(
+            targets, bits, group_size=group_size, symmetric=symmetric, rounding=rounding
+        )
+
+    def _pruning(self) -> dict[str, Any]:
+        """The arguments of `Prune`, if there is anything to prune."""
+        if self.sparsity is None:
+            return {}
+        with located("--sparsity"):
+            if ":" in self.sparsity:
+                return {"pattern": parse_pattern(self.sparsity)}
+            try:
+                share = parse_percentage(self.sparsity)
+                share = float(self.sparsity) if share is None else share
+            except ValueError:
+                raise ValueError(f"write it as 0.5, 50% or 2:4, found {self.sparsity!r}") from None
+            return (
+                {"sparsity": share}
+                if check_sparsity("it", share, parse_pattern("unstructured"))
+                else {}
+            )
+
+
+def _layers_in_blocks(model: nn.Module) -> list[str]:
+    """Patterns for the linear layers and convolutions of the blocks, one for all that are alike."""
+    names = [
+        name
+        for block in find_blocks(model)
+        for name, module in model.get_submodule(block).named_modules(prefix=block)
+        if kind_of(module) is not None and not isinstance(module, nn.Embedding)
+    ]
+    if not names:
+        raise ValueError(
+            f"{type(model).__name__} has no repeated blocks for the flags to select; "
+            "name its layers in a --recipe."
+        )
+    return list(dict.fromkeys(map(_pattern, names)))
+
+
+def _embeddings(model: Any) -> list[str]:
+    """Those of the vocabulary: a model of images has none."""
+    if model.main_input_name != "input_ids":
+        return []
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [f"^{re.escape(name)}$" for name, m in model.named_modules() if m in ends and kind_of(m)]
+
+
+def _pattern(name: str) -> str:
+    parts = (r"\d+" if part.isdigit() else re.escape(part) for part in name.split("."))
+    return "^" + r"\.".join(parts) + "$"

@@ -1,0 +1,66 @@
+"""`info`: what this installation can run, and why not the rest."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..backends import backend_info
+from ..backends.dispatch import ENVIRONMENT_VARIABLE
+from ..backends.native.extension import ISA_VARIABLE
+from ..reporting.table import Table
+
+# Each extra, by the package that it brings.
+_EXTRAS = {
+    "transformers": "transformers",
+    "accelerate": "transformers",
+    "lightning": "lightning",
+    "matplotlib": "plots",
+    "triton": "triton",
+}
+
+
+def describe() -> tuple[dict[str, Any], Table]:
+    data = {
+        "version": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "threads": torch.get_num_threads(),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        **backend_info(),
+        "packages": {name: _version(name) for name in _EXTRAS},
+    }
+    chosen = f", as {ENVIRONMENT_VARIABLE} asks" if data["requested"] else ""
+    rows = [
+        ["torchsparse-ext", f"{__version__}, on torch {data['torch']} and Python {data['python']}"],
+        ["CPU tensors", f"{data['cpu']} backend{chosen}; threads: {data['threads']}"],
+        ["GPUs", ", ".join(data["gpus"]) or "none that torch can use"],
+    ]
+    for name, state in data["backends"].items():
+        rows.append([f"{name} backend", "yes" if state["available"] else f"no: {state['reason']}"])
+        if "isa" in state:
+            rows += _native_rows(state)
+    for name, version in data["packages"].items():
+        rows.append([name, version or f"no: pip install 'torchsparse-ext[{_EXTRAS[name]}]'"])
+    return data, Table(["part", "state"], rows)
+
+
+def _native_rows(state: dict[str, Any]) -> list[list[str]]:
+    isa, supported = state["isa"], state["supported_isas"]
+    capped = f"; {ISA_VARIABLE} caps it" * (isa != supported[-1])
+    no_openmp = "no, so kernels use one thread: reinstall with GCC as the compiler"
+    no_cuda = "no: put nvcc on the PATH, then reinstall"
+    return [
+        ["  instruction set", f"{isa}, of {', '.join(supported)}{capped}"],
+        ["  OpenMP", "yes" if state["openmp"] else no_openmp],
+        ["  CUDA kernels", "yes" if state["cuda"] else no_cuda],
+    ]
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

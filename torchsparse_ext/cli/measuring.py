@@ -1,0 +1,99 @@
+"""The figures of the before-and-after table."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..batches import first_tensor
+from ..reporting import report
+from ..reporting.table import Table
+from .passages import Batch, as_batch
+from .terminal import tracked, working
+
+Figures = dict[str, float | None]
+
+_PROMPT_TOKENS, _NEW_TOKENS, _READ_TOKENS = 4, 12, 128
+_SECONDS, _MOST_ROUNDS = 2.0, 5
+
+# The heading, the format, and the words for a figure that has fallen and for one that has risen.
+_ROWS = {
+    "file_nbytes": ("bytes on disk", ",", "smaller", "larger"),
+    "nbytes": ("bytes in memory", ",", "smaller", "larger"),
+    "sparsity": ("sparsity", ".1%", "", ""),
+    "token_ms": ("ms to generate a token", ",.1f", "faster", "slower"),
+    "forward_ms": ("ms to read a passage", ",.1f", "faster", "slower"),
+    "perplexity": ("perplexity on held-out text", ",.2f", "lower", "higher"),
+}
+
+
+@torch.no_grad()
+def measure(model: Any, held_out: Sequence[Batch], label: str) -> Figures:
+    """Those that have a meaning for this model."""
+    with working(f"Timing the {label} model"):
+        found = report(model)
+        figures: Figures = {"nbytes": found.nbytes, "sparsity": found.sparsity, **_speed(model)}
+    if held_out and model.can_generate() and not model.config.is_encoder_decoder:
+        figures["perplexity"] = _perplexity(model, held_out, label)
+    return figures
+
+
+def compared(before: Figures, after: Figures, notes: Sequence[str]) -> Table:
+    rows = []
+    for key, (heading, style, fallen, risen) in _ROWS.items():
+        if key in before:
+            old, new, change = before[key], after[key], ""
+            if old and new and fallen:
+                change = f"{max(old / new, new / old):.2f}x {fallen if new < old else risen}"
+            rows.append(
+                [heading, *("-" if x is None else format(x, style) for x in (old, new)), change]
+            )
+    return Table(["", "before", "after", "change"], rows, ["before", "after"], notes)
+
+
+def _speed(model: Any) -> Figures:
+    if model.main_input_name != "input_ids":
+        return {}
+    positions = getattr(model.config, "max_position_embeddings", None) or 0
+    tokens = min(_READ_TOKENS, positions // 2) if positions > 1 else _READ_TOKENS
+    vocabulary = model.config.get_text_config().vocab_size
+    ids = (torch.arange(tokens, device=model.device)[None] + vocabulary // 2) % vocabulary
+    batch = as_batch(model, ids)
+    figures: Figures = {"forward_ms": _milliseconds(lambda: first_tensor(model(**batch)))}
+    if model.can_generate():
+        count = min(_NEW_TOKENS, tokens)
+        greedy = {
+            "min_new_tokens": count,
+            "max_new_tokens": count,
+            "do_sample": False,
+            "num_beams": 1,
+        }
+        prompt = ids[:, :_PROMPT_TOKENS]
+        figures["token_ms"] = _milliseconds(lambda: model.generate(prompt, **greedy)) / count
+    return figures
+
+
+def _milliseconds(call: Callable[[], Any]) -> float:
+    """The median, after one call to warm up."""
+    seconds: list[float] = []
+    while len(seconds) < 2 or (len(seconds) <= _MOST_ROUNDS and sum(seconds[1:]) < _SECONDS):
+        start = time.perf_counter()
+        call().flatten()[0].item()  # which waits for a GPU
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(seconds[1:])
+
+
+def _perplexity(model: Any, batches: Sequence[Batch], label: str) -> float | None:
+    """None where it is not finite, which JSON could not say."""
+    losses = [
+        F.cross_entropy(
+            model(**batch).logits[0, :-1].float(), batch["input_ids"][0, 1:], reduction="none"
+        )
+        for batch in tracked(f"Scoring the {label} model", batches)
+    ]
+    perplexity = float(torch.cat(losses).mean().exp())
+    return perplexity if math.isfinite(perplexity) else None

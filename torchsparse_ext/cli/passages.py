@@ -1,0 +1,44 @@
+"""Cuts a text into batches of tokens."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Batch = dict[str, Tensor]
+
+_CHARACTERS_A_TOKEN = 4  # about right for prose; it only decides how many passages there are
+_HELD_OUT = 4
+
+
+class Passages(NamedTuple):
+    calibration: list[Batch]
+    held_out: list[Batch]  # for measuring; none if the text is short
+
+
+def cut(text: str, tokenizer: Any, model: Any, samples: int, length: int) -> Passages:
+    """From places spread evenly over the text, so a long file is never tokenized whole."""
+    if tokenizer is None or model.main_input_name != "input_ids":
+        raise ValueError(
+            "the model has no tokenizer or does not read text; leave --calibration out"
+        )
+    positions = getattr(model.config, "max_position_embeddings", None) or length
+    length = min(length, tokenizer.model_max_length, positions if positions > 0 else length)
+    count = max(1, min(samples + _HELD_OUT, len(text) // (_CHARACTERS_A_TOKEN * length)))
+    stride, batches = len(text) // count, []
+    for start in range(0, count * stride, stride):
+        passage = text[start : start + min(stride, 4 * _CHARACTERS_A_TOKEN * length)]
+        ids = tokenizer(passage, truncation=True, max_length=length, return_tensors="pt").input_ids
+        if ids.shape[1] > 1:
+            batches.append(as_batch(model, ids))
+    if not batches:
+        raise ValueError("it is too short to calibrate on; give a few pages of text")
+    spare = min(_HELD_OUT, max(len(batches) - samples, len(batches) // 5))
+    places = [part * len(batches) // spare - 1 for part in range(spare, 0, -1)]
+    held_out = [batches.pop(place) for place in places]
+    return Passages(batches, held_out)
+
+
+def as_batch(model: Any, ids: Tensor) -> Batch:
+    """A decoder is given what its encoder is."""
+    names = ["input_ids", *["decoder_input_ids"] * bool(model.config.is_encoder_decoder)]
+    return dict.fromkeys(names, ids.to(model.device))
