@@ -1,0 +1,62 @@
+"""What importing the package brings with it, and what is said when an extra is missing."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torchsparse_ext as tsx
+
+EXTRAS = {"accelerate", "lightning", "matplotlib", "modelscope", "transformers", "triton", "typer"}
+SLOW = {
+    "onnx",
+    "peft",
+    "pydantic",
+    "rich",
+    "safetensors",
+    "sympy",
+    "torch._dynamo",
+    "torch.onnx",
+    "yaml",
+}
+
+SCRIPT = f"""
+import contextlib, io, json, sys, torch
+before = set(sys.modules)
+import torchsparse_ext
+found = {{"modules": list(sys.modules.keys() - before), "cuda": torch.cuda.is_initialized()}}
+
+sys.modules.update(dict.fromkeys({EXTRAS}))  # as if they were not installed
+from torchsparse_ext.cli import main
+with contextlib.redirect_stderr(io.StringIO()) as said:
+    found["cli"] = main(["info"]), said.getvalue()
+try:
+    from torchsparse_ext import plots
+except ImportError as error:
+    found["plots"] = str(error)
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def found():
+    root = Path(__file__).parent.parent
+    return json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=root))
+
+
+def test_importing_brings_no_extra_and_nothing_slow(found):
+    assert "torchsparse_ext.compressor" in found["modules"]
+    assert not (EXTRAS | SLOW) & set(found["modules"]) and not found["cuda"]
+
+
+def test_a_missing_extra_gets_its_remedy(found):
+    line = "torchsparse-ext: error: this needs typer: pip install 'torchsparse-ext[cli]'\n"
+    assert found["cli"] == [1, line]
+    assert "pip install 'torchsparse-ext[plots]'" in found["plots"]
+
+
+def test_every_public_name_is_there_and_listed():
+    assert all(getattr(tsx, name) and name in dir(tsx) for name in tsx.__all__)
+    assert not hasattr(tsx, "nothing")
