@@ -148,7 +148,8 @@ class Distillation:
                 terms.append(self.logits_weight * self._divergence(output, expected, padding))
             if not terms:
                 raise ValueError("none of its layers ran; name layers that the model calls")
-            loss = torch.stack([t.to(terms[-1].device) for t in terms]).sum() * _batch_share(kwargs)
+            loss = torch.stack([t.to(terms[-1].device) for t in terms]).sum()
+            loss = loss * _batch_share(unwrap(self.student), kwargs)
             return loss + self.task_weight * _task_loss(output) if self.task_weight else loss
 
     def _divergence(self, output: Any, expected: Any, padding: Padding) -> Tensor:
@@ -216,10 +217,21 @@ def _aligned(name: str, student: Tensor, teacher: Tensor, padding: Padding) -> l
     return [padding.tokens(name, t).to(student.device, torch.float32) for t in (student, teacher)]
 
 
-def _batch_share(kwargs: Mapping[str, Any]) -> Tensor | float:
-    """Given `num_items_in_batch`, transformers' Trainer adds up accumulated losses as they are."""
+def _batch_share(student: Any, kwargs: Mapping[str, Any]) -> Tensor | float:
+    """Given `num_items_in_batch`, transformers' Trainer adds up accumulated losses as they are.
+
+    It counts the labels that get a loss, which in a causal model are all but the first of a row.
+    """
     total, labels = kwargs.get("num_items_in_batch"), kwargs.get("labels")
-    return 1.0 if total is None or labels is None else (labels != -100).sum() / total
+    if total is None or labels is None:
+        return 1.0
+    is_causal = (
+        getattr(student, "loss_type", None) is not None
+        and getattr(student.loss_function, "__name__", None) == "ForCausalLMLoss"
+        and not getattr(student.config, "is_encoder_decoder", False)
+    )
+    counted = kwargs.get("shift_labels", labels[..., 1:] if is_causal else labels)
+    return (counted != -100).sum() / total
 
 
 def _task_loss(output: Any) -> Tensor:
