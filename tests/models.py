@@ -60,6 +60,14 @@ def t5(**overrides):
     return T5ForConditionalGeneration(T5Config(vocab_size=VOCAB, **options | overrides))
 
 
+def vit():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = ViTConfig(num_attention_heads=2, image_size=8, patch_size=4, **sizes)
+    return ViTForImageClassification(config)
+
+
 def resnet():
     """Two bottleneck blocks, whose BatchNorms turn zero into something else."""
     from transformers import ResNetConfig, ResNetForImageClassification

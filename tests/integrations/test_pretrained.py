@@ -21,12 +21,6 @@ from torchsparse_ext.checkpoint import read_contents
 from torchsparse_ext.nn import PackedLayer
 
 
-def vit():
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    config = transformers.ViTConfig(num_attention_heads=2, image_size=8, patch_size=4, **sizes)
-    return transformers.ViTForImageClassification(config)
-
-
 def tied_llama():
     return models.llama(tie_word_embeddings=True)
 
@@ -36,7 +30,7 @@ FAMILIES = {
     "gpt2": (models.gpt2, transformers.AutoModelForCausalLM),
     "t5": (models.t5, transformers.AutoModelForSeq2SeqLM),
     "llama": (tied_llama, transformers.AutoModelForCausalLM),
-    "vit": (vit, transformers.AutoModelForImageClassification),
+    "vit": (models.vit, transformers.AutoModelForImageClassification),
 }
 EVERYTHING = [nn.Linear, nn.Embedding, nn.Conv2d, transformers.pytorch_utils.Conv1D]
 

@@ -1,0 +1,141 @@
+"""What a compressor needs of any trainer's run, from its first step to its last."""
+
+import warnings
+from contextlib import ExitStack
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..compressor import Compressor
+from ..distillation import Distillation
+from ..nn import SparseLayer
+from ..survey import survey, unwrap
+
+# On the compressor, so that a new callback can end what an interrupted one has left attached.
+_HOOKS = "_trainer_hooks"
+
+
+class Following:
+    """The part of a `CompressionCallback` that does not depend on the library."""
+
+    def __init__(self, compressor: Compressor, distillation: Distillation | None) -> None:
+        if not isinstance(compressor, Compressor):
+            raise TypeError(
+                f"CompressionCallback takes what compress() returns, found "
+                f"{type(compressor).__name__}."
+            )
+        if not isinstance(distillation, Distillation | None):
+            raise TypeError(
+                f"distillation must be a Distillation, found {type(distillation).__name__}; pass "
+                "Distillation(model, teacher)."
+            )
+        self.compressor, self.distillation = compressor, distillation
+        self._own_total = compressor.total_steps  # given by the user, as no checkpoint is in yet
+        self._loss_watch: _LossWatch | None = None
+
+    def check_model(self, model: nn.Module) -> None:
+        parts = {"compressor's model": self.compressor.model}
+        parts |= {"student": self.distillation.student} if self.distillation else {}
+        for role, part in parts.items():
+            if unwrap(part) not in model.modules():
+                raise ValueError(
+                    f"CompressionCallback: the {role} is not the model that this trainer trains, "
+                    "or a part of it; give both the same object, not a copy or a model_init."
+                )
+
+    def begin(self, optimizer: Any, finished_steps: int, total_steps: int | None) -> None:
+        """The counts are the trainer's, once it has loaded any checkpoint."""
+        self.end()
+        total = self._agreed_total(finished_steps, total_steps)
+        with ExitStack() as hooks:
+            hooks.callback(self.compressor.attach(optimizer, total_steps=total).remove)
+            if self.distillation is not None:
+                _bring_teacher(self.distillation)
+                hooks.callback(self.distillation.attach().remove)
+                self._loss_watch = _LossWatch(self.distillation)
+                hooks.callback(self._loss_watch.remove)
+            vars(self.compressor)[_HOOKS] = hooks.pop_all()
+
+    def before_step(self) -> None:
+        watch, self._loss_watch = self._loss_watch, None
+        if watch is not None:
+            watch.check()
+
+    def end(self) -> None:
+        self._loss_watch = None
+        vars(self.compressor).pop(_HOOKS, ExitStack()).close()
+
+    @torch.no_grad()
+    def metrics(self) -> dict[str, float]:
+        """`sparsity` over the weights that rules prune, and mean `bits` of those they quantize."""
+        layers = [
+            cast(SparseLayer, t.layers[0]) for t in survey(self.compressor.model) if t.is_training
+        ]
+        masks = (mask for layer in layers if (mask := layer.combined_mask()) is not None)
+        counts = [(int(mask.count_nonzero()), mask.numel()) for mask in masks]
+        kept, masked = sum(kept for kept, _ in counts), sum(size for _, size in counts)
+        rounded = [layer for layer in layers if layer.quantization is not None] or layers
+        bits = sum((m.current_bits or 8 * m.weight.itemsize) * m.weight.numel() for m in rounded)
+        return {
+            "sparsity": (masked - kept) / max(masked, 1),
+            "bits": bits / max(sum(layer.weight.numel() for layer in rounded), 1),
+        }
+
+    def _agreed_total(self, finished: int, total: int | None) -> int | None:
+        saved, own = self.compressor.total_steps, self._own_total
+        if own is not None:
+            if total is not None and total < own:
+                warnings.warn(
+                    f"CompressionCallback: the schedules are set for {own} steps, and this run "
+                    f"ends after {total}; leave total_steps out of compress() to use its length.",
+                    stacklevel=2,
+                )
+            return own
+        if total is not None and saved is None and finished:
+            raise ValueError(
+                f"CompressionCallback: the run resumes at step {finished}, from a checkpoint with "
+                "no compression in it; start a new run from its weights, or compress over the "
+                f"steps that are left with compress(..., total_steps={max(total - finished, 1)})."
+            )
+        if total is not None and saved not in (None, total):
+            raise ValueError(
+                f"CompressionCallback: this run has {total} steps and the one being resumed had "
+                f"{saved}, so its schedules would shift; keep them with "
+                f"compress(..., total_steps={saved})."
+            )
+        return total
+
+
+def _bring_teacher(distillation: Distillation) -> None:
+    """A trainer moves only its own model. A teacher that the user has placed stays where it is."""
+    teacher, student = distillation.teacher, distillation.student
+    if all(tensor.is_cpu for tensor in teacher.parameters()):
+        teacher.to(next(student.parameters()).device)
+
+
+class _LossWatch:
+    """Sees whether the first step trains on the loss that the student's output carries."""
+
+    def __init__(self, distillation: Distillation) -> None:
+        self._distillation, self._is_used = distillation, False
+        self.remove = unwrap(distillation.student).register_forward_hook(self._on_output).remove
+
+    def check(self) -> None:
+        self.remove()
+        if not self._is_used:
+            warnings.warn(
+                "CompressionCallback: the first step did not train on the student's output.loss, "
+                "so nothing is distilled; drop any loss function or label smoothing of your own, "
+                "and make the student the module that the training step calls.",
+                stacklevel=2,
+            )
+
+    def _on_output(self, student: nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or self._distillation._is_calling:
+            self._is_used = True
+        elif student.training and output["loss"].requires_grad:
+            output["loss"].register_hook(self._on_gradient)
+
+    def _on_gradient(self, gradient: Tensor) -> None:
+        self._is_used = True

@@ -1,0 +1,67 @@
+"""Scheduled compression in Lightning's `Trainer`."""
+
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.optim import Optimizer
+
+from ..attachment import add_parameters
+from ..compressor import Compressor
+from ..distillation import Distillation
+from ._following import Following
+
+__all__ = ["CompressionCallback"]
+
+
+class CompressionCallback(Callback):
+    """Advances `compressor` with each optimizer step, and logs `sparsity` and `bits`.
+
+    `total_steps` is the trainer's, unless `compress` was given one. With `distillation`, that is
+    the `loss` of the student's output in training. Finishing is left to you: call `pack()` or
+    `finalize()` after `fit()`.
+    """
+
+    def __init__(self, compressor: Compressor, *, distillation: Distillation | None = None) -> None:
+        self._following = Following(compressor, distillation)
+        self._followed: Optimizer | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The optimizer must have the scores before a checkpoint brings their state."""
+        self._following.check_model(pl_module)
+        self._followed = self._optimizer(trainer)
+        add_parameters(self._followed, self._following.compressor._scores())
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = trainer.estimated_stepping_batches  # -1 or infinite if the run has no known end
+        known = int(total) if 0 < total < math.inf else None
+        self._following.begin(self._followed, trainer.global_step, known)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        if optimizer is self._followed:
+            self._following.before_step()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        # Counting every mask is too slow for the steps that no logger records.
+        is_last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+        if is_last or trainer._logger_connector.should_update_logs:
+            pl_module.log_dict(self._following.metrics(), batch_size=1)
+
+    def on_train_end(self, *_: Any) -> None:
+        self._following.end()
+
+    def on_exception(self, *_: Any) -> None:
+        self._following.end()
+
+    def _optimizer(self, trainer: Trainer) -> Optimizer:
+        """Of several, the first that trains the compressor's model."""
+        own = set(map(id, self._following.compressor.model.parameters()))
+        for optimizer in trainer.optimizers:
+            if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
+                return optimizer
+        raise ValueError(
+            "CompressionCallback: no optimizer trains the compressor's model; return one that does "
+            "from configure_optimizers()."
+        )
