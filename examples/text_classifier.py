@@ -1,38 +1,53 @@
-"""Fine-tunes a Hugging Face text classifier under a recipe, packs it, and reloads it elsewhere.
+"""Takes a Hugging Face text classifier through recipes/encoder.yaml, and reloads it elsewhere.
 
     python examples/text_classifier.py MODEL --train train.tsv --dev dev.tsv --out packed/
     python examples/text_classifier.py packed/ --dev dev.tsv
 
 MODEL is a hub name or a folder. Data files are tab-separated, with the columns `sentence` and
-`label` (a class number). The second form only evaluates; the first ends by running it.
+`label` (a class number). The first form refits, distils from the dense model, rounds to 4 bits and
+packs; with `--steps 0` it only refits and packs. It ends by running the second, which evaluates.
 """
 
 import argparse
+import copy
 import csv
+import io
+import json
+import random
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from rich.progress import track
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import torchsparse_ext as tsx
+import torchsparse_ext.integrations.transformers  # packed models then save and load as any other
 
-WEIGHTS = "packed.safetensors"
+RECIPE = Path(__file__).parent.parent / "recipes" / "encoder.yaml"
+CALIBRATION_SENTENCES, BATCH_SIZE = 512, 32
+
+Batch = dict[str, torch.Tensor]
 Examples = list[tuple[str, int]]
 
 
 def read_examples(path: Path, classes: int) -> Examples:
     labels = {str(label): label for label in range(classes)}
     try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+        content = path.read_bytes()
+        file = io.StringIO(content.decode(json.detect_encoding(content)), newline=None)
     except (OSError, UnicodeError) as error:
-        sys.exit(f"{path}: cannot be read as UTF-8 text ({error}).")
+        sys.exit(f"{path}: cannot be read as UTF-8 or UTF-16 text ({error}).")
+    header = file.readline().strip().lower().split("\t")
+    rows = list(csv.DictReader(file, header, delimiter="\t", quoting=csv.QUOTE_NONE))
     if not rows or not {"sentence", "label"} <= rows[0].keys():
         sys.exit(f"{path}: needs a tab-separated header with 'sentence' and 'label', then rows.")
     for number, row in enumerate(rows, start=1):
@@ -41,19 +56,26 @@ def read_examples(path: Path, classes: int) -> Examples:
     return [(row["sentence"], labels[row["label"]]) for row in rows]
 
 
-def encode(tokenizer: Any, examples: Examples) -> dict[str, torch.Tensor]:
-    sentences, labels = zip(*examples, strict=True)
-    inputs = tokenizer(list(sentences), padding=True, truncation=True, return_tensors="pt")
-    return {**inputs, "labels": torch.tensor(labels)}
+def batches_of(tokenizer: Any, examples: Examples) -> list[Batch]:
+    """Of sentences of like length, to spend little on padding."""
+    examples, batches = sorted(examples, key=lambda e: len(tokenizer.tokenize(e[0]))), []
+    for start in range(0, len(examples), BATCH_SIZE):
+        sentences, labels = zip(*examples[start : start + BATCH_SIZE], strict=True)
+        inputs = tokenizer(list(sentences), padding=True, truncation=True, return_tensors="pt")
+        batches.append({**inputs, "labels": torch.tensor(labels)})
+    return batches
+
+
+def epochs_of(tokenizer: Any, examples: Examples) -> Iterator[Batch]:
+    while True:
+        batches = batches_of(tokenizer, random.sample(examples, len(examples)))
+        yield from random.sample(batches, len(batches))
 
 
 @torch.inference_mode()
 def describe_accuracy(model: Any, tokenizer: Any, examples: Examples) -> str:
-    model.eval()
-    examples, right = sorted(examples, key=lambda example: len(example[0])), 0
-    for start in range(0, len(examples), 32):
-        batch = encode(tokenizer, examples[start : start + 32])
-        right += int((model(**batch).logits.argmax(1) == batch["labels"]).sum())
+    batches = batches_of(tokenizer, examples)
+    right = sum(int((model(**b).logits.argmax(1) == b["labels"]).sum()) for b in batches)
     return f"{right} of {len(examples)} right, {right / len(examples):.2%}"
 
 
@@ -67,48 +89,64 @@ def latency_ms(model: Any) -> float:
     return statistics.median(times)
 
 
-def fine_tune(options: argparse.Namespace) -> None:
-    if options.out is None or options.out.exists():
-        sys.exit("--train needs --out, a folder that does not exist yet.")
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForSequenceClassification.from_pretrained(options.model)
-    train, dev = (read_examples(p, model.config.num_labels) for p in (options.train, options.dev))
-    print(f"Dense:    {describe_accuracy(model, tokenizer, dev)}")
+def read_rules(options: argparse.Namespace) -> list[dict[str, Any]]:
+    rules = yaml.safe_load(RECIPE.read_text(encoding="utf-8"))["rules"]
+    rules[0].update(sparsity=options.sparsity, scope=options.scope)
+    return rules if options.steps else rules[:1]
 
-    compressor = tsx.compress(model, options.recipe, total_steps=options.steps)
-    optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate, fused=True)
+
+def distil(compressor: tsx.Compressor, teacher: Any, batches: Iterator[Batch], rate: float) -> None:
+    student, steps = compressor.model.eval(), compressor.total_steps  # eval: no dropout
+    student.get_input_embeddings().requires_grad_(False)
+    distillation = tsx.Distillation(student, teacher)
+    optimizer = torch.optim.AdamW(student.parameters(), rate, fused=True)
     compressor.attach(optimizer)
-    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, options.steps)
-    model.train()
-    for batch in track(torch.randint(len(train), (options.steps, 32)).tolist(), "Training"):
-        model(**encode(tokenizer, [train[i] for i in batch])).loss.backward()
+    rates = LambdaLR(optimizer, lambda step: min(20 * (step + 1) / steps, 1 - step / steps))
+    for batch in track(islice(batches, steps), "Distilling", total=steps):
+        distillation(**batch).backward()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        decay.step()
-    print(f"Trained:  {describe_accuracy(model, tokenizer, dev)}", flush=True)
+        rates.step()
 
-    model.config.save_pretrained(options.out)
+
+def compress(options: argparse.Namespace) -> None:
+    if options.out is None or options.out.exists():
+        sys.exit("--train needs --out, a folder that does not exist yet.")
+    random.seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    teacher = AutoModelForSequenceClassification.from_pretrained(options.model)
+    train, dev = (read_examples(p, teacher.config.num_labels) for p in (options.train, options.dev))
+    print(f"Dense:    {describe_accuracy(teacher, tokenizer, dev)}", flush=True)
+
+    start = time.perf_counter()
+    sample = batches_of(tokenizer, random.sample(train, min(len(train), CALIBRATION_SENTENCES)))
+    model = copy.deepcopy(teacher)
+    compressor = tsx.compress(model, read_rules(options), total_steps=options.steps or None)
+    compressor.calibrate(sample)
+    if options.steps:
+        distil(compressor, teacher, epochs_of(tokenizer, train), options.learning_rate)
+        compressor.calibrate(sample)
+    compressor.pack().save_pretrained(options.out)
     tokenizer.save_pretrained(options.out)
-    tsx.save(compressor.pack(), options.out / WEIGHTS)
+    print(f"Took {time.perf_counter() - start:.0f} s")
+    print(f"Packed:   {describe_accuracy(model, tokenizer, dev)}", flush=True)
     subprocess.run([sys.executable, __file__, options.out, "--dev", options.dev], check=True)
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    weights = Path(options.model, WEIGHTS)
-    if not weights.is_file():
-        sys.exit(f"{weights}: not found; make it with --train and --out.")
+    if not Path(options.model).is_dir():
+        sys.exit(f"{options.model}: no such folder; make it with --train and --out.")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForSequenceClassification.from_config(
-        AutoConfig.from_pretrained(options.model)
-    )
+    model = AutoModelForSequenceClassification.from_pretrained(options.model)
     dev = read_examples(options.dev, model.config.num_labels)
-    dense_ms, dense_mb = latency_ms(model.eval()), model.get_memory_footprint() / 1e6
-
-    tsx.load(model, weights)
     print(f"Reloaded: {describe_accuracy(model, tokenizer, dev)}")
     print(tsx.report(model))
-    packed_ms, packed_mb = latency_ms(model), weights.stat().st_size / 1e6
+
+    dense = AutoModelForSequenceClassification.from_config(model.config).eval()
+    dense_ms, dense_mb = latency_ms(dense), dense.get_memory_footprint() / 1e6
+    files = Path(options.model).glob("*.safetensors")
+    packed_ms, packed_mb = latency_ms(model), sum(file.stat().st_size for file in files) / 1e6
     print(f"File: {dense_mb:.1f} MB dense, {packed_mb:.1f} MB packed, {dense_mb / packed_mb:.1f}x")
     print(f"4 x 48 tokens: {dense_ms:.1f} ms dense, {packed_ms:.1f} ms packed, "
           f"{dense_ms / packed_ms:.1f}x")  # fmt: skip
@@ -122,11 +160,12 @@ def main() -> None:
     parser.add_argument("--dev", type=Path, required=True)
     parser.add_argument("--train", type=Path)
     parser.add_argument("--out", type=Path)
-    parser.add_argument("--recipe", type=Path, default=Path(__file__).with_name("bert.yaml"))
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--sparsity", type=float, default=0.9)
+    parser.add_argument("--scope", choices=["global", "layer"], default="global")
+    parser.add_argument("--steps", type=int, default=640)
+    parser.add_argument("--learning-rate", type=float, default=2e-4)
     options = parser.parse_args()
-    (fine_tune if options.train else evaluate)(options)
+    (compress if options.train else evaluate)(options)
 
 
 if __name__ == "__main__":

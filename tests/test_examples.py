@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 
@@ -39,7 +40,14 @@ def classifier(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
     sizes |= {"vocab_size": len(words), "num_attention_heads": 2}
     config = BertConfig(initializer_range=0.3, **sizes)
-    BertForSequenceClassification(config).save_pretrained(tmp_path / "in")
+    model = BertForSequenceClassification(config).eval()
+    ids, labels = torch.tensor([[2, 5, 7, 3], [2, 6, 3, 0], [2, 6, 7, 3]]), torch.tensor([1, 0, 0])
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for _ in range(20):
+        model(ids, ids != 0, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(tmp_path / "in")
     (tmp_path / "data.tsv").write_text("sentence\tlabel\ngood film\t1\nbad\t0\nbad film\t0\n")
     files = ["--train", tmp_path / "data.tsv", "--dev", tmp_path / "data.tsv"]
     script = ROOT / "examples" / "text_classifier.py"
@@ -53,12 +61,18 @@ def run_main(command, monkeypatch):
 
 
 def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch, capfd):
-    run_main([*classifier, "--steps", "60", "--learning-rate", "0.01"], monkeypatch)
+    with pytest.warns(UserWarning, match="too little data"):
+        run_main([*classifier, "--steps", "40", "--learning-rate", "0.003"], monkeypatch)
     printed = capfd.readouterr().out
-    trained, reloaded = (
-        re.search(rf"{name}: +(.*)", printed)[1] for name in ("Trained", "Reloaded")
-    )
-    assert trained == reloaded == "3 of 3 right, 100.00%"
+    scores = [re.search(rf"{name}: +(.*)", printed)[1] for name in ("Dense", "Packed", "Reloaded")]
+    assert scores == ["3 of 3 right, 100.00%"] * 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_classifier_reads_files_as_people_save_them(encoding, tmp_path):
+    read_examples = runpy.run_path(ROOT / "examples" / "text_classifier.py")["read_examples"]
+    (tmp_path / "data.tsv").write_bytes("Sentence\tLabel\r\ncafé\t1\r\n\r\n".encode(encoding))
+    assert read_examples(tmp_path / "data.tsv", 2) == [("café", 1)]
 
 
 def test_the_classifier_names_a_bad_row(classifier, tmp_path, monkeypatch):

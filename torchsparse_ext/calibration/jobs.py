@@ -120,6 +120,10 @@ def find_jobs(due: Sequence[tuple[Assignment, Any]], names: dict[Any, str]) -> l
         return jobs.setdefault(layers[0], Job(name, list(layers)))
 
     for assignment, value in due:
+        if assignment.rule.stands_at(
+            [cast(SparseLayer, t.layers[0]) for t in assignment.ties], value
+        ):
+            continue
         for tie in assignment.ties:
             if not isinstance(assignment.rule, Prune):
                 if value.bits:
