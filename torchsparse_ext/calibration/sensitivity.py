@@ -91,7 +91,7 @@ class Sensitivity:
 
         rows = input_rows(name, layer, only_input(args, kwargs).detach(), padding).float()
         if len(rows):
-            variance = rows.var(0, correction=0) if len(rows) > 1 else rows[0].square()
+            variance = (rows - rows.mean(0) if len(rows) > 1 else rows).square().mean(0)
             self._variances[layer] = variance / len(feed) + self._variances.get(layer, 0)
         output = output + anchor
         if output.requires_grad:

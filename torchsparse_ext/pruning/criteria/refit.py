@@ -12,7 +12,7 @@ from ...moments import Regression
 from .calibrated import Calibrated, Choice, input_norms
 
 _PENALTY = 1.0
-_POLISHING_STEPS = 8
+_POLISHING_STEPS = 5
 
 
 @dataclass(frozen=True)
