@@ -208,7 +208,8 @@ def with_lora():
 def test_a_run_with_adapters_resumes_exactly(trainer_of, tmp_path):
     whole, resumed = with_lora(), with_lora()
     trainer_of(*whole, **saving()).train()
-    trainer_of(*resumed).train(str(tmp_path / "checkpoint-5"))
+    stale = str(tmp_path / "checkpoint-10")
+    trainer_of(*resumed, resume_from_checkpoint=stale).train(str(tmp_path / "checkpoint-5"))
     assert_same_state(resumed[1], whole[1])
 
     moved = str((tmp_path / "checkpoint-5").rename(tmp_path / "elsewhere"))

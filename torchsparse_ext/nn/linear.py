@@ -99,12 +99,13 @@ class SparseConv1D(_SparseProduct, Conv1D):
         if not isinstance(layer, SparseLayer):
             base = next(base for base in type(layer).__mro__ if base.__name__ == "Conv1D")
             super().convert_(layer)
-            layer.__class__ = cls if issubclass(cls, base) else _joint_class(cls, base)
+            if not isinstance(layer, base):
+                layer.__class__ = _joint_class(cast(type, cls), base)
         return cast(Self, layer)
 
 
 @functools.cache
-def _joint_class(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Module]:
+def _joint_class(ours: type, theirs: type) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_joint, (ours, theirs), self.__getstate__()  # pickle cannot find it by name
 
@@ -112,7 +113,7 @@ def _joint_class(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Modu
     return type(ours.__name__, (ours, theirs), members)
 
 
-def _new_joint(ours: type[nn.Module], theirs: type[nn.Module]) -> nn.Module:
+def _new_joint(ours: type, theirs: type) -> nn.Module:
     return object.__new__(_joint_class(ours, theirs))
 
 

@@ -1,6 +1,7 @@
 """Scheduled compression in an unmodified `Trainer`."""
 
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,7 @@ class CompressionCallback(TrainerCallback):
     ) -> None:
         self._following.check_model(model)
         if state.global_step and _has_adapters(model):
-            given = args.resume_from_checkpoint
-            self._load_state(Path(given) if isinstance(given, str) else _checkpoint(args, state))
+            self._load_state(_resumed_checkpoint(args, state))
         self._following.begin(optimizer, state.global_step, state.max_steps)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
@@ -95,6 +95,14 @@ def _has_adapters(model: nn.Module) -> bool:
 
 def _checkpoint(args: Any, state: Any) -> Path:
     return Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+
+
+def _resumed_checkpoint(args: Any, state: Any) -> Path:
+    """A callback is not told what `train()` was given, so the arguments' folder may be another."""
+    saved = Path(str(args.resume_from_checkpoint), "trainer_state.json")
+    if saved.is_file() and json.loads(saved.read_bytes())["global_step"] == state.global_step:
+        return saved.parent
+    return _checkpoint(args, state)
 
 
 def _compression_state(model: nn.Module) -> dict[str, Any]:
