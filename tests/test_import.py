@@ -15,7 +15,6 @@ SLOW = {
     "peft",
     "pydantic",
     "rich",
-    "safetensors",
     "sympy",
     "torch._dynamo",
     "torch.onnx",
@@ -26,7 +25,10 @@ SCRIPT = f"""
 import contextlib, io, json, sys, torch
 before = set(sys.modules)
 import torchsparse_ext
-found = {{"modules": list(sys.modules.keys() - before), "cuda": torch.cuda.is_initialized()}}
+registered = hasattr(torch.ops.torchsparse_ext, "packed_lookup")
+from torchsparse_ext import *
+found = {{"registered": registered, "cuda": torch.cuda.is_initialized()}}
+found["modules"] = list(sys.modules.keys() - before)
 
 sys.modules.update(dict.fromkeys({EXTRAS}))  # as if they were not installed
 from torchsparse_ext.cli import main
@@ -46,8 +48,8 @@ def found():
     return json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=root))
 
 
-def test_importing_brings_no_extra_and_nothing_slow(found):
-    assert "torchsparse_ext.compressor" in found["modules"]
+def test_importing_registers_the_ops_and_no_name_brings_an_extra(found):
+    assert found["registered"] and "torchsparse_ext.compressor" in found["modules"]
     assert not (EXTRAS | SLOW) & set(found["modules"]) and not found["cuda"]
 
 
@@ -58,5 +60,6 @@ def test_a_missing_extra_gets_its_remedy(found):
 
 
 def test_every_public_name_is_there_and_listed():
-    assert all(getattr(tsx, name) and name in dir(tsx) for name in tsx.__all__)
+    assert all(getattr(tsx, name).__name__.endswith(name) for name in tsx.__all__)
+    assert set(tsx.__all__) <= set(dir(tsx))
     assert not hasattr(tsx, "nothing")

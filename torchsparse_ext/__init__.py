@@ -5,19 +5,23 @@ from typing import TYPE_CHECKING
 
 from . import ops
 from .backends import backend_info, use_backend
-from .compressor import Compressor, compress, pack
-from .distillation import Distillation
-from .nn import (
-    PackedEmbedding,
-    PackedLinear,
-    SparseConv1D,
-    SparseConv2d,
-    SparseEmbedding,
-    SparseLinear,
-)
-from .pruning import PST, Channels, Heads, Magnitude, Refit, Rows, SnipMomentum, SparseGPT
-from .rules import KeepLayers, Prune, Quantize, QuantizeActivations
-from .schedule import Schedule
+
+if TYPE_CHECKING:
+    from .checkpoint import load, save
+    from .compressor import Compressor, compress, pack
+    from .distillation import Distillation
+    from .nn import (
+        PackedEmbedding,
+        PackedLinear,
+        SparseConv1D,
+        SparseConv2d,
+        SparseEmbedding,
+        SparseLinear,
+    )
+    from .pruning import PST, Channels, Heads, Magnitude, Refit, Rows, SnipMomentum, SparseGPT
+    from .reporting import report
+    from .rules import KeepLayers, Prune, Quantize, QuantizeActivations
+    from .schedule import Schedule
 
 __version__ = "0.1.0"
 
@@ -53,18 +57,26 @@ __all__ = [
     "use_backend",
 ]
 
-# Imported on first use, to keep the package quick to import.
-_LAZY = {"load": "checkpoint", "save": "checkpoint", "report": "reporting"}
+# Importing the package registers the ops, which is all that an exported program needs. Any other
+# name is fetched on its first use, from the first of these that has it.
+_HOMES = (
+    "schedule",
+    "pruning",
+    "nn",
+    "rules",
+    "compressor",
+    "distillation",
+    "checkpoint",
+    "reporting",
+)
 
-if TYPE_CHECKING:
-    from .checkpoint import load, save
-    from .reporting import report
-else:
+if not TYPE_CHECKING:  # or a misspelt name would pass
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f".{home}", __name__), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+        return sorted({*globals(), *__all__})
