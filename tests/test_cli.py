@@ -73,6 +73,7 @@ def test_the_defaults_give_a_folder_that_generates(run):
     ids = names["model"].generate(prompt["input_ids"], min_new_tokens=7)
     assert ids.shape[1] == prompt["input_ids"].shape[1] + 7
     assert sorted(os.listdir()) == ["in", "new", "text"]
+    assert {path.stat().st_mode for path in Path("new/out").iterdir()} == {os.stat("text").st_mode}
 
 
 def test_the_figures_are_those_of_the_two_models(run):
@@ -123,6 +124,28 @@ def test_a_model_of_images_keeps_its_preprocessor_and_replaces_all_of_an_earlier
     names = ["config.json", "model.safetensors", "notes.txt", "preprocessor_config.json"]
     assert sorted(os.listdir("out")) == names
     assert {layer["bits"] for layer in run("inspect out --json")["layers"]} == {4}
+
+
+def test_a_model_that_needs_more_than_tokens_is_compressed_untimed(run):
+    tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2}
+    text, vision = tower | {"vocab_size": 9}, tower | {"image_size": 8, "patch_size": 4}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision)
+    transformers.CLIPModel(config).save_pretrained("clip")
+    after = run("compress clip --out out --json")["after"]
+    assert after.keys() == {"nbytes", "sparsity", "file_nbytes"}
+    assert tsx.report(transformers.CLIPModel.from_pretrained("out")).nbytes == after["nbytes"]
+
+
+def test_a_folder_that_fills_up_during_the_work_is_not_overwritten(run, monkeypatch):
+    def another_run(model):
+        Path("out/config.json").write_text("theirs")
+        return {}
+
+    os.mkdir("out")
+    monkeypatch.setattr(measuring, "_speed", another_run)
+    assert "is not empty" in run("compress in --out out", 1)
+    assert [path.read_text() for path in Path("out").iterdir()] == ["theirs"]
 
 
 def test_passages_are_spread_over_the_text_and_held_out_ones_are_not_calibrated_on():

@@ -15,7 +15,7 @@ from ..reporting.table import Table
 from ..rules import LayerRule, Rule
 from ..text import read_text
 from .flags import Flags
-from .folder import check_out, staged
+from .folder import staged
 from .measuring import compared, measure
 from .passages import Passages, cut
 from .pretrained import Pretrained, quiet_transformers, weights_nbytes
@@ -39,8 +39,7 @@ class Job:
 
     def run(self) -> tuple[dict[str, Any], Table]:
         rules, text, device = self._read_recipe(), self._read_text(), self._checked_device()
-        check_out(self.out, self.source, self.overwrite)
-        with staged(self.out) as staging, quiet_transformers():
+        with staged(self.out, self.source, self.overwrite) as staging, quiet_transformers():
             pretrained = Pretrained.load(self.source, DTYPES[self.dtype])
             model, passages = pretrained.model.to(device), Passages([], [])
             if text:

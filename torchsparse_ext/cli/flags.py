@@ -98,7 +98,10 @@ def _embeddings(model: Any) -> list[str]:
     """Those of the vocabulary: a model of images has none."""
     if model.main_input_name != "input_ids":
         return []
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    try:
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    except NotImplementedError:  # it has a tower for text and one for something else
+        return []
     return [f"^{re.escape(name)}$" for name, m in model.named_modules() if m in ends and kind_of(m)]
 
 

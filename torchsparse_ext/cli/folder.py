@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_STAGING = ".torchsparse-ext-"
+
 # Left by an earlier model, these would be loaded with the new one.
 _MODEL_FILES = (
     "model.safetensors",
@@ -22,30 +24,32 @@ _MODEL_FILES = (
 )
 
 
-def check_out(out: Path, source: str, overwrite: bool) -> None:
+def _check(out: Path, source: str, overwrite: bool) -> None:
     if not out.exists():
         return
     if not out.is_dir():
         raise ValueError(f"{out}: is a file; give --out a folder.")
     if os.path.exists(source) and out.samefile(source):
         raise ValueError(f"{out}: holds the original model; give --out another folder.")
-    if not overwrite and any(out.iterdir()):
+    if not overwrite and not all(path.name.startswith(_STAGING) for path in out.iterdir()):
         raise ValueError(f"{out}: is not empty; name another folder, or add --overwrite.")
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
+def staged(out: Path, source: str, overwrite: bool) -> Iterator[Path]:
     """A hidden folder, whose files reach `out` only once all are written.
 
     It is made first, so that a place that cannot be written to is found before the long work.
     """
+    _check(out, source, overwrite)
     nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     try:
-        temporary = tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=nearest)
+        temporary = tempfile.TemporaryDirectory(prefix=_STAGING, dir=nearest)
     except OSError as error:
         raise OSError(f"{out}: cannot be written: {error.strerror}.") from None
     with temporary as staging:
         yield Path(staging)
+        _check(out, source, overwrite)  # another run may have finished meanwhile
         out.mkdir(parents=True, exist_ok=True)
         # The config goes first: cut short, the folder is then refused rather than misread.
         names = sorted(os.listdir(staging), key=lambda name: name != "config.json")

@@ -55,7 +55,7 @@ def _native_rows(state: dict[str, Any]) -> list[list[str]]:
     return [
         ["  instruction set", f"{isa}, of {', '.join(supported)}{capped}"],
         ["  OpenMP", "yes" if state["openmp"] else no_openmp],
-        ["  CUDA kernels", "yes" if state["cuda"] else no_cuda],
+        ["  CUDA kernels", "built" if state["cuda"] else no_cuda],
     ]
 
 

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +37,11 @@ def measure(model: Any, held_out: Sequence[Batch], label: str) -> Figures:
     """Those that have a meaning for this model."""
     with working(f"Timing the {label} model"):
         found = report(model)
-        figures: Figures = {"nbytes": found.nbytes, "sparsity": found.sparsity, **_speed(model)}
+        figures: Figures = {"nbytes": found.nbytes, "sparsity": found.sparsity}
+        try:
+            figures |= _speed(model)
+        except Exception as error:  # it wants more than tokens, and each model says so its own way
+            warnings.warn(f"the {label} model could not be timed on tokens: {error}", stacklevel=1)
     if held_out and model.can_generate() and not model.config.is_encoder_decoder:
         figures["perplexity"] = _perplexity(model, held_out, label)
     return figures
@@ -46,7 +51,7 @@ def compared(before: Figures, after: Figures, notes: Sequence[str]) -> Table:
     rows = []
     for key, (heading, style, fallen, risen) in _ROWS.items():
         if key in before:
-            old, new, change = before[key], after[key], ""
+            old, new, change = before[key], after.get(key), ""
             if old and new and fallen:
                 change = f"{max(old / new, new / old):.2f}x {fallen if new < old else risen}"
             rows.append(
