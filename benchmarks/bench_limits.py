@@ -1,6 +1,8 @@
 """The ends of the range: small layers, pointwise convolutions, and ten times the size."""
 
 import copy
+import sys
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torchsparse_ext as tsx
 from torchsparse_ext import ops
 
 from .harness import equal, within
+from .memory import peak_bytes
 
 CALLS = 100
 
@@ -53,8 +56,14 @@ def bench_pointwise_convolution(compare, sparsity, order, inputs, outputs, side)
         )
 
 
-def ten_times(compare, row, large, parts, check, facts=None):
-    peers = {"ten calls at a tenth of the size": parts}
+def ten_times(compare, row, large, parts, check):
+    """`parts` are ten calls, and `check` gets the list of their answers."""
+    facts = {}
+    if sys.platform == "linux":
+        parts[0]()  # its code is then resident
+        small_mb, large_mb = peak_bytes(parts[0]) / 1e6, peak_bytes(large) / 1e6
+        facts["Peak memory"] = f"{large_mb:,.0f} MB, {large_mb / small_mb:.1f}x one such call's"
+    peers = {"ten calls at a tenth of the size": lambda: [part() for part in parts]}
     compare("Ten times the size", row, large, peers, check=check, facts=facts, seconds=0)
 
 
@@ -69,7 +78,7 @@ def bench_large_mask(compare):
         compare,
         "Top-k mask",
         lambda: ops.topk_mask(whole, 10 * k, absolute=True),
-        lambda: [ops.topk_mask(own, k, absolute=True) for own in whole.chunk(10)],
+        [partial(ops.topk_mask, own, k, absolute=True) for own in whole.chunk(10)],
         same_magnitudes,
     )
 
@@ -80,28 +89,42 @@ def bench_large_fake_quantize(compare):
         compare,
         "Fake quantization",
         lambda: ops.fake_quantize(whole, 4, 128),
-        lambda: [ops.fake_quantize(own, 4, 128) for own in whole.chunk(10)],
+        [partial(ops.fake_quantize, own, 4, 128) for own in whole.chunk(10)],
         lambda name, ours, theirs: equal(name, ours, torch.cat(theirs)),
+    )
+
+
+def one_and_ten(dim):
+    """A 90% sparse int4 layer in training, and the same ten times over along `dim`."""
+    part = tsx.SparseLinear(4096, 4096, bias=False, sparsity=0.9, bits=4)
+    dense = nn.Linear(1, 1, bias=False)
+    dense.weight = nn.Parameter(part.weight.detach().repeat(*((10, 1), (1, 10))[dim]))
+    dense.out_features, dense.in_features = dense.weight.shape
+    return part, tsx.SparseLinear.from_dense(dense, sparsity=0.9, bits=4)
+
+
+def bench_large_packing(compare):
+    (part, whole), x = one_and_ten(0), torch.randn(4096)
+    ten_times(
+        compare,
+        "Packing",
+        lambda: tsx.PackedLinear.from_dense(whole),
+        [lambda: tsx.PackedLinear.from_dense(part)] * 10,
+        lambda name, ours, theirs: within(0.02)(name, ours(x), torch.cat([f(x) for f in theirs])),
     )
 
 
 @pytest.mark.parametrize("dim", [0, 1])
 def bench_large_packed_linear(compare, dim):
-    part, dense = packed_and_dense(nn.Linear(4096, 4096, bias=False), 0.9)
-    repeated = dense.weight.detach().repeat(*((10, 1), (1, 10))[dim])
-    dense.weight = nn.Parameter(repeated)
-    dense.out_features, dense.in_features = repeated.shape
-    whole, parts = packed_and_dense(dense, 0)[0], [copy.deepcopy(part) for _ in range(10)]
-    x = torch.randn(128, dense.in_features)
+    part, whole = map(tsx.PackedLinear.from_dense, one_and_ten(dim))
+    x = torch.randn(128, whole.in_features)
     inputs = [own.contiguous() for own in x.chunk(10, 1)] if dim else [x] * 10
-    with torch.inference_mode():
-        ten_times(
-            compare,
-            f"Packed linear, 128 tokens, {('outputs', 'inputs')[dim]} x 10",
-            lambda: whole(x),
-            lambda: [layer(own) for layer, own in zip(parts, inputs, strict=True)],
-            lambda name, ours, theirs: within(0.02)(
-                name, ours, sum(theirs) if dim else torch.cat(theirs, 1)
-            ),
-            {"Bytes": f"{tsx.report(whole).nbytes / tsx.report(part).nbytes:.1f}x"},
-        )
+    ten_times(
+        compare,
+        f"Packed linear, 128 tokens, {('outputs', 'inputs')[dim]} x 10",
+        lambda: whole(x),
+        [partial(copy.deepcopy(part), own) for own in inputs],
+        lambda name, ours, theirs: within(0.02)(
+            name, ours, sum(theirs) if dim else torch.cat(theirs, 1)
+        ),
+    )

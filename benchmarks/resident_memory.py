@@ -2,20 +2,15 @@
 
 import gc
 import importlib
-import re
 import sys
-from pathlib import Path
 
 import torch
 
 import torchsparse_ext as tsx
 from torchsparse_ext.memory import release_freed_memory
 
+from .memory import resident, start_peak_afresh
 from .models import token_ids, untrained_distilbert
-
-
-def resident(field="RssAnon"):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def run(model):
@@ -31,6 +26,6 @@ release_freed_memory()
 before = resident()
 model = untrained_distilbert()
 dense, with_files = resident() - before, resident("VmRSS")
-Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+start_peak_afresh()
 tsx.load(model, sys.argv[1])
 print(dense, resident() - before, resident("VmHWM") - with_files)
