@@ -151,6 +151,23 @@ struct Exchange {
   static constexpr int lane(int i) { return i ^ kDistance; }
 };
 
+template <int kLane>
+struct LaneOfFour {
+  static constexpr int lane(int i) { return i / 4 * 4 + kLane; }
+};
+
+// splat(values[kIndex]) for a loop that is bound by its loads: with AVX-512, four of these share
+// one. It may read to the end of the four.
+template <int kIndex>
+TSX_INLINE Floats splat_sharing_loads(const float* values) {
+#if defined(TSX_AVX512)
+  const Floats four = _mm512_broadcast_f32x4(load<__m128>(values + kIndex / 4 * 4));
+  return shuffle<LaneOfFour<kIndex % 4>>(four, four);
+#else
+  return splat(values[kIndex]);
+#endif
+}
+
 // Folds all lanes together with `combine`.
 template <int kDistance = kLanes / 2, class V, class Combine>
 TSX_INLINE auto reduce(V value, const Combine& combine) {

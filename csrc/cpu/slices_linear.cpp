@@ -49,7 +49,8 @@ TSX_INLINE void multiply_rows(const DecodedSlice slice, int first, const float* 
       });
       unroll<kHeight>([&](auto i) TSX_LAMBDA {
         constexpr int kRow = block * kHeight + i;
-        const Floats weight = splat(slice.weights[entry + kRow]);
+        const Floats weight = kHeight == 1 ? splat_sharing_loads<kRow>(slice.weights + entry)
+                                           : splat(slice.weights[entry + kRow]);
         unroll<kVectors>([&](auto v) TSX_LAMBDA { sum[kRow][v] += weight * activations[v]; });
       });
     });
