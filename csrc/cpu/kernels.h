@@ -71,6 +71,10 @@ using PackMask = int64_t(const uint8_t* mask, int64_t rows, int64_t cols, uint8_
 using TransposeBitmask = void(const uint8_t* bitmask, int64_t rows, int64_t cols, uint8_t* out,
                               int threads);
 
+// out[count, cols, rows] from x[count, rows, cols].
+using TransposeMatrices = void(const void* x, Dtype dtype, int64_t count, int64_t rows,
+                               int64_t cols, void* out, int threads);
+
 // Fills in the offsets, lengths and rows of a zeroed buffer that has its edges; returns its steps.
 using PlanSlices = int64_t(const Slices& layout, const uint8_t* bitmask, uint8_t* data,
                            int threads);
@@ -113,22 +117,23 @@ using Lookup = void(const Layout& layout, const uint8_t* data, const int64_t* in
 
 // Every kernel, as ENTRY(type, name): the table, each build's declarations and the Python bindings
 // are all made from this list.
-#define TSX_CPU_KERNELS(ENTRY)               \
-  ENTRY(TopkMask, topk_mask)                 \
-  ENTRY(ApplyMask, apply_mask)               \
-  ENTRY(FakeQuantize, fake_quantize)         \
-  ENTRY(Quantize, quantize)                  \
-  ENTRY(PackMask, pack_mask)                 \
-  ENTRY(TransposeBitmask, transpose_bitmask) \
-  ENTRY(PlanSlices, plan_slices)             \
-  ENTRY(FillSlices, fill_slices)             \
-  ENTRY(GatherSlices, gather_slices)         \
-  ENTRY(Linear<Slices>, slices_linear)       \
-  ENTRY(SlicesOuter, slices_outer)           \
-  ENTRY(Lookup<Slices>, slices_lookup)       \
-  ENTRY(FillPanels, fill_panels)             \
-  ENTRY(Linear<Panels>, panels_linear)       \
-  ENTRY(IntegerLinear, integer_linear)       \
+#define TSX_CPU_KERNELS(ENTRY)                 \
+  ENTRY(TopkMask, topk_mask)                   \
+  ENTRY(ApplyMask, apply_mask)                 \
+  ENTRY(FakeQuantize, fake_quantize)           \
+  ENTRY(Quantize, quantize)                    \
+  ENTRY(PackMask, pack_mask)                   \
+  ENTRY(TransposeBitmask, transpose_bitmask)   \
+  ENTRY(TransposeMatrices, transpose_matrices) \
+  ENTRY(PlanSlices, plan_slices)               \
+  ENTRY(FillSlices, fill_slices)               \
+  ENTRY(GatherSlices, gather_slices)           \
+  ENTRY(Linear<Slices>, slices_linear)         \
+  ENTRY(SlicesOuter, slices_outer)             \
+  ENTRY(Lookup<Slices>, slices_lookup)         \
+  ENTRY(FillPanels, fill_panels)               \
+  ENTRY(Linear<Panels>, panels_linear)         \
+  ENTRY(IntegerLinear, integer_linear)         \
   ENTRY(Lookup<Panels>, panels_lookup)
 
 struct Kernels {

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..backends.native.cpu.shortcut import move_channels
 from .kinds import CONV2D
 from .linear import PackedProduct
 from .sparse import SparseLayer
@@ -55,7 +56,8 @@ class PackedConv2d(PackedProduct, nn.Conv2d):  # type: ignore[override]
             input, grid = self.kind.by_token(grid, input), None
         if not as_linear:  # which also leaves a wrong shape to torch's own message
             return self._conv_forward(input, self.weight, self.bias)
-        pixels = input[..., :: self.stride[0], :: self.stride[1]].movedim(-3, -1)
-        output = self._product(pixels, grid).movedim(-1, -3)
-        is_channels_last = input.dim() == 4 and input.stride(1) == 1 and not input.is_contiguous()
-        return output if is_channels_last else output.contiguous()
+        pixels = move_channels(input[..., :: self.stride[0], :: self.stride[1]], to_last=True)
+        output = self._product(pixels, grid)
+        if input.dim() == 4 and input.stride(1) == 1 and not input.is_contiguous():
+            return output.movedim(-1, -3)  # channels last, as the input is
+        return move_channels(output, to_last=False).contiguous()

@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from ....formats import Plain, Rounding, parse_layout
 from ...dispatch import requested
 from .. import extension
+from .outputs import empty
 from .packed import Product, product
 
 _C = torch._C
@@ -38,15 +39,12 @@ def _prepare(
     return rows, cols, dtype, None if rounding else by_blas
 
 
-def try_linear(
-    key: str, data: Any, x: Tensor, bias: Tensor | None, rounding: Rounding | None
-) -> Tensor | None:
-    """The product, or None for a call that needs the op."""
-    if (
+def _needs_dispatcher(x: Tensor) -> bool:
+    return bool(
         is_compiling()
         or type(x) is not Tensor
-        or type(data) is not Tensor
-        or not (x.is_cpu and data.is_cpu)
+        or not x.is_cpu
+        or (x.requires_grad and _C.is_grad_enabled())
         or x.layout is not torch.strided
         or x.is_nested
         or x.is_neg()
@@ -60,7 +58,14 @@ def try_linear(
         or _C._is_tracing()
         or extension.FAILURE
         or requested() not in (None, "native")
-    ):
+    )
+
+
+def try_linear(
+    key: str, data: Any, x: Tensor, bias: Tensor | None, rounding: Rounding | None
+) -> Tensor | None:
+    """The product, or None for a call that needs the op."""
+    if _needs_dispatcher(x) or type(data) is not Tensor or not data.is_cpu:
         return None
     rows, cols, dtype, multiply = _prepare(key, rounding, extension.chosen_isa())
     if multiply is None or x.dtype is not dtype or not (shape := x.shape) or shape[-1] != cols:
@@ -70,8 +75,24 @@ def try_linear(
         and bias.is_cpu
         and bias.dtype is dtype
         and bias.shape == (rows,)
+        and not (_C.is_grad_enabled() and bias.requires_grad)
     ):
         return None
-    if _C.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return None
     return multiply(data, x, bias)
+
+
+def move_channels(images: Tensor, to_last: bool) -> Tensor:
+    """[..., C, H, W] as [..., H, W, C], or back: a contiguous copy if that is fast, else a view."""
+    moved = images.movedim(-3, -1) if to_last else images.movedim(-1, -3)
+    if _needs_dispatcher(images) or images.dtype not in extension.DTYPE_CODES:
+        return moved
+    if moved.is_contiguous() or not images.is_contiguous():
+        return moved
+    first, second, third = images.shape[-3:]
+    rows, cols = (first, second * third) if to_last else (first * second, third)
+    out = empty(images, moved.shape)
+    extension.cpu_kernels().transpose_matrices(
+        images.data_ptr(), extension.dtype_code(images.dtype), images.numel() // (rows * cols),
+        rows, cols, out.data_ptr(), torch.get_num_threads(),
+    )  # fmt: skip
+    return out
