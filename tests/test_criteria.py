@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import torchsparse_ext as tsx
 from tests import models
@@ -59,10 +60,12 @@ def test_movement_scores_get_the_gradient_of_the_mask_and_rank_with_their_sign()
     assert torch.equal(layer.mask, top_half(-mask.grad))
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("how", ["attach", "by hand", "closure"])
-def test_snip_momentum_sums_weight_times_gradient_from_before_each_step(how):
+def test_snip_momentum_sums_weight_times_gradient_from_before_each_step(how, set_to_none):
     layer, compressor = one_layer(tsx.SnipMomentum(momentum=0.5), schedule=tsx.Schedule(3))
     optimizer, expected = torch.optim.SGD(layer.parameters(), 0.5), 0
+    hooks = len(_global_optimizer_post_hooks)
     if how != "by hand":
         compressor.attach(optimizer)
     for x in torch.randn(3, 5, 12):
@@ -73,27 +76,33 @@ def test_snip_momentum_sums_weight_times_gradient_from_before_each_step(how):
             layer(x).square().mean().backward()
 
         optimizer.step(backward) if how == "closure" else (backward(), optimizer.step())
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none)
+        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
         if how == "by hand":
             compressor.step()
+        assert len(_global_optimizer_post_hooks) == hooks
     assert_outputs_close(layer.pruning.scores, expected)
     assert torch.equal(layer.mask, top_half(expected))
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_gradient_scaler_does_not_show_in_the_scores(fused):
+def test_a_gradient_scaler_does_not_show_in_the_scores(fused, by_hand):
     runs, x = [], torch.randn(5, 12)
     for factors, scaling in (([1, torch.inf, 1], True), ([1, 1], False)):
         torch.manual_seed(0)
         layer, compressor = one_layer("snip_momentum")
         optimizer = torch.optim.AdamW(layer.parameters(), fused=fused)
         scaler = torch.amp.GradScaler("cpu", enabled=scaling)
-        compressor.attach(optimizer)
+        if not by_hand:
+            compressor.attach(optimizer)
         for factor in factors:
-            optimizer.zero_grad()
             scaler.scale(layer(x).square().mean() * factor).backward()
             scaler.step(optimizer)
             scaler.update()
+            optimizer.zero_grad(set_to_none=False)
+            if by_hand and factor == 1:
+                compressor.step()
         runs.append(layer.pruning.scores)
     assert_outputs_close(*runs)
 

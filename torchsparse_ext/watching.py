@@ -1,11 +1,15 @@
 """What the compressor looks out for while the user's loop runs."""
 
 import warnings
+import weakref
 from collections.abc import Iterable
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from .nn import SparseLayer
 from .nn.sparse import times_compiled
@@ -19,7 +23,9 @@ class GradientWatch:
     """Hands each step's weight and gradient to the criteria that score by them.
 
     Both are caught in the backward pass: when a step is counted, the weight has already moved, and
-    the gradient may have been cleared.
+    the gradient may have been dropped. Until the optimizer has stepped, the gradient is still to be
+    averaged, unscaled or clipped in place. Then it is copied, unless the step has been counted
+    already, since `zero_grad(set_to_none=False)` may come first.
     """
 
     def __init__(self, layers: Iterable[SparseLayer]) -> None:
@@ -29,6 +35,8 @@ class GradientWatch:
             if any(p.criterion.observes_gradients for p in layer.prunings())
         ]
         self._caught: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._applied: dict[int, Tensor] = {}
+        self._step_hook: RemovableHandle | None = None  # only from a backward pass to `deliver`
         self._hooks = [
             layer.weight.register_post_accumulate_grad_hook(self._catch)
             for layer in self._layers
@@ -40,18 +48,37 @@ class GradientWatch:
         for layer in self._layers:
             weight, grad = self._caught.pop(id(layer.weight), (layer.weight, None))
             grad = grad if layer.weight.grad is None else layer.weight.grad
-            if grad is not None:
+            if (grad := self._applied.get(id(layer.weight), grad)) is not None:
                 matrices = [layer.kind.to_matrix(tensor) for tensor in (weight, grad.to_dense())]
                 for pruning in layer.prunings():
                     pruning.criterion.observe(pruning, *matrices)
+        self._forget()
 
     def remove(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        self._layers, self._caught = [], {}
+        self._layers = []
+        self._forget()
+
+    def _forget(self) -> None:
+        if self._step_hook is not None:
+            self._step_hook.remove()
+        self._caught, self._applied, self._step_hook = {}, {}, None
 
     def _catch(self, weight: Tensor) -> None:
         self._caught[id(weight)] = (weight.detach().clone(), weight.grad)
+        self._applied.pop(id(weight), None)
+        if self._step_hook is None:  # for all optimizers, and so run after an attached one's own
+            copy = partial(self._copy_applied, weakref.ref(self))
+            self._step_hook = register_optimizer_step_post_hook(copy)
+
+    @staticmethod
+    def _copy_applied(watch: "weakref.ref[GradientWatch]", optimizer: Optimizer, *_: Any) -> None:
+        if (self := watch()) is None:
+            return
+        for weight in (p for group in optimizer.param_groups for p in group["params"]):
+            if id(weight) in self._caught and weight.grad is not None:
+                self._applied[id(weight)] = weight.grad.detach().clone()
 
 
 class FirstStepWatch:
