@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..nn import SparseLayer
 from ..ops import topk_mask
 from ..pruning import Pruning, choose_masks
 from ..transform import Transform
@@ -47,6 +48,18 @@ class Unsaved(Transform):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
+
+
+class Refreshing(SparseLayer):
+    """Ranks anew at every use of its weight, as the originals do, and not only between steps."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.refresh_()
+        return super().forward(input)
+
+    def effective_weight(self) -> Tensor:
+        self.refresh_()
+        return super().effective_weight()
 
 
 def rank_(pruning: Pruning, matrix: Tensor, pruned: int) -> None:

@@ -8,7 +8,7 @@ from ...nn import SparseConv2d, SparseEmbedding, SparseLayer, SparseLinear
 from ...nn.convert import make_sparse
 from ...nn.kinds import kind_of, remove_attributes
 from ...nn.sparse import TRANSFORMS
-from .._shared import require
+from .._shared import Refreshing, require
 from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
 from .transforms import MASK_NAMES, SCORE_NAMES, SLOTS, Masking, QuantAct, Switched
 
@@ -46,7 +46,7 @@ def _mask(technique: str) -> property:
     return property(get)
 
 
-class _Compress(SparseLayer):
+class _Compress(Refreshing):
     """A state dict has DeepSpeed's keys: the scores of topk, and the masks of l1."""
 
     weight_quantization_enabled = _flag(WEIGHTS)
@@ -55,14 +55,6 @@ class _Compress(SparseLayer):
     row_pruning_enabled, row_pruning_mask = _flag(ROWS), _mask(ROWS)
     head_pruning_enabled, head_pruning_mask = _flag(HEADS), _mask(HEADS)
     channel_pruning_enabled, channel_pruning_mask = _flag(CHANNELS), _mask(CHANNELS)
-
-    def forward(self, input: Tensor) -> Tensor:
-        self.refresh_()
-        return super().forward(input)
-
-    def effective_weight(self) -> Tensor:
-        self.refresh_()
-        return super().effective_weight()
 
     def strip_(self) -> None:
         remove_attributes(self, *SCORE_NAMES.values())

@@ -14,7 +14,7 @@ from ...nn.kinds import LINEAR, remove_attributes, set_child, shallow_copy
 from ...pruning import PST, Pruning, parse_pattern
 from ...schedule import Timeline
 from ...survey import survey, walk
-from .._shared import Unsaved, highest, rank_
+from .._shared import Refreshing, Unsaved, highest, rank_
 
 # The factors of our criterion, by the names that they have on ModelScope's layer.
 FACTORS = {"u": "weight_U", "v": "weight_V"} | {
@@ -78,7 +78,7 @@ class _LayersPST(Unsaved, Pruning):
         """The factors have been loaded with the weight."""
 
 
-class SparseLinear(layers.SparseLinear):
+class SparseLinear(Refreshing, layers.SparseLinear):
     """Stands in for the `nn.Linear` `module`, which it freezes, and trains PST's factors."""
 
     module: nn.Linear
@@ -119,14 +119,6 @@ class SparseLinear(layers.SparseLinear):
     @property
     def bias(self) -> Any:  # type: ignore[override]
         return self.module.bias
-
-    def forward(self, input: Tensor) -> Tensor:
-        self.refresh_()
-        return super().forward(input)
-
-    def effective_weight(self) -> Tensor:
-        self.refresh_()
-        return super().effective_weight()
 
     def effective_bias(self) -> Tensor | None:
         return self.bias
