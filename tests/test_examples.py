@@ -13,7 +13,8 @@ ROOT = Path(__file__).parent.parent
 
 def test_the_readme_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code, names = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], {}
+    section = (ROOT / "README.md").read_text().partition("## In your own loop")[2]
+    code, names = re.search(r"```python\n(.*?)```", section, re.S)[1], {}
     exec(code, names)
     report = names["tsx"].report(names["model"])
     assert [(layer.state, layer.bits) for layer in report.layers] == [("packed", 4)] * 2

@@ -19,6 +19,7 @@ _IN_ENCODER = re.compile(r"(^|\.)encoder\.")
 
 def call_with_batch(model: nn.Module, batch: Any) -> Any:
     """A dict gives keywords. A tuple gives arguments, less the labels that follow them."""
+    args: list[Any]
     if isinstance(batch, Mapping):
         args, kwargs = [], dict(batch)
     else:

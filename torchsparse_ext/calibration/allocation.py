@@ -50,7 +50,7 @@ def _costs(jobs: Sequence[Job], sensitivity: Sensitivity) -> Iterator[Tensor]:
     typical = statistics.median([weight for weight in weights.values() if weight] or [1.0])
     for job in jobs:
         layer = known.get(job, job.owner)
-        cost = job.owner.updated_matrix().float().square() * job.owner.combined_mask()
+        cost = job.masked_weight().square_()
         if (variance := sensitivity.input_variance(layer)) is not None:
             cost *= variance
         if (outputs := sensitivity.of_outputs(layer)) is not None:

@@ -55,6 +55,10 @@ class Job:
     def needs_sensitivity(self) -> bool:
         return any(criterion.needs_sensitivity for criterion in self.criteria)
 
+    def masked_weight(self) -> Tensor:
+        """A new [outputs, inputs] in float32, not rounded."""
+        return self.owner.updated_matrix().float() * _mask_of(self.owner)
+
     def state(self) -> list[Tensor]:
         """All that `finish_` writes to."""
         layer = self.owner
@@ -66,16 +70,17 @@ class Job:
     def finish_(self, moments: Moments | None, importance: Tensor | None) -> None:
         """With no `moments`, all inputs count the same, and none can make up for another."""
         layer, bias = self.owner, bias_of(self.owner)
-        before = layer.updated_matrix()
-        weight = before.float() * _mask_of(layer)
+        before, weight = layer.updated_matrix(), self.masked_weight()
         fits_bias = moments is not None and bias is not None and moments.has_targets(self)
-        data = moments and moments.regression(self, centred=fits_bias)
+        data = None
+        if moments is not None:
+            data = moments.regression(self, centred=fits_bias)._replace(importance=importance)
 
         # Whole rows and heads go first, so that the finer patterns fit what is left.
         for pruning in sorted(self.sparsities, key=lambda p: not isinstance(p, Structure)):
-            weight = self._prune_(pruning, weight, data and data._replace(importance=importance))
+            weight = self._prune_(pruning, weight, data)
         if self.bits:
-            weight = self._round_(weight, data and data.gram)
+            weight = self._round_(weight, None if data is None else data.gram)
         if self.needs_gram:
             raw = layer.matrix()
             weight = torch.where(_mask_of(layer), weight - (before - raw), raw)
@@ -131,7 +136,7 @@ def find_jobs(due: Sequence[tuple[Assignment, Any]], names: dict[Any, str]) -> l
             elif value:
                 pruning = getattr(tie.layers[0], assignment.rule.slot)
                 job_of(tie.name, tie.layers).sparsities[pruning] = value
-                if isinstance(pruning, Structure) and pruning.criterion.needs_targets:
+                if pruning.pattern.is_structured and pruning.criterion.needs_targets:
                     for reader in (m.module for m in pruning.dependents if m.side == "inputs"):
                         job_of(names[reader], [reader]).sparsities[pruning] = value
     return list(jobs.values())

@@ -15,7 +15,7 @@ class ResidualWatch(TorchFunctionMode):
     """Only an output's first use counts: what is added later may have been computed from it."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._awaited: dict[int, tuple[Tensor, Callable[[Tensor], None]]] = {}
 
     def follow(self, output: Tensor, on_sum: Callable[[Tensor], None]) -> None:

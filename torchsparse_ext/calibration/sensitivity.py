@@ -95,7 +95,7 @@ class Sensitivity:
             self._variances[layer] = variance / len(feed) + self._variances.get(layer, 0)
         output = output + anchor
         if output.requires_grad:
-            output.register_hook(record)  # type: ignore[no-untyped-call]
+            output.register_hook(record)
         return output
 
 
