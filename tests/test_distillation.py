@@ -96,6 +96,19 @@ def test_checkpointing_gives_the_same_gradients_or_is_refused():
         distill(**batch())
 
 
+@pytest.mark.parametrize("role", ["student", "teacher"])
+def test_layers_that_a_compiled_graph_hides_are_not_dropped_in_silence(role):
+    both = {r: torch.nn.Sequential(models.mlp(outputs=48)) for r in ("student", "teacher")}
+    x, expected = torch.ones(9, 48), tsx.Distillation(**both)(torch.ones(9, 48))
+    both[role] = torch.compile(both[role].eval(), backend="eager")
+    with torch.set_grad_enabled(role == "student"):
+        both[role](x)
+    with pytest.warns(UserWarning, match=r"no hidden term.*torch\.compiler\.reset"):
+        tsx.Distillation(**both)(x)
+    torch.compiler.reset()
+    torch.testing.assert_close(tsx.Distillation(**both)(x), expected)
+
+
 def test_mistakes_are_named():
     student, teacher = pair()
     with pytest.raises(ValueError, match=r"teacher is the student.*deepcopy"):
@@ -106,5 +119,7 @@ def test_mistakes_are_named():
         tsx.Distillation(student, models.gpt2(n_embd=16))(**batch())
     with pytest.raises(ValueError, match=r"task_weight needs a loss.*pass labels"):
         tsx.Distillation(student, teacher, task_weight=1)(models.tokens())
+    with pytest.raises(ValueError, match=r"'transformer\.h' only holds modules"):
+        tsx.Distillation(student, teacher, layers=["transformer.h"])
     with pytest.raises(ValueError, match="temperature must be a number"):
         tsx.Distillation(student, teacher, temperature=0)

@@ -1,5 +1,6 @@
 """A loss that draws a compressed model towards the model that it came from."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +17,11 @@ from .structure.stacks import find_blocks
 from .survey import prefix_of, unwrap, walk
 
 Hidden = dict[str, list[Tensor]]  # a module's outputs, one for each call
+
+_UNSEEN = (
+    "none of its layers was seen to run in both models; name layers that they call, and if a "
+    "compiled one has run before, call torch.compiler.reset()"
+)
 
 
 class Handle:
@@ -144,10 +150,12 @@ class Distillation:
         padding = Padding.of_call(self.student, args, kwargs)
         with located("Distillation"):
             terms = [self.hidden_weight * e for e in self._hidden_errors(hidden, taught, padding)]
+            if self._pairs and not terms:
+                if not self.logits_weight:
+                    raise ValueError(_UNSEEN)
+                warnings.warn(f"Distillation has no hidden term: {_UNSEEN}.", stacklevel=3)
             if self.logits_weight:
                 terms.append(self.logits_weight * self._divergence(output, expected, padding))
-            if not terms:
-                raise ValueError("none of its layers ran; name layers that the model calls")
             loss = torch.stack([t.to(terms[-1].device) for t in terms]).sum()
             loss = loss * _batch_share(unwrap(self.student), kwargs)
             return loss + self.task_weight * _task_loss(output) if self.task_weight else loss
@@ -193,11 +201,17 @@ def _pair_layers(
     else:
         pairs = {name: name for name in ([layers] if isinstance(layers, str) else layers)}
     for role, model, names in (("student", student, pairs), ("teacher", teacher, pairs.values())):
-        if missing := set(names) - dict(walk(model)).keys():
+        modules = dict(walk(model))
+        if missing := set(names) - modules.keys():
             raise ValueError(
                 f"the {role} has no module {min(missing)!r}; give layers as a dict from the "
                 "student's names to the teacher's, or pass hidden_weight=0"
             )
+        for name in names:
+            if isinstance(modules[name], nn.ModuleList | nn.ModuleDict):
+                raise ValueError(
+                    f"the {role}'s {name!r} only holds modules, and has no output; name its members"
+                )
     return pairs
 
 
