@@ -37,16 +37,24 @@ def to_device_of(model: nn.Module, inputs: Any) -> Any:
 
 def _arguments(model: nn.Module, items: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     parameters = inspect.signature(unwrap(model).forward).parameters
+    if items and isinstance(items[0], Mapping) and _names_arguments(items[0], parameters):
+        return [], dict(items[0])
     if any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
         return items, {}
     slots = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     mask_slot = parameters.get("attention_mask")
-    if mask_slot is None or mask_slot.default is mask_slot.empty:
+    takes_mask = mask_slot is not None and mask_slot.default is not mask_slot.empty
+    if not takes_mask and not hasattr(unwrap(model), "main_input_name"):
         return items[: len(slots)], {}
     # Transformers' models each order their many optional arguments in their own way.
     required = max(1, sum(p.default is p.empty for p in slots))
-    masks = [item for item in items[required:] if _is_mask_of(item, items[0])]
+    masks = [item for item in items[required:] if takes_mask and _is_mask_of(item, items[0])]
     return items[:required], {"attention_mask": masks[0]} if masks else {}
+
+
+def _names_arguments(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> bool:
+    """As a tokenizer's output does. Any other dict is itself the first argument."""
+    return len(parameters) > 1 and next(iter(parameters)) in inputs
 
 
 def _is_mask_of(item: Any, tokens: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -50,6 +51,24 @@ def test_what_stands_under_the_padding_has_no_effect(build, form):
         forward = (lambda m, b: m(b[0], attention_mask=b[1])) if form == "forward" else None
         results.append(calibrated(dense, rules, batches, forward=forward))
     assert_same_weights(*results)
+
+
+def test_a_tokenizers_output_works_with_labels_after_it_and_from_inference_mode():
+    from transformers import BatchEncoding
+
+    dense = models.llama()
+    expected = calibrated(dense, REFIT, text())
+    with torch.inference_mode():
+        batches = [BatchEncoding(b | {"attention_mask": b["input_ids"] != 0}) for b in text()]
+    assert_same_weights(calibrated(dense, REFIT, batches), expected)
+    assert_same_weights(calibrated(dense, REFIT, [(b, torch.zeros(8)) for b in batches]), expected)
+
+
+def test_labels_do_not_reach_the_options_of_a_transformers_model_that_takes_no_mask():
+    dense, x = models.resnet().resnet, torch.randn(16, 3, 32, 32)
+    rule = Prune(r"layer\.0\.convolution", 0.5, criterion="wanda")
+    labelled = calibrated(dense, rule, [(x, torch.zeros(16))])
+    assert_same_weights(labelled, calibrated(dense, rule, [x]))
 
 
 def test_an_encoder_and_its_decoder_each_leave_out_their_own_padding():
@@ -111,6 +130,31 @@ def test_caching_blocks_changes_nothing(case, monkeypatch):
     assert all(pruned_count(layer) for layer in models.training_layers(cached).values())
     monkeypatch.setattr(stages.Route, "_cheapest_replay", lambda *_: ({}, False))
     assert_same_weights(cached, calibrated(dense, rule, batches))
+
+
+@pytest.mark.parametrize("part", ["", "blocks.1"])
+def test_a_model_that_has_run_compiled_is_calibrated_as_any_other(part):
+    model, rule = Stack().eval(), Prune(nn.Linear, 0.5, criterion="refit")
+    expected, compressor = calibrated(model, rule, [inputs()]), tsx.compress(model, rule)
+    model.get_submodule(part).compile(backend="eager")
+    with torch.no_grad():
+        model(inputs())
+    compressor.calibrate([inputs()])
+    assert_same_weights(model, expected)
+
+
+def test_the_outputs_of_layers_that_have_run_are_not_held():
+    model, outputs, held = Stack(depth=6), [], []
+
+    def count(layer, args, output):
+        held.append(sum(output() is not None for output in outputs))
+        outputs.append(weakref.ref(output))
+
+    compressor = tsx.compress(model, Prune("down", 0.5, criterion="wanda"))
+    for block in model.blocks:
+        block.down.register_forward_hook(count)
+    compressor.calibrate([inputs()])
+    assert max(held) <= 1
 
 
 def test_the_work_on_a_block_does_not_grow_with_the_depth():

@@ -1,7 +1,8 @@
 """Runs a model on sample batches, for the criteria, roundings and ranges that need to see data."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -48,11 +49,18 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _uncompiled():
             yield
     finally:
         for module, training in modes:
             module.training = training
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A compiled graph calls no hook that was added after it was traced."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and it is slow to import
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..batches import Forward, Padding, call_with_batch
 from ..survey import first_names, unwrap
@@ -39,12 +39,18 @@ class Feed:
         """Whether a layer's input is some of the batch's tokens, as when routed to an expert."""
         return input.dim() == 2 and len(input) not in self._row_counts
 
-    def _read_call(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _read_call(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(tensor.is_inference() for tensor in _tensors_in((args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))  # for autograd
         self._row_counts |= _row_counts((args, kwargs))
         if (padding := Padding.of_call(model, args, kwargs)).source is not None:
             self.padding = padding
+        return args, kwargs
+
+
+def _tensors_in(inputs: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
 
 
 def _row_counts(inputs: Any) -> set[int]:
-    tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
-    return {tensor.shape[:dims].numel() for tensor in tensors for dims in (1, 2)}
+    return {tensor.shape[:dims].numel() for tensor in _tensors_in(inputs) for dims in (1, 2)}

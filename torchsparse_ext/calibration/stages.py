@@ -37,8 +37,9 @@ class Route:
         self._feed, modules = feed, dict(walk(feed.model))
         self._layers = [layer for job in jobs for layer in job.products]
         self._stacks = {modules[n]: n.rpartition(".")[0] for n in find_blocks(feed.model)}
-        trace = _Trace(self._layers, list(self._stacks))
-        with trace.hooks, trace.residuals:
+        residuals = ResidualWatch()
+        trace = _Trace(self._layers, list(self._stacks), residuals)
+        with trace.hooks, residuals:
             feed(0)
         self._blocks = [block for block in trace.ends if trace.calls[block] == 1]
         self._homes = {m: block for block in self._blocks for m in block.modules()}
@@ -95,14 +96,19 @@ class Route:
 class _Trace:
     """What hooks see of some layers and blocks, until `hooks` is closed."""
 
-    def __init__(self, layers: Sequence[nn.Module], blocks: Sequence[nn.Module]) -> None:
+    def __init__(
+        self,
+        layers: Sequence[nn.Module],
+        blocks: Sequence[nn.Module],
+        residuals: ResidualWatch | None = None,
+    ) -> None:
         self.calls: Counter[nn.Module] = Counter()
         self.starts: dict[nn.Module, int] = {}
         self.ends: dict[Any, int] = {}
         self.sums: dict[nn.Module, set[str]] = {}  # of each layer's inputs, to compare runs by
         self.first_readers: dict[nn.Module, nn.Module] = {}  # of each layer's input
         self.summed: set[nn.Module] = set()
-        self.hooks, self.residuals = ExitStack(), ResidualWatch()
+        self.hooks, self._residuals = ExitStack(), residuals
         self._last: tuple[Tensor, str, nn.Module] | None = None
         for layer in layers:
             self.hooks.enter_context(layer.register_forward_hook(self._on_layer, with_kwargs=True))
@@ -118,7 +124,8 @@ class _Trace:
         self.starts.setdefault(layer, self.calls.total())
         self.sums.setdefault(layer, set()).add(total)
         self.calls[layer] += 1
-        self.residuals.follow(output, lambda _: self.summed.add(layer))
+        if self._residuals is not None:
+            self._residuals.follow(output, lambda _: self.summed.add(layer))
 
     def _on_block(self, block: nn.Module, args: Any, output: Any) -> None:
         self.ends[block] = self.calls.total()
