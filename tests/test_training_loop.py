@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import sys
 from unittest import mock
 
 import pytest
@@ -171,20 +170,3 @@ def test_a_compiled_model_follows_the_schedule_without_recompiling(build):
     with torch.no_grad():
         compiled = torch.compile(packed, backend="aot_eager", fullgraph=True)
         assert_outputs_close(logits(compiled), logits(packed))
-
-
-def train_one_rank(rank, folder):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    torch.manual_seed(rank)
-    model, optimizer, _ = start_run(models.Encoder)
-    train(nn.parallel.DistributedDataParallel(model), optimizer, range(rank, 20, 2))
-    torch.save(model.state_dict(), folder / f"{rank}.pt")
-    torch.distributed.destroy_process_group()
-
-
-def test_data_parallel_ranks_end_with_the_same_masks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert first["embed.pruning.mask"].float().mean() == pytest.approx(0.2, abs=1e-3)

@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .distributed import count_nonzero
+
 
 def unwrap_optimizer(optimizer: Any) -> Optimizer:
     """Accelerate's and Lightning's wrappers step the inner optimizer only when gradients are in."""
@@ -69,5 +71,14 @@ class Attachment:
         # A subclass that calls super().step() runs the hooks twice for one step.
         stepped, self._stepping = self._stepping, False
         # A gradient scaler always steps a fused optimizer, and tells it this way to do nothing.
-        if stepped and not getattr(optimizer, "found_inf", False):
+        if stepped and not getattr(optimizer, "found_inf", False) and not _is_dry_run(optimizer):
             self._on_step()
+
+
+def _is_dry_run(optimizer: Optimizer) -> bool:
+    """torch.distributed.checkpoint steps with zero rates and gradients, just to create state."""
+    groups = optimizer.param_groups
+    if any(group.get("lr", 1) != 0 for group in groups):
+        return False
+    gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+    return bool(gradients) and not any(g.is_sparse or count_nonzero(g) for g in gradients)

@@ -3,7 +3,8 @@
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar, cast
 
@@ -13,13 +14,18 @@ from . import progress
 from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
 from .batches import Forward
 from .calibration import calibrate
+from .deferral import Deferral
+from .distributed.replicas import join_wrappers
+from .distributed.wrappers import at_rest, reshard_
+from .doubts import final_doubts, warn_of_lost_zeros
 from .errors import located
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
 from .nn import SparseLayer
 from .nn.convert import update_fused_paths
+from .nn.sharded import LISTENERS
 from .plan import Assignment, plan
-from .pruning import Pruning, count_to_prune
 from .quantization import ActivationQuantizer
+from .ranks import check_wrappers, commit_ranges_
 from .rules import KeepLayers, LayerRule, Rule
 from .structure import depth
 from .survey import Tie, prefix_of, unwrap, walk
@@ -40,7 +46,7 @@ def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) 
 
     `rules` is a list of rules, or a dict or a JSON or YAML file that describes one. A wrong rule
     is a ValueError that leaves the model untouched. Call this before loading a checkpoint, and
-    before wrapping the model in DDP.
+    before wrapping the model in DDP or FSDP. The model may be on the meta device.
     """
     return Compressor(model, rules, total_steps=total_steps)
 
@@ -53,9 +59,10 @@ def pack(model: Model) -> Model:
                 raise ValueError("A compressor governs only part of this; call its pack() first.")
             compressor.pack()
             return model
-    if not (ties := training_ties(model, "pack")):
-        raise ValueError("The model has no training layers to pack; see compress().")
-    pack_ties(model, ties)
+    with at_rest(model):
+        if not (ties := training_ties(model, "pack")):
+            raise ValueError("The model has no training layers to pack; see compress().")
+        pack_ties(model, ties)
     _release(model)
     return model
 
@@ -76,7 +83,11 @@ class Compressor:
                     f"{name or 'the model'}: already has a compressor; give all rules to one "
                     "compress(), finalize() the first, or go on with copy.deepcopy(model)."
                 )
-        found = _read_rules(rules)
+        with at_rest(unwrap(model)):
+            self._install(_read_rules(rules), total_steps)
+
+    def _install(self, found: list[Rule], total_steps: int | None) -> None:
+        model = self.model
         with undone_on_error(model):
             for rule in found:
                 if isinstance(rule, KeepLayers):
@@ -84,7 +95,8 @@ class Compressor:
             self._assignments = plan([r for r in found if isinstance(r, LayerRule)], model)
             step, total_steps = self.steps, self._agreed_total(total_steps)
             values = self._values(self._assignments, step, total_steps)
-            _warn_of_lost_zeros(self._assignments, values)
+            check_wrappers(model, self._assignments)
+            warn_of_lost_zeros(self._assignments, values)
 
         for assignment in self._assignments:
             assignment.install()
@@ -93,16 +105,22 @@ class Compressor:
             GOVERNED[module] = weakref.ref(self)
         self._first_step_watch = FirstStepWatch(ties)
         self._gradient_watch = GradientWatch(
-            dict.fromkeys(m for a in self._assignments if a.rule.reads_weights for m in _owners(a))
+            dict.fromkeys(m for a in self._assignments if a.rule.reads_weights for m in a.owners)
         )
         update_fused_paths(model)
         progress.start_tracking(self._root)
+        self._deferral = Deferral(self._root, ties, self._catch_up)
+        LISTENERS.update(
+            {tie.layers[0]: partial(_on_new_weight, weakref.ref(self)) for tie in ties}
+        )
         due = [
             (assignment, value)
             for assignment, value in zip(self._assignments, values, strict=True)
-            if not step or not assignment.rule.stands_at(_owners(assignment), value)
+            if not self._deferral.is_waiting
+            and (not step or not assignment.rule.stands_at(assignment.owners, value))
         ]
         self._apply(due, step, total_steps)
+        join_wrappers(model)
 
     @property
     def steps(self) -> int:
@@ -133,7 +151,9 @@ class Compressor:
             )
         optimizer, total_steps = unwrap_optimizer(optimizer), self._agreed_total(total_steps)
         self._check_total_known(total_steps)
-        if total_steps != self.total_steps:
+        if self._deferral.is_waiting:
+            progress.write(self._root, self.steps, total_steps)
+        elif total_steps != self.total_steps:
             self._move_to([], self.steps, total_steps, catch_up=True)
         add_parameters(optimizer, self._scores())
         self._attachment = Attachment(optimizer, self._advance)
@@ -156,8 +176,11 @@ class Compressor:
         A batch is a tensor, a dict of keywords, or a tuple of the model's inputs and any labels.
         `forward(model, batch)` replaces that call, and returns the model's output. The model runs
         in eval mode. After an error, or an interrupt, it is as it was.
+
+        Once the model is wrapped in DDP or sharded, all ranks call this, each with its own batches.
         """
         self._check_unfinished("calibrate")
+        self._come_to_rest("calibrate")
         step, total_steps = self._progress
         waiting = [a for a in self._assignments if a.rule.needs_data]
         if not self.needs_calibration:
@@ -170,25 +193,17 @@ class Compressor:
     def finalize(self, *, shrink: bool = False) -> nn.Module:
         """Writes the effective weights into the parameters, and leaves plain torch layers.
 
-        `shrink` also removes the pruned rows, heads and channels.
+        `shrink` also removes the pruned rows, heads and channels. A sharded model stays sharded,
+        unless it shrinks.
         """
-        if self._finished_by != "finalize":
-            ties, scores, final = (
-                self._prepare_to_finish("finalize"),
-                self._scores(),
-                self._progress,
-            )
-            finalize_ties(self.model, ties, shrink)
-            self._finish("finalize", scores, final)
-        return self.model
+        return self._finish("finalize", partial(finalize_ties, shrink=shrink))
 
     def pack(self) -> nn.Module:
-        """Shrinks, and replaces dense weights by compressed ones, each in its fastest layout."""
-        if self._finished_by != "pack":
-            ties, scores, final = self._prepare_to_finish("pack"), self._scores(), self._progress
-            pack_ties(self.model, ties)
-            self._finish("pack", scores, final)
-        return self.model
+        """Shrinks, and replaces dense weights by compressed ones, each in its fastest layout.
+
+        A sharded model ends whole on every rank.
+        """
+        return self._finish("pack", pack_ties)
 
     def __repr__(self) -> str:
         rules = ", ".join(str(assignment.rule) for assignment in self._assignments)
@@ -208,7 +223,7 @@ class Compressor:
         return [
             (name, parameter, layer.weight)
             for a in self._assignments
-            for tie, layer in zip(a.ties, _owners(a), strict=True)
+            for tie, layer in zip(a.ties, a.owners, strict=True)
             if (transform := getattr(layer, a.rule.slot, None)) is not None
             for name, parameter in transform.named_parameters(prefix_of(tie.name) + a.rule.slot)
         ]
@@ -217,7 +232,16 @@ class Compressor:
         ties = [tie for a in self._assignments if a.rule.acts_on_inputs for tie in a.ties]
         return {t.name: cast(ActivationQuantizer, t.layers[0].activation_quantizer) for t in ties}
 
+    def _come_to_rest(self, action: str) -> None:
+        if any(layer.is_gathered for a in self._assignments for layer in a.owners):
+            reshard_(self.model)
+        self._deferral.end(action)
+
+    def _catch_up(self) -> None:
+        self._move_to([], *self._progress, catch_up=True)
+
     def _advance(self) -> None:
+        self._come_to_rest("step")
         step, total_steps = self._progress
         self._check_total_known(total_steps)
         self._first_step_watch.check()
@@ -239,13 +263,14 @@ class Compressor:
         updates = [
             (assignment, value)
             for assignment, value in zip(asked, self._values(asked, step, total_steps), strict=True)
-            if id(assignment) in is_due or not assignment.rule.stands_at(_owners(assignment), value)
+            if id(assignment) in is_due or not assignment.rule.stands_at(assignment.owners, value)
         ]
         check_weights([tie for a, _ in updates if a.rule.reads_weights for tie in a.ties])
         if step != self.steps:
             self._gradient_watch.deliver()
-            for quantizer in self._quantizers().values():
-                quantizer.commit_()
+            commit_ranges_(
+                [m for a in self._assignments if a.rule.acts_on_inputs for m in a.owners]
+            )
         self._apply(updates, step, total_steps)
 
     def _values(self, due: list[Assignment], step: int, total_steps: int | None) -> list[Any]:
@@ -257,7 +282,7 @@ class Compressor:
 
     def _apply(self, due: list[tuple[Assignment, Any]], step: int, total_steps: int | None) -> None:
         for assignment, value in due:
-            assignment.rule.apply(_owners(assignment), value)
+            assignment.rule.apply(assignment.owners, value)
         progress.write(self._root, step, total_steps)
 
     def _agreed_total(self, given: int | None) -> int | None:
@@ -273,7 +298,7 @@ class Compressor:
                 warnings.warn(
                     f"{rule}: its schedule ends at step {end}, after the last of {total}, so it "
                     "will stop short of its target.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         return total
 
@@ -292,43 +317,27 @@ class Compressor:
             )
 
     def _prepare_to_finish(self, action: str) -> list[Tie]:
-        self._check_unfinished(action)
         ties = training_ties(self.model, action)
         present = {layer for tie in ties for layer in tie.layers}
         for assignment in self._assignments:
-            if not assignment.rule.has_acted(_owners(assignment)):
+            if not assignment.rule.has_acted(assignment.owners):
                 raise ValueError(
                     f"{assignment.rule} has done nothing yet, as it needs data; call "
                     f"calibrate(batches), once its schedule has begun, before {action}()."
                 )
         for assignment in self._assignments:
-            for doubt in self._doubts(assignment, present):
-                warnings.warn(doubt, stacklevel=3)
+            for doubt in final_doubts(assignment, present, self.steps):
+                warnings.warn(doubt, stacklevel=4)
         return ties
 
-    def _doubts(self, assignment: Assignment, present: set[nn.Module]) -> Iterable[str]:
-        rule, layers = assignment.rule, _owners(assignment)
-        for tie in assignment.ties:
-            if tie.layers[0] not in present:
-                yield f"{tie.name} was replaced after compress(), so {rule} has not acted on it."
-        if shortfall := rule.shortfall(layers):
-            hint = "" if self.steps else " It was never stepped: see attach()."
-            if rule.needs_data:
-                hint = " It moves only in calibrate(); call that at the end of its schedule."
-            yield (
-                f"{rule} has not reached its target: after {self.steps} steps it has "
-                f"{shortfall}.{hint}"
-            )
-        prunings = [t for layer in layers if isinstance(t := getattr(layer, rule.slot), Pruning)]
-        if self.steps and prunings and not any(p.criterion.has_learned(p) for p in prunings):
-            yield (
-                f"{rule}: its criterion has learned nothing in {self.steps} steps, so magnitude "
-                "chose the masks; attach() the optimizer, and see that gradients reach them."
-            )
-
-    def _finish(
-        self, action: str, scores: list[tuple[str, Tensor, Tensor]], final: tuple[int, int | None]
-    ) -> None:
+    def _finish(self, action: str, convert: Callable[[nn.Module, list[Tie]], None]) -> nn.Module:
+        if self._finished_by == action:
+            return self.model
+        self._check_unfinished(action)
+        self._come_to_rest(action)
+        with at_rest(self.model):
+            ties, scores, final = self._prepare_to_finish(action), self._scores(), self._progress
+            convert(self.model, ties)
         if self._attachment is not None:
             self._attachment.remove()
             remove_parameters(self._attachment.optimizer, [score for _, score, _ in scores])
@@ -336,27 +345,20 @@ class Compressor:
         self._gradient_watch.remove()
         self._finished_by, self._final_progress = action, final
         _release(self.model)
+        return self.model
+
+
+def _on_new_weight(reference: "weakref.ref[Compressor]", layer: SparseLayer) -> None:
+    """Sharding and `to_empty` replace a weight, and hooks do not move with it."""
+    if (compressor := reference()) is not None:
+        compressor._gradient_watch.follow(layer)
+        compressor._deferral.stay_first()
 
 
 def _release(model: nn.Module) -> None:
     for module in model.modules():
         GOVERNED.pop(module, None)
-
-
-def _warn_of_lost_zeros(assignments: list[Assignment], values: list[Any]) -> None:
-    """For a second round of compression, which would undo the first."""
-    for assignment, value in zip(assignments, values, strict=True):
-        for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
-            if not isinstance(transform, Pruning) or transform.scope == "global" or value is None:
-                break
-            if transform.count_pruned() > count_to_prune([transform], value):
-                warnings.warn(
-                    f"{tie.name}: it has sparsity {transform.sparsity:.3g}, and {assignment.rule} "
-                    f"now asks for {value:.3g}, so pruned weights return; give its schedule that "
-                    "sparsity as initial.",
-                    stacklevel=4,
-                )
-                return
+        LISTENERS.pop(module, None)
 
 
 def _read_rules(rules: Rules) -> list[Rule]:
@@ -367,7 +369,3 @@ def _read_rules(rules: Rules) -> list[Rule]:
     from .recipe import read_recipe  # here, to keep YAML out of the time to import the package
 
     return read_recipe(rules)
-
-
-def _owners(assignment: Assignment) -> list[SparseLayer]:
-    return [cast(SparseLayer, tie.layers[0]) for tie in assignment.ties]

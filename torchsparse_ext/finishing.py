@@ -3,14 +3,18 @@
 import warnings
 from typing import cast
 
+import torch
 from torch import nn
 
 from . import progress
+from .distributed import count_nonzero
+from .distributed.wrappers import make_whole_
 from .errors import located
 from .memory import release_freed_memory
 from .nn import SparseLayer
 from .nn.convert import make_packed, make_plain, settle, update_fused_paths
 from .nn.packed import input_grid, pack_weight
+from .nn.sharded import gathered
 from .nn.sparse import check_finite
 from .pretrained import guard_save_pretrained
 from .pruning import Structure
@@ -22,8 +26,8 @@ def training_ties(model: nn.Module, action: str) -> list[Tie]:
     """Those to finish; a ValueError if any of them cannot be."""
     ties = [tie for tie in survey(model) if tie.is_training]
     for tie in ties:
-        if tie.obstacle:
-            raise ValueError(f"{tie.name}: cannot {action}(), as {tie.obstacle}.")
+        if obstacle := tie.obstacle or _layers(tie)[0].why_unfinishable:
+            raise ValueError(f"{tie.name or 'the model'}: cannot {action}(), as {obstacle}.")
     check_weights(ties)
     _warn_of_adapters(ties, action)
     for tie in ties:
@@ -38,7 +42,7 @@ def _warn_of_adapters(ties: list[Tie], action: str) -> None:
             warnings.warn(
                 f"{name}: its adapter is not merged, and cannot be once {action}() has ended its "
                 "mask; call merge_and_unload() first.",
-                stacklevel=5,
+                stacklevel=6,
             )
             return
 
@@ -65,13 +69,15 @@ def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
             warnings.warn(
                 f"{name}: a plain layer does not quantize its input, so the outputs will differ a "
                 "little from those in training; pack() keeps that.",
-                stacklevel=3,
+                stacklevel=4,
             )
             break
     for tie in ties:
         settle(_layers(tie))
     for tie in ties:
         make_plain(_layers(tie))
+    if shrinking:
+        make_whole_(model)
     shrinking.apply_()
     tidy_up(model)
 
@@ -85,7 +91,8 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
             layers = _layers(tie)
             with located(tie.name):
                 inputs = [input_grid(layer) for layer in layers]
-            packed = pack_weight(layers[0], inputs, shrinking.kept(layers[0]))
+            with torch.no_grad():
+                packed = pack_weight(gathered(layers[0]), inputs, shrinking.kept(layers[0]))
             packing.append((layers, packed, inputs))
             if layers[0].current_bits and not packed.description.encoding.bits:
                 as_floats.append(tie.name)
@@ -95,12 +102,13 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
             f"{as_floats[0] or 'the model'}{more}: packed as floats, as no codes give its weight "
             "exactly: it is still blended, or is on DeepSpeed's grid with several scales to a row, "
             "over 8 bits, or training since it was cleaned.",
-            stacklevel=3,
+            stacklevel=4,
         )
     for tie in ties:
         settle(_layers(tie), weight=any(tie is other for other in dense))
     for tie in ties:
         make_plain(_layers(tie))
+    make_whole_(model, unneeded={id(layers[0].weight) for layers, _, _ in packing})
     shrinking.apply_()
     for layers, packed, inputs in packing:
         make_packed(layers, packed, inputs)
@@ -121,7 +129,7 @@ def _ends_dense(layer: SparseLayer) -> bool:
     others = (layer.pruning, layer.quantization, layer.activation_quantizer)
     if any(transform is not None for transform in others) or not all(c.dependents for c in cuts):
         return False
-    return bool(cuts) or int(layer.weight.count_nonzero()) > 0.9 * layer.weight.numel()
+    return bool(cuts) or count_nonzero(layer.weight) > 0.9 * layer.weight.numel()
 
 
 def _layers(tie: Tie) -> list[SparseLayer]:

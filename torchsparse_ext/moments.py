@@ -1,6 +1,6 @@
 """What calibration learns of a layer's inputs, and of the outputs that are wanted from them."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +59,28 @@ class Moments:
             total, cross = self._targets[key]
             total.addmv_(t.T, weights)
             cross.addmm_(t.T, weighted)
+
+    def share_(self, outputs: Mapping[Any, int], sum_: Callable[[Tensor], Tensor]) -> None:
+        """Takes in the tokens of all ranks, over which `sum_` sums in place.
+
+        `outputs` has the width of each of the targets that all ranks have.
+        """
+        self.tokens = int(sum_(self._sum.new_tensor([self.tokens], dtype=torch.int64)))
+        weight, origin = self._weight.clone(), self._origin
+        if not self.tokens:
+            return
+        self._origin = sum_(origin * weight) / sum_(self._weight)
+        shift = origin - self._origin  # what each of our tokens gains, seen from the common origin
+        moved = self._sum + weight * shift
+        sum_(self._squares.addcmul_(shift, self._sum + moved))
+        if self._gram is not None:
+            sum_(self._gram.addr_(shift, moved).addr_(self._sum, shift))
+        self._sum = sum_(moved)
+        for key, width in outputs.items():
+            none = shift.new_zeros(width), shift.new_zeros(width, len(shift))
+            total, cross = self._targets.get(key, none)
+            cross = sum_(cross.addr_(total, shift))
+            self._targets[key] = sum_(total), cross
 
     @property
     def is_finite(self) -> bool:

@@ -7,9 +7,12 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from .distributed import is_sharded
 from .errors import located
+from .nn import SparseLayer
 from .nn.convert import add_transform, make_sparse
 from .nn.kinds import EMBEDDING, Kind, kind_of
+from .nn.sharded import matrix_layout, stand_in
 from .nn.sparse import check_finite
 from .pruning import Structured
 from .rules import LayerRule
@@ -27,6 +30,11 @@ class Assignment:
     ties: list[Tie] = field(default_factory=list)
     transforms: list[Transform] = field(default_factory=list)
     tied_layers: list[nn.Module] = field(default_factory=list)  # become training layers with them
+
+    @property
+    def owners(self) -> list[SparseLayer]:
+        """The layers that hold the transforms, once they are installed."""
+        return [cast(SparseLayer, tie.layers[0]) for tie in self.ties]
 
     def install(self) -> None:
         """The layers hold the transforms from here on."""
@@ -68,7 +76,7 @@ def plan(rules: Sequence[LayerRule], model: nn.Module) -> list[Assignment]:
     if skipped:
         name, reason = next(iter(skipped.items()))
         more = f" (and {len(skipped) - 1} more; see report(model))" if len(skipped) > 1 else ""
-        warnings.warn(f"{name} stays dense: {reason}{more}.", stacklevel=4)
+        warnings.warn(f"{name} stays dense: {reason}{more}.", stacklevel=5)
     return assignments
 
 
@@ -95,7 +103,7 @@ def _select(
             )
     for target in as_list(rule.exclude):
         if not isinstance(target, type) and not any(tie.matching(target) for tie in ties):
-            warnings.warn(f"{rule}: exclude {target!r} matches no layer.", stacklevel=5)
+            warnings.warn(f"{rule}: exclude {target!r} matches no layer.", stacklevel=6)
 
     selected, blocked = [], {}
     for tie in ties:
@@ -131,15 +139,26 @@ def _add_transforms(assignment: Assignment, index: int, finder: CutFinder) -> No
         layer = tie.layers[0]
         with located(tie.name):
             previous = getattr(layer, rule.slot, None)
-            transform = rule.new_transform(checked_matrix(layer), previous, index, *cut)
+            if is_sharded(layer.weight):
+                check_finite(cast(Tensor, layer.weight))
+                transform = rule.new_transform(stand_in(layer), previous, index, *cut)
+                transform.follow_(matrix_layout(layer), from_first_rank=True)
+            else:
+                transform = rule.new_transform(_matrix(layer), previous, index, *cut)
         assignment.transforms.append(transform)
     rule.check_transforms({t.name: new for t, new in zip(ties, assignment.transforms, strict=True)})
 
 
 def checked_matrix(layer: nn.Module) -> Tensor:
-    """The weight as [outputs, inputs], if it has values that can be compressed."""
-    weight = cast(Tensor, layer.weight)
-    if weight.is_meta:
+    """The weight as [outputs, inputs], for those who need all of its values here and now."""
+    if layer.weight.is_meta:
         raise ValueError("its weight is on the meta device; load the weights first")
+    if is_sharded(layer.weight):
+        raise ValueError("its weight is sharded; use DDP, or compress() with the same rules")
+    return _matrix(layer)
+
+
+def _matrix(layer: nn.Module) -> Tensor:
+    weight = cast(Tensor, layer.weight)
     check_finite(weight)
     return cast(Kind, kind_of(layer)).to_matrix(weight.detach())

@@ -19,6 +19,7 @@ STEP, TOTAL_STEPS = "compression_step", "compression_total_steps"  # the latter 
 COUNTERS = (STEP, TOTAL_STEPS)
 _HOOKS, _ATTRIBUTES = "_compression_hooks", "_compression_attributes"
 _LOADED = "_compression_was_loaded"
+_HELD = "_compression_counts"  # while the model is on the meta device, where buffers have no values
 
 
 def is_tracked(model: nn.Module) -> bool:
@@ -39,7 +40,18 @@ def start_tracking(model: nn.Module) -> None:
         model.register_load_state_dict_pre_hook(check_checkpoint),
         model.register_load_state_dict_post_hook(_rerank_pools),
     ]
-    on_stop(model, hooks)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        vars(model)[_HELD] = (0, 0)
+        hooks.append(model.register_state_dict_pre_hook(_release_counts))
+    on_stop(model, hooks, [_HELD])
+
+
+def _release_counts(model: nn.Module, *_: Any) -> None:
+    """Into the buffers, once `to_empty` or a checkpoint has given the model memory."""
+    if _HELD in vars(model) and not any(parameter.is_meta for parameter in model.parameters()):
+        counters = initial_state(next(model.parameters()).device)
+        for name, count in zip(COUNTERS, vars(model).pop(_HELD), strict=True):
+            model._buffers[name] = counters[name].fill_(count)
 
 
 def on_stop(model: nn.Module, hooks: Sequence[RemovableHandle], names: Sequence[str] = ()) -> None:
@@ -59,10 +71,14 @@ def read(model: nn.Module) -> tuple[int, int | None]:
     """The finished steps, and `total_steps`."""
     if not is_tracked(model):
         return 0, None
-    return int(model.get_buffer(STEP)), int(model.get_buffer(TOTAL_STEPS)) or None
+    _release_counts(model)
+    step, total_steps = vars(model).get(_HELD) or (int(model.get_buffer(n)) for n in COUNTERS)
+    return step, total_steps or None
 
 
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
+    if _HELD in vars(model):
+        vars(model)[_HELD] = (step, total_steps or 0)
     model.get_buffer(STEP).fill_(step)
     model.get_buffer(TOTAL_STEPS).fill_(total_steps or 0)
     vars(model).pop(_LOADED, None)
@@ -84,6 +100,7 @@ def agreed_total(saved: int | None, given: int | None) -> int | None:
 
 def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Refuses a checkpoint of another run before any of it is loaded, and admits a dense one."""
+    _release_counts(model)
     resumes = False
     for name, layer in model.named_modules(prefix=prefix.rstrip(".")):
         if isinstance(layer, SparseLayer):
@@ -94,6 +111,8 @@ def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, 
     if total_key in state_dict:
         total = agreed_total(int(state_dict[total_key]), read(model)[1])
         state_dict[total_key] = state_dict[total_key].new_tensor(total or 0)
+        if _HELD in vars(model) and prefix + STEP in state_dict:
+            vars(model)[_HELD] = (int(state_dict[prefix + STEP]), total or 0)
     elif not resumes:
         for name in COUNTERS:
             state_dict.setdefault(prefix + name, model.get_buffer(name))
@@ -108,7 +127,7 @@ def _rerank_pools(model: nn.Module, _: Any) -> None:
             if isinstance(pruning, Pruning) and pruning.scope == "global":
                 pools[pruning.pool].append((pruning, layer))
     for pool in pools.values():
-        if any(layer.was_reranked for _, layer in pool):
+        if any(layer.was_reranked for _, layer in pool) and not any(p.is_meta for p, _ in pool):
             pruned = sum(pruning.sparsity * pruning.mask.numel() for pruning, _ in pool)
             total = sum(pruning.mask.numel() for pruning, _ in pool)
             for pruning, _ in pool:

@@ -2,10 +2,17 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from .distributed import Axes, Layout, is_sharded, local
+from .distributed.collectives import broadcast_
+from .distributed.following import Follower
+from .distributed.replicas import InStep
+
+Self = TypeVar("Self", bound="Transform")
 
 
 def json_to_tensor(value: Any) -> Tensor:
@@ -23,11 +30,19 @@ def json_from_tensor(tensor: Tensor) -> dict[str, Any]:
     return value
 
 
+def _seen_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (
+        Layout.of(tensor).wrap(local(tensor).view(dtype))
+        if is_sharded(tensor)
+        else tensor.view(dtype)
+    )
+
+
 def _do_nothing(module: nn.Module, args: Any) -> None:
     pass
 
 
-class Transform(nn.Module):
+class Transform(InStep):
     """Keeps its state in buffers that change in place, and its settings in the state dict too.
 
     Buffers keep their dtype through `model.half()`.
@@ -56,6 +71,47 @@ class Transform(nn.Module):
     def restart_(self, matrix: Tensor) -> None:
         """Forgets what it knew of the layer's weight, which `matrix` has replaced."""
 
+    def reset_(self) -> None:
+        """Gives its tensors their first values, as when they have just left the meta device."""
+
+    @property
+    def is_meta(self) -> bool:
+        return any(buffer is not None and buffer.is_meta for buffer in self._buffers.values())
+
+    def axes(self) -> dict[str, Axes]:
+        """Its parameters and its large buffers, and how each lies along [outputs, inputs]."""
+        return {}
+
+    def piece(self: Self, layout: Layout) -> Self:
+        """A copy for this rank's part of a weight in `layout`. It shares what memory it can."""
+        piece = object.__new__(type(self))
+        vars(piece).update(vars(self), _parameters=dict(self._parameters))
+        vars(piece).update(_buffers=dict(self._buffers))
+        for name, axes in self.axes().items():
+            holder: Any = piece._parameters if name in piece._parameters else piece._buffers
+            holder[name] = layout.operand(holder[name], axes)
+        return piece
+
+    @torch.no_grad()
+    def follow_(self, layout: Layout, from_first_rank: bool) -> None:
+        """Takes the `layout` of its weight. Once they are sharded, parameters are left to FSDP."""
+        if self.made_by is not None and layout.mesh is not None:
+            raise ValueError(
+                f"A layer made by {self.made_by} cannot be sharded by FSDP or as a DTensor; use "
+                "DDP, or compress() with the same rules."
+            )
+        is_first = "_followers" not in vars(self)
+        followers = vars(self).setdefault("_followers", {})
+        for name, axes in self.axes().items():
+            tensor = getattr(self, name)
+            own = layout.along(axes, tensor.shape)
+            if is_first and from_first_rank and not (is_sharded(tensor) or tensor.is_meta):
+                broadcast_(tensor, layout.all_groups)
+            if name in self._buffers and axes != (None,):
+                self._buffers[name] = followers.setdefault(name, Follower()).follow(tensor, own)
+            elif name in self._parameters and is_first and not is_sharded(tensor):
+                self._parameters[name] = nn.Parameter(own.adopt(tensor), tensor.requires_grad)
+
     def check_state(self, state: dict[str, Any]) -> None:
         """Raises a ValueError unless `state`, a state dict of this module, can be loaded."""
         saved = json_from_tensor(state["_extra_state"]) if "_extra_state" in state else {}
@@ -78,9 +134,13 @@ class Transform(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Transform":
         buffers: dict[str, Any] = self._buffers
+        was_meta = self.is_meta
         floats = [n for n, b in buffers.items() if b is not None and b.dtype == torch.float32]
-        buffers.update({name: buffers[name].view(torch.int32) for name in floats})
+        buffers.update({name: _seen_as(buffers[name], torch.int32) for name in floats})
         try:
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)
         finally:
-            buffers.update({name: buffers[name].view(torch.float32) for name in floats})
+            buffers.update({name: _seen_as(buffers[name], torch.float32) for name in floats})
+        if was_meta and not self.is_meta:
+            self.reset_()
+        return self

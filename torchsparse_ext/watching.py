@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
+from .distributed import Layout, count_nonzero
 from .nn import SparseLayer
+from .nn.sharded import matrix_layout
 from .nn.sparse import times_compiled
 from .survey import Tie
 
@@ -37,11 +39,15 @@ class GradientWatch:
         self._caught: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._applied: dict[int, Tensor] = {}
         self._step_hook: RemovableHandle | None = None  # only from a backward pass to `deliver`
-        self._hooks = [
-            layer.weight.register_post_accumulate_grad_hook(self._catch)
-            for layer in self._layers
-            if layer.weight.requires_grad
-        ]
+        self._hooks: dict[SparseLayer, RemovableHandle] = {}
+        for layer in self._layers:
+            self._watch(layer)
+
+    def follow(self, layer: SparseLayer) -> None:
+        """Moves to the weight that the layer has now."""
+        if layer in self._hooks:
+            self._hooks[layer].remove()
+            self._watch(layer)
 
     @torch.no_grad()
     def deliver(self) -> None:
@@ -49,14 +55,16 @@ class GradientWatch:
             weight, grad = self._caught.pop(id(layer.weight), (layer.weight, None))
             grad = grad if layer.weight.grad is None else layer.weight.grad
             if (grad := self._applied.get(id(layer.weight), grad)) is not None:
-                matrices = [layer.kind.to_matrix(tensor) for tensor in (weight, grad.to_dense())]
+                own, layout = Layout.of(weight), matrix_layout(layer)
+                matrices = [layer.kind.to_matrix(own.piece(t).to_dense()) for t in (weight, grad)]
                 for pruning in layer.prunings():
-                    pruning.criterion.observe(pruning, *matrices)
+                    piece = pruning.piece(layout) if layer.is_sharded else pruning
+                    pruning.criterion.observe(piece, *matrices)
         self._forget()
 
     def remove(self) -> None:
         while self._hooks:
-            self._hooks.pop().remove()
+            self._hooks.popitem()[1].remove()
         self._layers = []
         self._forget()
 
@@ -64,6 +72,12 @@ class GradientWatch:
         if self._step_hook is not None:
             self._step_hook.remove()
         self._caught, self._applied, self._step_hook = {}, {}, None
+
+    def _watch(self, layer: SparseLayer) -> None:
+        if (weight := layer.weight).requires_grad:
+            self._hooks[layer] = weight.register_post_accumulate_grad_hook(self._catch)
+            # `to_empty` swaps a sharded weight's insides, and autograd then forgets its hooks.
+            weight._post_accumulate_grad_hooks = weight._post_accumulate_grad_hooks
 
     def _catch(self, weight: Tensor) -> None:
         self._caught[id(weight)] = (weight.detach().clone(), weight.grad)
@@ -121,7 +135,7 @@ class FirstStepWatch:
 
 
 def _unmasked_zeros(layer: SparseLayer) -> float:
-    if layer.prunings() or not layer.weight.requires_grad:
+    if layer.prunings() or not layer.weight.requires_grad or layer.weight.is_meta:
         return 0.0
-    kept = int(layer.weight.count_nonzero())
+    kept = count_nonzero(layer.weight)
     return 1 - kept / layer.weight.numel() if kept else 0.0  # all zero is just how it starts

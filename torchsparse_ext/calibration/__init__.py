@@ -10,11 +10,14 @@ import torch
 from torch import nn
 
 from ..batches import Forward
+from ..distributed.replicas import Replicas
+from ..distributed.wrappers import has_shards, ranks_of
 from ..plan import Assignment
 from ..quantization import ActivationQuantizer
+from ..survey import first_names
 from .backup import Backup
 from .feed import Feed
-from .jobs import find_jobs
+from .jobs import Job, find_jobs
 from .layerwise import Layerwise, Task
 from .ranges import calibrate_ranges
 
@@ -28,20 +31,43 @@ def calibrate(
     is_untrained: bool,
 ) -> None:
     """Takes the rules in `due` to their values, then sets the ranges. An error changes nothing."""
-    feed, backup = Feed(model, batches, forward), Backup()
-    jobs = find_jobs(due, feed.names)
+    jobs, backup = find_jobs(due, first_names(model)), Backup()
+    _check_whole(model, jobs)
+    replicas = ranks_of(model)
     backup.add("ranges", (buffer for q in quantizers.values() for buffer in q.buffers()))
     with _evaluating(model), _progress_bars() as task:
         try:
-            if jobs:
-                Layerwise(feed, jobs, backup, is_untrained).run(task)
-            if any(quantizer.static for quantizer in quantizers.values()):
-                calibrate_ranges(feed, quantizers, task("Finding ranges", len(feed)))
+            with replicas.together():
+                feed = Feed(model, batches, forward)
+                if jobs:
+                    Layerwise(feed, jobs, backup, is_untrained, replicas).run(task)
+                    # Equal sums need not give equal results on different processors.
+                    replicas.broadcast_(tensor for job in jobs for tensor in job.state())
+                if any(quantizer.static for quantizer in quantizers.values()):
+                    _check_equal_counts(model, len(feed), replicas)
+                    calibrate_ranges(feed, quantizers, replicas, task("Finding ranges", len(feed)))
         except BaseException:
             backup.restore_()
             raise
     for pruning in (pruning for job in jobs for pruning in job.sparsities):
         pruning.sparsity = pruning.count_pruned() / pruning.mask.numel()
+
+
+def _check_whole(model: nn.Module, jobs: Sequence[Job]) -> None:
+    if jobs and has_shards(model):
+        raise ValueError(
+            f"{jobs[0].name or 'the model'}: its rule needs whole weights to calibrate, and the "
+            "model is sharded; call calibrate() before fully_shard or parallelize_module, or use "
+            "DDP."
+        )
+
+
+def _check_equal_counts(model: nn.Module, batches: int, replicas: Replicas) -> None:
+    if has_shards(model) and not replicas.agree_on(batches):
+        raise ValueError(
+            f"calibrate() got {batches} batches here and another number on some other rank; a "
+            "sharded model runs on all ranks together, so give each as many."
+        )
 
 
 @contextmanager

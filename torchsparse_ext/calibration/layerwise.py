@@ -1,11 +1,13 @@
 """Prunes and rounds the weights in the order of their calls, each on what those before it give."""
 
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import torch
 
+from ..distributed.replicas import Replicas
 from ..errors import located
 from ..moments import Moments
 from .allocation import allocate_, global_pools
@@ -19,18 +21,35 @@ from .streams import LiveStream, OriginalStream, Targets
 Task = Callable[[str, int], Callable[[], None]]  # starts a progress bar, and returns its step
 
 _UNREACHED = "no batch reached it, so its weights alone decided; add some that do"
+_UNSHARED = (
+    "the ranks' first batches reach the layers in different orders, so only the first rank's data "
+    "counted; begin with the same batch on all"
+)
 _STARVED = "too little data, with fewer tokens than it has inputs; add batches"
 
 
 class Layerwise:
     """Until a step has adapted a model to its rounding, the model to aim at is one with none."""
 
-    def __init__(self, feed: Feed, jobs: Sequence[Job], backup: Backup, is_untrained: bool) -> None:
+    def __init__(
+        self,
+        feed: Feed,
+        jobs: Sequence[Job],
+        backup: Backup,
+        is_untrained: bool,
+        replicas: Replicas,
+    ) -> None:
         self._feed, self._jobs, self._backup = feed, jobs, backup
         self._route, self._sensitivity = Route(feed, jobs), Sensitivity()
         self._original = OriginalStream(feed, self._route, backup, unrounded=is_untrained)
         self._live = LiveStream(feed, self._route)
         self._doubts: dict[str, list[str]] = {}
+        self._replicas = replicas
+        order = [
+            [(job.name, stage.is_summed) for job in stage.jobs] for stage in self._route.stages
+        ]
+        if replicas and not replicas.agree_on(zlib.crc32(repr(order).encode())):
+            self._replicas, self._doubts[_UNSHARED] = Replicas(), [jobs[0].name]
 
     def run(self, task: Task) -> None:
         self._weigh_layers(task)
@@ -55,6 +74,8 @@ class Layerwise:
         weighed = [job for job in self._jobs if job in pooled or job.needs_sensitivity]
         if layers := [layer for job in weighed for layer in job.products[:1]]:
             self._sensitivity.measure_(self._feed, layers, task("Weighing layers", len(self._feed)))
+            if self._replicas:
+                self._sensitivity.share_(layers, self._replicas)
         for pool in pools:
             allocate_(pool, self._sensitivity)
 
@@ -80,6 +101,11 @@ class Layerwise:
                 }
                 with _in_float32(first):
                     moments.add_(call.inputs, goals, weight)
+        if self._replicas:
+            lost = self._replicas.any(job not in aimed for job in stage.jobs)
+            aimed = [job for job, is_lost in zip(stage.jobs, lost, strict=True) if not is_lost]
+            with _in_float32(first):
+                moments.share_({job: len(job.owner.matrix()) for job in aimed}, self._replicas.sum_)
         moments.keep_targets_(aimed)
         return moments
 

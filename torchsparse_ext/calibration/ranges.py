@@ -5,12 +5,16 @@ from functools import partial
 
 from torch import Tensor
 
-from ..quantization import ActivationQuantizer
+from ..distributed.replicas import Replicas
+from ..quantization.activations import ActivationQuantizer, share_extremes_
 from .feed import Feed
 
 
 def calibrate_ranges(
-    feed: Feed, quantizers: Mapping[str, ActivationQuantizer], advance: Callable[[], None]
+    feed: Feed,
+    quantizers: Mapping[str, ActivationQuantizer],
+    replicas: Replicas,
+    advance: Callable[[], None],
 ) -> None:
     """To the extremes of their inputs, with no input rounded meanwhile."""
 
@@ -27,5 +31,7 @@ def calibrate_ranges(
     finally:
         for quantizer in quantizers.values():
             quantizer.calibrating_on = None
+    if replicas:
+        share_extremes_(list(quantizers.values()), replicas.max_)
     for quantizer in quantizers.values():
         quantizer.commit_()

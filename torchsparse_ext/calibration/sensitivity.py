@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import first_tensor, logits_in
+from ..distributed.replicas import Replicas
+from ..nn import SparseLayer
 from .feed import Feed
 from .tokens import input_rows, only_input, output_rows
 
@@ -47,6 +49,16 @@ class Sensitivity:
         for layer, outputs in list(self._outputs.items()):
             if not 0 < float(outputs.sum()) < torch.inf:
                 del self._outputs[layer], self._tokens[layer]
+
+    def share_(self, layers: Sequence[SparseLayer], replicas: Replicas) -> None:
+        """Averages over the ranks. The weights of tokens stay with the rank that has them."""
+        for layer in layers:
+            matrix = layer.matrix()
+            for found, size in zip((self._outputs, self._variances), matrix.shape, strict=True):
+                known = matrix.new_full((1,), layer in found, dtype=torch.float32)
+                sums = replicas.sum_(torch.cat([known, found.get(layer, known.new_zeros(size))]))
+                if sums[0]:
+                    found[layer] = sums[1:] / sums[0]
 
     def of_layer(self, layer: nn.Module) -> float | None:
         return float(self._outputs[layer].mean()) if layer in self._outputs else None

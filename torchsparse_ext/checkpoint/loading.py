@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import progress
 from ..compressor import GOVERNED
+from ..distributed.wrappers import has_shards
 from ..errors import located
 from ..formats import dtype_name
 from ..memory import release_freed_memory
@@ -53,6 +54,10 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     """
     contents = read_contents(path)
     with located(os.fspath(path)):
+        if has_shards(unwrap(model)):
+            raise ValueError(
+                "the model is sharded; load it before fully_shard or parallelize_module"
+            )
         manifest, tensors = contents.manifest, contents.read(contents.keys())
         with undone_on_error(unwrap(model)):
             reduce_like_(model, {name: dict(stack) for name, stack in manifest.stacks.items()})

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..distributed.wrappers import at_rest, gather_state, has_shards, ranks_of
 from ..errors import located
 from ..nn import PackedLayer, SparseLayer
 from ..nn.kinds import CompressedLayer, set_child
@@ -19,15 +20,29 @@ from ..nn.packed import DESCRIPTION_KEY, INPUT_KEY
 from ..nn.sparse import TRANSFORMS, check_finite
 from ..structure.depth import reduced_stacks
 from ..structure.shrinking import resized_modules
-from ..survey import Tie, first_names, plain_key, prefix_of, survey
+from ..survey import Tie, first_names, plain_key, prefix_of, survey, unwrap
 from ..undo import remember
 from .transforms import describe
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Saves a packed, plain or still training model. Any file at `path` is replaced atomically."""
+    """Saves a packed, plain or still training model. Any file at `path` is replaced atomically.
+
+    For a sharded model, all ranks call this, and the first writes.
+    """
+    if not has_shards(unwrap(model)):
+        return _save(model, path, None)
+    ranks = ranks_of(model)
+    with at_rest(model):
+        state = gather_state(model, keep=ranks.is_first)
+        with ranks.together():
+            if ranks.is_first:
+                _save(model, path, state)
+
+
+def _save(model: nn.Module, path: str | os.PathLike[str], state: Mapping[str, Any] | None) -> None:
     with located(os.fspath(path)):
-        tensors, metadata = serialize(model)
+        tensors, metadata = serialize(model, state)
     _write_atomically(Path(path), tensors, metadata)
 
 
@@ -109,7 +124,7 @@ def _stored_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str,
         if first_keys.setdefault(view, key) != key:
             aliases[key] = first_keys[view]
         else:
-            tensors[key] = tensor.to("cpu", copy=storage in storages).contiguous()
+            tensors[key] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
             storages.add(storage)
     return tensors, aliases
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..compressor import Compressor
 from ..distillation import Distillation
+from ..distributed import count_nonzero
 from ..nn import SparseLayer
 from ..survey import survey, unwrap
 
@@ -72,8 +73,8 @@ class Following:
         layers = [
             cast(SparseLayer, t.layers[0]) for t in survey(self.compressor.model) if t.is_training
         ]
-        masks = (mask for layer in layers if (mask := layer.combined_mask()) is not None)
-        counts = [(int(mask.count_nonzero()), mask.numel()) for mask in masks]
+        masked_layers = [m for m in layers if m.prunings() or m.input_pruning is not None]
+        counts = [(count_nonzero(layer.mask), layer.weight.numel()) for layer in masked_layers]
         kept, masked = sum(kept for kept, _ in counts), sum(size for _, size in counts)
         rounded = [layer for layer in layers if layer.quantization is not None] or layers
         bits = sum((m.current_bits or 8 * m.weight.itemsize) * m.weight.numel() for m in rounded)

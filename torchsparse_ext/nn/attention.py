@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .projection import PROJECTIONS, Projection
+from .sharded import Shardable
 
 
 class UnfusedAttention(nn.MultiheadAttention):
@@ -48,6 +49,14 @@ class UnfusedAttention(nn.MultiheadAttention):
         if not batched:
             return output[0], None if weights is None else weights[0]
         return output if self.batch_first else output.transpose(0, 1), weights
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A projection follows the weight that it borrows, as other layers do their own."""
+        before = vars(self).get("_parameters", {}).get(name)
+        super().__setattr__(name, value)
+        child = self._modules.get(name.removesuffix("_weight"))
+        if before is not None and value is not None and isinstance(child, Shardable):
+            child.follow_weight_(before)
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         if not self._qkv_same_embed_dim:

@@ -28,6 +28,11 @@ class SparseConv2d(SparseLayer, nn.Conv2d):
         self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.is_sharded:
+            raise RuntimeError(
+                f"{self!r} was called with a sharded weight, which only linear layers and "
+                "embeddings can be; shard it with fully_shard, and call the wrapped module."
+            )
         weight = self.kind.from_matrix(self._transformed(), self.weight.shape)
         return self._conv_forward(self._prepared(input), weight, self.effective_bias())
 

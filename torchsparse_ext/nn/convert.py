@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from ..distributed import assign_
 from ..pruning import Pruning, Structure
 from ..quantization import InputGrid
 from ..transform import Transform
@@ -60,9 +61,9 @@ def make_packed(
 def settle(tie: Sequence[SparseLayer], weight: bool = True) -> None:
     """Writes the effective weight and bias into the parameters."""
     if weight:
-        tie[0].weight.copy_(tie[0].effective_weight())
+        assign_(tie[0].weight, tie[0].effective_weight())
     if tie[0].output_pruning is not None and (bias := tie[0].effective_bias()) is not None:
-        tie[0].get_parameter("bias").copy_(bias)
+        assign_(tie[0].get_parameter("bias"), bias)
 
 
 def make_plain(tie: Sequence[SparseLayer]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..ops._apply_mask import apply_mask
 from ..ops._packed_lookup import packed_lookup
+from . import sharded
 from .kinds import EMBEDDING
 from .packed import PackedLayer
 from .sparse import SparseLayer
@@ -34,9 +35,14 @@ class SparseEmbedding(SparseLayer, nn.Embedding):
         quantization = (
             self.quantization if self.quantization and self.quantization.enabled else None
         )
-        if self.needs_dense_gradient or (quantization and not quantization.is_rowwise):
+        if (
+            self.is_sharded
+            or self.needs_dense_gradient
+            or (quantization and not quantization.is_rowwise)
+        ):
+            weight = sharded.used_weight(self) if self.is_sharded else self._transformed()
             options = (self.padding_idx, None, self.norm_type, self.scale_grad_by_freq)
-            return F.embedding(input, self._transformed(), *options)
+            return F.embedding(input, weight, *options)
         # No group spans two entries, so only those looked up need transforming.
         rows, mask = super().forward(input), self.combined_mask()
         mask = None if mask is None else F.embedding(input, mask)

@@ -6,6 +6,7 @@ from inspect import isfunction
 
 from torch import Tensor, nn
 
+from ..distributed import is_sharded
 from ..formats import DTYPES, dtype_name
 from .projection import Projection
 
@@ -101,7 +102,7 @@ def why_unsupported(module: nn.Module) -> str | None:
         return "its weight is computed by a parametrization or a hook; remove that first"
     if isinstance(weight, nn.UninitializedParameter):
         return "its weight is not initialized; run the model once first"
-    if type(weight) is not nn.Parameter:
+    if type(weight) is not nn.Parameter and not is_sharded(weight):
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     if weight.numel() == 0:
         return "its weight is empty"

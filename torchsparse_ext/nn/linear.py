@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..ops._masked_matmul import masked_matmul, pruned_matmul
 from ..ops._packed_linear import packed_linear, try_rounded_linear
 from ..quantization import InputGrid
+from . import sharded
 from .kinds import CONV1D, LINEAR, bias_of
 from .packed import PackedLayer
 from .projection import Projection
@@ -22,6 +23,9 @@ class _SparseProduct(SparseLayer):
     bias: nn.Parameter
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.is_sharded:
+            weight = self.kind.to_matrix(sharded.used_weight(self))
+            return F.linear(sharded.prepared(self, input), weight, self.effective_bias())
         input = self._prepared(input)
         pruning = self.pruning
         if pruning is None or not pruning.enabled or input.is_nested:

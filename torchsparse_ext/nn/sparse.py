@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from ..distributed import Layout, local
 from ..errors import located
 from ..formats import Matrix
 from ..gradients import straight_through
@@ -13,7 +14,8 @@ from ..ops._apply_mask import apply_mask
 from ..pruning import Magnitude, Pruning, Structure, check_sparsity, parse_pattern, update_masks
 from ..quantization import ActivationQuantizer, DefaultGrid, Encoded, Kept, Quantization
 from ..transform import Transform
-from .kinds import CompressedLayer, bias_of, remove_attributes, set_child, shallow_copy
+from . import sharded
+from .kinds import bias_of, remove_attributes, set_child, shallow_copy
 
 Self = TypeVar("Self", bound="SparseLayer")
 Slot = TypeVar("Slot", bound=Transform)
@@ -23,8 +25,12 @@ TRANSFORMS = (*MASKS, "quantization", "activation_quantizer")
 
 
 def check_finite(weight: Tensor, what: str = "its weight") -> None:
+    if weight.is_meta:
+        return
     # The extremes are NaN or infinite exactly when something is, and take one fast pass to find.
-    if not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
+    values = local(weight)
+    extremes = torch.stack(values.aminmax()) if values.numel() else values
+    if Layout.of(weight).total((~extremes.isfinite()).sum()):
         raise ValueError(
             f"{what} holds NaN or infinity, which cannot be ranked or quantized; "
             "go back to a checkpoint from before training diverged"
@@ -53,7 +59,7 @@ def _if_enabled(transform: Slot | None) -> Slot | None:
     return transform if transform is not None and transform.enabled else None
 
 
-class SparseLayer(CompressedLayer):
+class SparseLayer(sharded.Shardable):
     """The masks and the grid apply on every use of the raw `weight`, and leave it as it is.
 
     `input_pruning` is either this layer's own heads, or the rows or channels of the layer before.
@@ -70,6 +76,7 @@ class SparseLayer(CompressedLayer):
     is_bypassed = False  # some other module was seen to compute with the raw weight
     was_reranked = False  # by the last load, which brought a weight but no mask
     frozen_by_criterion: tuple[str, ...] = ()
+    why_unfinishable: str | None = None  # for a subclass that does more than its plain class
 
     @classmethod
     def from_dense(cls: type[Self], layer: nn.Module, **options: Any) -> Self:
@@ -85,6 +92,7 @@ class SparseLayer(CompressedLayer):
         if not isinstance(layer, SparseLayer):
             vars(layer).update(dict.fromkeys(TRANSFORMS), plain_class=type(layer))
             layer.__class__ = cls
+            cast(Self, layer).follow_weight_(None)
         return cast(Self, layer)
 
     def _configure(
@@ -111,17 +119,23 @@ class SparseLayer(CompressedLayer):
             raise ValueError(
                 f"pattern must be text, such as '2:4'; give {pattern!r} to a Prune rule"
             )
-        return Pruning(self.matrix(), Magnitude(), parse_pattern(pattern), "layer")
+        matrix = sharded.stand_in(self) if self.is_sharded else self.matrix()
+        return Pruning(matrix, Magnitude(), parse_pattern(pattern), "layer")
 
     @property
     def mask(self) -> Tensor:
         """True where a weight is kept, in the shape of `weight`."""
+        if self.is_sharded:
+            return sharded.like_weight(self, lambda piece: piece.mask)
         if (mask := self.combined_mask()) is None:
             return torch.ones_like(self.weight, dtype=torch.bool)
-        return self.kind.from_matrix(mask, self.weight.shape)
+        # What FSDP has gathered, it frees again.
+        return self.kind.from_matrix(mask.clone() if self.is_gathered else mask, self.weight.shape)
 
     def effective_weight(self) -> Tensor:
         """The weight that the layer computes with: quantized, then masked."""
+        if self.is_sharded:
+            return sharded.like_weight(self, SparseLayer.effective_weight, self.rounding_period())
         matrix = self._transformed()
         if (source := self._pruned_source) is not None:
             matrix = apply_mask(matrix, source.kept(matrix.shape[1]).expand(matrix.shape))
@@ -132,7 +146,7 @@ class SparseLayer(CompressedLayer):
         bias, rows = bias_of(self), _if_enabled(self.output_pruning)
         if bias is None or rows is None:
             return bias
-        return rows.criterion.bias_with_gradients(rows, apply_mask(bias, rows.mask), bias)
+        return sharded.masked_bias(self) if self.is_sharded else rows.masked_bias(bias)
 
     def prune_(self: Self, sparsity: float) -> Self:
         """Prunes to a total of `sparsity`. Pruned weights come back only if that is a fall."""
@@ -140,6 +154,8 @@ class SparseLayer(CompressedLayer):
         with located(type(self).__name__):
             sparsity = check_sparsity("sparsity", sparsity, pruning.pattern)
             check_finite(self.weight)
+        if self.is_sharded:
+            pruning.follow_(sharded.matrix_layout(self), from_first_rank=False)
         if self.weight.is_meta:
             pruning.sparsity = sparsity
         else:
@@ -154,14 +170,17 @@ class SparseLayer(CompressedLayer):
             for transform in self.transforms().values():  # none yet while torch's constructor runs
                 transform.restart_(self.matrix())
                 if isinstance(transform, Quantization):
-                    transform.set_(transform.target_bits)
+                    transform.reset_()
 
     def matrix(self) -> Tensor:
         """The raw weight as [outputs, inputs]."""
-        return self.kind.to_matrix(self.weight)
+        return sharded.as_matrix(self) if self.is_sharded else self.kind.to_matrix(self.weight)
 
     def updated_matrix(self) -> Tensor:
         """The same with what criteria add to it: what gets ranked, quantized and masked."""
+        if self.is_sharded:
+            layout = sharded.matrix_layout(self)
+            return layout.wrap(sharded.piece_of(self, layout).updated_matrix())
         matrix = self.matrix()
         for pruning in self.prunings():
             matrix = pruning.criterion.updated(pruning, matrix)
@@ -222,6 +241,15 @@ class SparseLayer(CompressedLayer):
             return None
         return cut.kept(self.matrix().shape[1]).logical_not().byte().argsort(stable=True)
 
+    def rounding_period(self) -> tuple[int, int]:
+        """The size of the tiles of the matrix that are each rounded without the others."""
+        if (quantization := _if_enabled(self.quantization)) is None:
+            return 1, 1
+        rows, cols = sharded.matrix_layout(self).shape
+        height, width = quantization.grid.period(rows, cols)
+        is_reordered = (cut := self._range_cut) is not None and cut.dependents
+        return height, cols if is_reordered else width
+
     def refresh_(self) -> None:
         for pruning in self.prunings():
             pruning.refresh_()
@@ -239,7 +267,7 @@ class SparseLayer(CompressedLayer):
             getattr(self, name).requires_grad = True
         plain_class = self.plain_class
         flags = ("was_called", "is_bypassed", "was_reranked", "frozen_by_criterion")
-        remove_attributes(self, "plain_class", *TRANSFORMS, *flags)
+        remove_attributes(self, "plain_class", *TRANSFORMS, *flags, "is_sharded", "is_gathered")
         self.__class__ = plain_class  # type: ignore[assignment]
 
     @property
@@ -336,6 +364,8 @@ class SparseLayer(CompressedLayer):
                 continue
             # A plain layer's weight. The transform, which torch loads next, is given its own state.
             if not self.weight.is_meta:
+                if transform.is_meta:
+                    transform.to_empty(device=self.weight.device)
                 transform.restart_(self.matrix())
                 self.was_reranked = True
             state_dict.update(transform.state_dict(prefix=f"{prefix}{name}.", keep_vars=True))

@@ -1,11 +1,15 @@
 """A layer's mask, and how masks are brought to a sparsity."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from ..distributed import Axes, Layout, assign_, count_nonzero, is_sharded, local
+from ..distributed.collectives import broadcast_
+from ..distributed.topk import Part, share_out
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
 from ..transform import Transform
 from .criteria import Criterion
@@ -54,7 +58,25 @@ class Pruning(Transform):
 
     def count_pruned(self) -> int:
         """In entries of the mask."""
-        return self.mask.numel() - int(self.mask.count_nonzero())
+        return self.mask.numel() - count_nonzero(self.mask)
+
+    def axes(self) -> dict[str, Axes]:
+        return _axes(self.criterion, is_structured=self.mask.dim() == 1)
+
+    def ranked_part(self, weight: Tensor) -> tuple[Part, Layout]:
+        """This rank's units of a sharded weight, and the layout of the mask that they make.
+
+        If the shards' edges cut through units, or rows that are ranked, all of it is gathered.
+        """
+        layout, (height, width) = Layout.of(weight), self.pattern.unit_shape
+        rows, cols = self.pattern.period
+        if not layout.fits((rows, weight.shape[1] if self.scope == "row" else cols)):
+            layout = layout.replicated()
+        scores, kept = self.piece(layout).ranked_units(layout.piece(weight))
+        down, across = layout.box
+        shape = len(weight) // height, weight.shape[1] // width
+        corner = down.start // height, across.start // width
+        return Part(scores, kept, shape, corner, layout.groups), layout
 
     def ranked_units(self, weight: Tensor) -> Ranked:
         criterion = self.criterion
@@ -69,19 +91,27 @@ class Pruning(Transform):
                 f"it is already pruned with {previous.extra_repr()}, and what that has learned "
                 "would be lost; keep those settings, or finalize() first"
             )
-        self.mask.copy_(previous.mask)
+        assign_(self.mask, previous.mask)
         self.sparsity = previous.sparsity
         for name in previous.state_names:
             setattr(self, name, getattr(previous, name))
 
     @torch.no_grad()
     def restart_(self, matrix: Tensor) -> None:
-        if self.mask.is_meta:
-            self.to_empty(device=matrix.device)
-        self.mask.fill_(True)
-        for name, fresh in self.criterion.new_state(matrix.detach(), self.mask).items():
-            getattr(self, name).copy_(fresh)
+        self.reset_()
         update_masks([(self, matrix)], self.sparsity)
+
+    @torch.no_grad()
+    def reset_(self) -> None:
+        local(self.mask).fill_(True)
+        true = local(self.mask).new_ones(())
+        dtype = next((parameter.dtype for parameter in self.parameters()), torch.float32)
+        like, mask = true.to(dtype).expand(self.weight_shape), true.expand(self.mask.shape)
+        for name, fresh in self.criterion.new_state(like, mask).items():
+            state = getattr(self, name)
+            if is_sharded(state) and fresh.shape != self.weight_shape:  # factors may be random
+                broadcast_(fresh, Layout.of(state).all_groups)
+            assign_(state, fresh)
 
     def _mask_shape(self) -> Sequence[int]:
         return self.weight_shape
@@ -91,6 +121,16 @@ class Pruning(Transform):
         loaded = state_dict.get(f"{prefix}mask")
         if loaded is not None and loaded is not self.mask and not self.mask.is_meta:
             self.sparsity = self.count_pruned() / self.mask.numel()
+
+
+@functools.cache
+def _axes(criterion: Criterion, is_structured: bool) -> dict[str, Axes]:
+    """Read off the state that the criterion makes for a weight of unmistakable sizes."""
+    sides = {100_003: 0, 100_019: 1}
+    weight = torch.empty(*sides, device="meta")
+    mask = weight.new_empty([1] if is_structured else weight.shape, dtype=torch.bool)
+    state = {"mask": mask, **criterion.new_state(weight, mask)}
+    return {name: tuple(map(sides.get, tensor.shape)) for name, tensor in state.items()}
 
 
 @torch.no_grad()
@@ -103,24 +143,50 @@ def choose_masks(
     `sparsity` falls.
     """
     scope, signed = layers[0][0].scope, layers[0][0].criterion.signed
+    if any(is_sharded(weight) for _, weight in layers):
+        yield from _choose_sharded_masks(layers, sparsity)
+        return
     for pool in [layers] if scope == "global" else ([layer] for layer in layers):
         parts, kept = zip(*(pruning.ranked_units(weight) for pruning, weight in pool), strict=True)
         scores = _joined(parts)
         count = scores.shape[1] if scope == "row" else scores.numel()
         k, dim = count - round(sparsity * count), 1 if scope == "row" else None
-        if kept[0] is None:
-            chosen = topk_mask(scores, k, dim=dim, absolute=not signed)
-        else:
-            chosen = topk_mask_preferring(scores, k, dim, _joined(kept))
+        chosen = _highest(scores, None if kept[0] is None else _joined(kept), k, dim, signed)
         shares = chosen.flatten().split([part.numel() for part in parts])
         for (pruning, _), part, share in zip(pool, parts, shares, strict=True):
             yield pruning, pruning.pattern.expand(share.view(part.shape))
 
 
+def _choose_sharded_masks(
+    layers: Sequence[tuple[Pruning, Tensor]], sparsity: float
+) -> Iterator[tuple[Pruning, Tensor]]:
+    """The ranks agree on how many units each keeps, and then choose those on their own."""
+    scope, signed = layers[0][0].scope, layers[0][0].criterion.signed
+    ranked = (pruning.ranked_part(weight) for pruning, weight in layers)
+    if scope == "row":
+        counted = ((part, layout, part.scores.shape[1]) for part, layout in ranked)
+        choices = ((part, layout, n - round(sparsity * n)) for part, layout, n in counted)
+    else:
+        parts, layouts = zip(*ranked, strict=True)
+        pools = [parts] if scope == "global" else [(part,) for part in parts]
+        sizes = [sum(part.size for part in pool) for pool in pools]
+        ks = share_out(pools, [size - round(sparsity * size) for size in sizes], not signed)
+        choices = (choice for choice in zip(parts, layouts, ks, strict=True))
+    for (pruning, _), (part, layout, k) in zip(layers, choices, strict=True):
+        chosen = _highest(part.scores, part.prefer, k, 1 if scope == "row" else None, signed)
+        yield pruning, layout.wrap(pruning.pattern.expand(chosen))
+
+
+def _highest(scores: Tensor, kept: Tensor | None, k: int, dim: int | None, signed: bool) -> Tensor:
+    if kept is None:
+        return topk_mask(scores, k, dim=dim, absolute=not signed)
+    return topk_mask_preferring(scores, k, dim, kept)
+
+
 def update_masks(layers: Sequence[tuple[Pruning, Tensor]], sparsity: float) -> None:
     """Brings the masks to `sparsity`, in place."""
     for pruning, mask in choose_masks(layers, sparsity):
-        pruning.mask.copy_(mask)
+        assign_(pruning.mask, mask)
         pruning.sparsity = sparsity
 
 

@@ -7,7 +7,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..distributed import Layout
+from ..distributed.collectives import sum_
+from ..distributed.topk import Part
 from ..errors import check_count, located
+from ..ops._apply_mask import apply_mask
 from ..targets import Targets, check_targets
 from .criteria import Criterion
 from .patterns import Pattern, Ranked
@@ -85,7 +89,12 @@ class Member(NamedTuple):
 
 
 class Structure(Pruning):
-    """A mask with one entry for each of `units` equal runs of a weight's rows or columns."""
+    """A mask with one entry for each of `units` equal runs of a weight's rows or columns.
+
+    Every rank holds all of it, however the weight is sharded.
+    """
+
+    _layout: Layout | None = None  # in a piece, that of the weight which it is applied to
 
     def __init__(
         self,
@@ -106,18 +115,39 @@ class Structure(Pruning):
         return super().settings() | {"units": self.units}
 
     def kept(self, size: int, parts: int = 1) -> Tensor:
-        """The mask along a side of length `size`."""
+        """The mask along a side of length `size`; in a piece, along its columns."""
+        if self._layout is not None:
+            return self.mask.repeat_interleave(self._layout.shape[1] // self.units)[self._box[1]]
         return self.mask[None, :, None].expand(parts, -1, size // parts // self.units).flatten()
+
+    def masked_bias(self, bias: Tensor) -> Tensor:
+        return self.criterion.bias_with_gradients(self, apply_mask(bias, self.mask), bias)
+
+    def piece(self, layout: Layout) -> "Structure":
+        piece = super().piece(layout)
+        piece._layout = layout if layout.splits else None
+        return piece
+
+    def ranked_part(self, weight: Tensor) -> tuple[Part, Layout]:
+        layout = Layout.of(weight)
+        scores, kept = self.piece(layout).ranked_units(layout.piece(weight))
+        return Part(scores, kept, (1, self.units), (0, 0), ()), Layout(self.mask.shape)
 
     def spread(self, like_mask: Tensor) -> Tensor:
         rows, cols = self.weight_shape
         if self.side == "outputs":
-            return like_mask[:, None].expand(rows, cols)
-        return like_mask[:, None].expand(-1, cols // self.units).flatten().expand(rows, cols)
+            return like_mask[:, None].expand(rows, cols)[self._box]
+        columns = like_mask[:, None].expand(-1, cols // self.units).flatten()
+        return columns.expand(rows, cols)[self._box]
 
     def gather(self, like_weight: Tensor) -> Tensor:
         across = 1 if self.side == "outputs" else 0
-        return like_weight.mean(across, dtype=torch.float32).view(self.units, -1).mean(1)
+        if self._layout is None:
+            return like_weight.mean(across, dtype=torch.float32).view(self.units, -1).mean(1)
+        sums = like_weight.new_zeros(self.weight_shape[1 - across], dtype=torch.float32)
+        sums[self._box[1 - across]] = like_weight.sum(across, dtype=torch.float32)
+        means = sum_(sums, self._layout.groups) / self.weight_shape[across]
+        return means.view(self.units, -1).mean(1)
 
     def ranked_units(self, weight: Tensor) -> Ranked:
         criterion = self.criterion
@@ -128,6 +158,10 @@ class Structure(Pruning):
         # Under global scope too, a layer keeps its best unit: with none it would pass nothing on.
         best = (scores if kept is None else scores.masked_fill(~kept, -1)).argmax()
         return scores.index_fill(0, best, torch.inf), kept
+
+    @property
+    def _box(self) -> Any:
+        return ... if self._layout is None else self._layout.box
 
     def _mask_shape(self) -> Sequence[int]:
         return (self.units,)

@@ -1,7 +1,7 @@
 """Rounding of a layer's input, whose features lie along the last dimension."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -186,6 +186,10 @@ class ActivationQuantizer(Transform):
     def restart_(self, matrix: Tensor) -> None:
         self.forget_range_()
 
+    def reset_(self) -> None:
+        self.bits.fill_(self.target_bits)
+        self.forget_range_()
+
     def forget_range_(self) -> None:
         if self.static:
             self.range.zero_()
@@ -214,8 +218,20 @@ class ActivationQuantizer(Transform):
         self.seen[0], self.seen[1] = math.inf, -math.inf
 
     def _observe(self, x: Tensor) -> None:
-        if not self.static or not x.numel():
-            return
-        extremes = torch.stack(x.detach().aminmax()).float()
+        if self.static and x.numel():
+            self._note_(torch.stack(x.detach().aminmax()).float())
+
+    def _note_(self, extremes: Tensor) -> None:
         wider = torch.stack([extremes[0].minimum(self.seen[0]), extremes[1].maximum(self.seen[1])])
         self.seen.copy_(torch.where(extremes.isfinite().all(), wider, self.seen))
+
+
+def share_extremes_(
+    quantizers: Sequence[ActivationQuantizer], max_: Callable[[Tensor], Tensor]
+) -> None:
+    """Each has then seen what it has on any rank. `max_` takes the maximum over the ranks."""
+    if static := [quantizer for quantizer in quantizers if quantizer.static]:
+        signs = static[0].seen.new_tensor([-1, 1])
+        widest = max_(torch.stack([quantizer.seen for quantizer in static]) * signs) * signs
+        for quantizer, extremes in zip(static, widest, strict=True):
+            quantizer.seen.copy_(extremes)

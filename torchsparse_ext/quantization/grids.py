@@ -42,6 +42,10 @@ class Grid(ABC):
         """Whether a row can be rounded without the others."""
         return True
 
+    def period(self, rows: int, cols: int) -> tuple[int, int]:
+        """The size of the tiles of a weight that can each be rounded without the others."""
+        return 1 if self.is_rowwise else rows, cols
+
     @abstractmethod
     def settings(self) -> dict[str, Any]: ...
 
@@ -76,6 +80,9 @@ class DefaultGrid(Grid):
 
     def settings(self) -> dict[str, Any]:
         return asdict(self)
+
+    def period(self, rows: int, cols: int) -> tuple[int, int]:
+        return 1, self.group_size or cols
 
     def check(self, where: str, bits: Any) -> None:
         check_grid(where, bits, self.group_size, self.symmetric)

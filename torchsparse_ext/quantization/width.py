@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..distributed import Axes, assign_, is_sharded, local
 from ..formats import Matrix
 from ..ops._apply_mask import apply_mask
 from ..transform import Transform
@@ -34,6 +35,7 @@ class Quantization(Transform):
     ) -> None:
         super().__init__()
         self.grid, self.target_bits = grid, target_bits
+        self._last_set = (target_bits, 0.0, 0)
         with torch.inference_mode(False):
             share = like.new_zeros((), dtype=torch.float32) if blends else None
             noise = like.new_full(like.shape, 128, dtype=torch.uint8) if stochastic else None
@@ -55,12 +57,20 @@ class Quantization(Transform):
         return self.float_share is not None and bool(self.float_share > 0)
 
     def set_(self, bits: int, float_share: float = 0.0, seed: int = 0) -> None:
+        self._last_set = (bits, float_share, seed)
         self.bits.fill_(bits)
         if self.float_share is not None:
             self.float_share.fill_(float_share)
-        if self.noise is not None and bits:
+        if (noise := self.noise) is not None and bits and not noise.is_meta:
             # A generator of its own: ranks agree, a run resumes, and dropout draws what it would.
-            self.noise.random_(generator=torch.Generator(self.noise.device).manual_seed(seed))
+            generator = torch.Generator(noise.device).manual_seed(seed)
+            if is_sharded(noise):
+                assign_(noise, local(noise).new_empty(noise.shape).random_(generator=generator))
+            else:
+                noise.random_(generator=generator)
+
+    def axes(self) -> dict[str, Axes]:
+        return {} if self.noise is None else {"noise": (0, 1)}
 
     def quantize(self, weight: Tensor, mask: Tensor | None, order: Tensor | None = None) -> Tensor:
         """With `order`, groups are formed as if the columns stood in that order."""
@@ -79,9 +89,10 @@ class Quantization(Transform):
             return self.grid.encode(weight, bits, mask, self.noise, kept)
         return Encoded(Matrix.of_floats(kept.of(apply_mask(weight, mask))))
 
-    def restart_(self, matrix: Tensor) -> None:
-        if self.bits.is_meta:
-            self.to_empty(device=matrix.device).set_(self.target_bits)
+    def reset_(self) -> None:
+        if self.noise is not None:
+            local(self.noise).fill_(128)
+        self.set_(*self._last_set)
 
     def check_state(self, state: dict[str, Any]) -> None:
         super().check_state(state)

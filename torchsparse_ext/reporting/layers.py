@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends, progress
+from ..distributed import count_nonzero
+from ..distributed.wrappers import at_rest
 from ..formats import parse_layout
 from ..formats.stored import uses_bitmask
 from ..nn import PackedConv2d, PackedEmbedding, PackedLayer, SparseLayer
 from ..nn.projection import Projection
 from ..nn.resizing import original_sizes
-from ..survey import Tie, own_matrices, survey
+from ..survey import Tie, own_matrices, survey, unwrap
 from .records import LayerReport, Report
 from .timing import Timing, time_packed_layers
 
@@ -30,8 +32,10 @@ def report(model: nn.Module, example: Any = None) -> Report:
     With an `example` of the model's input (a tensor, a tuple of arguments or a dict of keywords),
     each packed layer is also timed beside its dense form.
     """
-    ties, timings = survey(model), {} if example is None else time_packed_layers(model, example)
-    layers = tuple(_with_shrinking(_layer_report(tie, timings), tie.layers[0]) for tie in ties)
+    timings = {} if example is None else time_packed_layers(model, example)
+    with at_rest(unwrap(model)):
+        ties = survey(model)
+        layers = tuple(_with_shrinking(_layer_report(tie, timings), tie.layers[0]) for tie in ties)
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
     counters = [b for name, b in model.named_buffers() if name.endswith(progress.COUNTERS)]
     saved = sum(layer.dense_nbytes - layer.nbytes for layer in layers) - _nbytes(counters)
@@ -63,7 +67,7 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
             dense_latency_us=sum(timing.dense_latency_us for timing in timed) or None,
         )
     if isinstance(layer, SparseLayer):
-        weight, mask, bits = layer.weight, layer.combined_mask(), layer.current_bits
+        weight, mask, bits = layer.weight, layer.mask, layer.current_bits
         state = [t for member in tie.layers for t in _training_state(member)]
         grid = layer.quantization.settings() if layer.quantization and bits else {}
         return LayerReport(
@@ -73,7 +77,7 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
             nbytes=_nbytes([weight, *state]),
             dense_nbytes=weight.nbytes,
             zeros=_share_of_zeros([layer.effective_weight()]),
-            sparsity=_share_of_zeros([] if mask is None else [mask]),
+            sparsity=_share_of_zeros([mask]),
             pattern=" + ".join(str(pruning.pattern) for pruning in layer.prunings()) or None,
             bits=bits,
             group_size=grid.get("group_size"),
@@ -167,4 +171,4 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
 def _share_of_zeros(tensors: list[Tensor]) -> float:
     tensors = [tensor for tensor in tensors if not tensor.is_meta]
     total = sum(tensor.numel() for tensor in tensors)
-    return (total - sum(int(tensor.count_nonzero()) for tensor in tensors)) / max(total, 1)
+    return (total - sum(count_nonzero(tensor) for tensor in tensors)) / max(total, 1)

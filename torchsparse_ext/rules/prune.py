@@ -138,8 +138,10 @@ class Prune(LayerRule):
     def apply(self, layers: Sequence[SparseLayer], value: float | None) -> None:
         if value is None or self.needs_data:
             return
-        # A layer at a time where the scope allows, as an updated weight is a new tensor.
-        for pool in [layers] if self.scope == "global" else ([layer] for layer in layers):
+        # A layer at a time where the scope allows, as an updated weight is a new tensor. Shards
+        # are small, and share their rounds of counting.
+        at_once = self.scope == "global" or any(layer.is_sharded for layer in layers)
+        for pool in [layers] if at_once else ([layer] for layer in layers):
             matrices = (layer.updated_matrix().detach() for layer in pool)
             update_masks(list(zip(self._transforms_of(pool), matrices, strict=True)), value)
 

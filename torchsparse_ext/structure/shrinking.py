@@ -47,6 +47,9 @@ class Shrinking:
                 if not isinstance(parent, nn.MultiheadAttention):
                     self._attributes[parent] |= _parent_sizes(parent, structure)
 
+    def __bool__(self) -> bool:
+        return bool(self._sides)
+
     def kept(self, layer: SparseLayer) -> Kept:
         """Of the layer's weight as [outputs, inputs]."""
         sides = self._sides.get(layer, {})

@@ -16,6 +16,7 @@ from .helper import (
     rewrite_optimizer_step,
 )
 from .moq import Quantizer
+from .parallel import ColumnParallelLinear_Compress, RowParallelLinear_Compress
 from .recipe import to_recipe
 from .scheduler import compression_scheduler
 from .transforms import QuantAct
@@ -24,11 +25,13 @@ from .utils import AsymQuantizer, BinaryQuantizer, SymQuantizer, TernaryQuantize
 __all__ = [
     "AsymQuantizer",
     "BinaryQuantizer",
+    "ColumnParallelLinear_Compress",
     "Conv2dLayer_Compress",
     "Embedding_Compress",
     "LinearLayer_Compress",
     "QuantAct",
     "Quantizer",
+    "RowParallelLinear_Compress",
     "SymQuantizer",
     "TernaryQuantizer",
     "TopKBinarizer",

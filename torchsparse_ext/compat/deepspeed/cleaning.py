@@ -18,8 +18,8 @@ from ...pruning.structured import Side
 from ...structure.shrinking import Shrinking
 from ...transform import Transform
 from .._shared import require
-from .basic_layer import prepared
 from .config import WEIGHTS
+from .layers import prepared
 from .transforms import SCORE_NAMES, Masking, Settled, WeightRounding
 
 

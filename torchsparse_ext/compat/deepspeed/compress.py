@@ -14,10 +14,10 @@ from ...structure.dependents import CutFinder
 from ...survey import survey
 from ...undo import undone_on_error
 from .._shared import require
-from .basic_layer import prepared
 from .cleaning import settle_mask, settle_rounding, shrink
 from .config import ACTIVATIONS, SPARSE, WEIGHTS, Config, get_compression_config, is_snip
 from .helper import recursive_getattr, register_on_step_begin
+from .layers import prepared
 from .preparing import find_cuts, prepare
 from .selection import Selection, inner_model, select
 from .snip import Pruner
@@ -39,7 +39,7 @@ def init_compression(
     try:
         with undone_on_error(root):
             _copy(copies)
-            prepare(root, selections)
+            prepare(root, selections, mpu)
             if is_snip(config):
                 _start_snip(root, config[SPARSE])
             elif switches_of(root):

@@ -14,7 +14,6 @@ from ...nn.resizing import PER_FEATURE
 from ...pruning.structured import Side
 from ...survey import walk
 from .._shared import require
-from .basic_layer import prepared, wrap
 from .cleaning import narrow_one, settle_mask, settle_rounding
 from .config import (
     ACTIVATIONS,
@@ -26,6 +25,8 @@ from .config import (
     get_compression_config,
     is_snip,
 )
+from .layers import prepared, wrap
+from .parallel import adopt_
 from .preparing import prepare
 from .selection import Selection, inner_model, is_module_compressible
 from .snip import Pruner
@@ -78,7 +79,8 @@ def module_replacement(
         is_module_compressible(module, mpu),
         f"{module_name}: a {type(module).__name__} cannot be compressed.",
     )
-    prepare(model, _selections([[module_name]], None, compression_technique or {}))
+    prepare(model, _selections([[module_name]], None, compression_technique or {}), mpu)
+    adopt_([module], mpu)
     if kind_of(module) is not None and why_unsupported(module) is None:
         for layer in model.modules():  # with those tied to it
             if kind_of(layer) and layer._parameters.get("weight") is module.weight:
@@ -90,7 +92,7 @@ def compression_preparation(
     model: Model, compression_technique_list: Iterable[Sequence[Any]], mpu: Any = None
 ) -> Model:
     """Each entry is `[lists of names, lists of related names, {technique: parameters}]`."""
-    prepare(model, [s for entry in compression_technique_list for s in _selections(*entry)])
+    prepare(model, [s for entry in compression_technique_list for s in _selections(*entry)], mpu)
     Clock.start(model)
     return model
 

@@ -1,7 +1,7 @@
 """Puts a technique's transform on the modules that a group selects, switched off."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -13,12 +13,13 @@ from ...plan import checked_matrix
 from ...pruning import Channels, Heads, Rows, Structured, parse_pattern
 from ...quantization import DeepSpeedGrid
 from ...structure.dependents import Cut, CutFinder
-from ...survey import Tie, survey
+from ...survey import Tie, survey, walk
 from ...undo import undone_on_error
 from .._shared import Unsaved, require
-from .basic_layer import prepared, wrap
 from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
+from .layers import prepared, wrap
 from .moq import check_groups, check_widths
+from .parallel import adopt_
 from .selection import Selection
 from .transforms import (
     SLOTS,
@@ -41,11 +42,13 @@ _KINDS = {
 }
 
 
-def prepare(model: nn.Module, selections: Iterable[Selection]) -> None:
+def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) -> None:
     """All or nothing. A module that a technique does not apply to is left out, with a warning."""
-    ties = {name: tie for tie in survey(model) for name in tie.members}
-    finder, made = CutFinder(model), set()
     with undone_on_error(model):
+        named = {name for s in selections for names in (s.names, *s.related) for name in names}
+        adopt_((module for name, module in walk(model) if name in named), mpu)
+        ties = {name: tie for tie in survey(model) for name in tie.members}
+        finder, made = CutFinder(model), set()
         for selection in selections:
             technique, options = selection.technique, selection.options
             names = _supported(selection, finder.modules, ties)

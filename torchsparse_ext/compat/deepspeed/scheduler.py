@@ -11,7 +11,6 @@ from ...nn.kinds import why_unsupported
 from ...survey import walk
 from ...watching import GradientWatch
 from .._shared import require
-from .basic_layer import prepared
 from .config import (
     ACTIVATIONS,
     CHANNELS,
@@ -22,6 +21,7 @@ from .config import (
     WEIGHTS,
     get_compression_config,
 )
+from .layers import prepared
 from .selection import inner_model, select
 from .snip import Pruner
 from .switches import Clock, switch_on

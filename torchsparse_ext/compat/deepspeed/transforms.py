@@ -168,7 +168,7 @@ class InputRounding(Switched, ActivationQuantizer):
     """Its static range, `x_min_max`, moves in every call in training mode."""
 
     x_min_max: Tensor
-    act_range_momentum = 0.95
+    act_range_momentum, drifts = 0.95, True
 
     def bounds(self) -> Tensor | None:
         return self.x_min_max if self.static else None
@@ -195,7 +195,7 @@ class InputRounding(Switched, ActivationQuantizer):
     def _register_range(self, device: torch.device) -> None:
         self.register_buffer("x_min_max", torch.zeros(2, dtype=torch.float32, device=device))
 
-    def _observe(self, extremes: Tensor) -> None:
+    def _note_(self, extremes: Tensor) -> None:
         bounds, momentum = self.x_min_max, self.act_range_momentum
         moved = torch.where(bounds[0] == bounds[1], extremes, bounds) * momentum + extremes * (
             1 - momentum

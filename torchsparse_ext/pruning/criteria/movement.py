@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ...distributed import count_nonzero
 from .base import Criterion, falling_back_on_magnitude
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class Movement(Criterion):
         return {"scores": nn.Parameter(weight.new_zeros(mask.shape))}
 
     def has_learned(self, state: "Pruning") -> bool:
-        return bool(state.scores.any())
+        return count_nonzero(state.scores) > 0
 
     def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
         return falling_back_on_magnitude(state, state.scores, weight)

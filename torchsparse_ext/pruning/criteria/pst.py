@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ...distributed import count_nonzero
 from ...errors import check_count, check_number, located
 from .base import Criterion
 
@@ -54,7 +55,7 @@ class PST(Criterion):
         return {name: nn.Parameter(factor) for name, factor in factors.items()}
 
     def has_learned(self, state: "Pruning") -> bool:
-        return bool(state.v.any() or state.b.any())
+        return count_nonzero(state.v) + count_nonzero(state.b) > 0
 
     def updated(self, state: "Pruning", weight: Tensor) -> Tensor:
         with _without_autocast(weight):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ...distributed import count_nonzero
 from ...errors import check_number, located
 from .base import Criterion, falling_back_on_magnitude
 
@@ -29,7 +30,7 @@ class SnipMomentum(Criterion):
         return {"scores": mask.new_zeros(mask.shape, dtype=torch.float32)}
 
     def has_learned(self, state: "Pruning") -> bool:
-        return bool(state.scores.any())
+        return count_nonzero(state.scores) > 0
 
     def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
         return falling_back_on_magnitude(state, state.scores, weight)

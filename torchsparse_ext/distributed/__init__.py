@@ -1,0 +1,8 @@
+"""What the rest needs of torch.distributed. Nothing here knows about pruning or quantization.
+
+`torch.distributed.tensor` takes as long to import as all of us, so functions import it themselves.
+"""
+
+from .layout import Axes, Layout, assign_, count_nonzero, is_sharded, local, whole
+
+__all__ = ["Axes", "Layout", "assign_", "count_nonzero", "is_sharded", "local", "whole"]

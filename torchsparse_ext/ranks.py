@@ -1,0 +1,42 @@
+"""What a compressor does to keep in step with those of the other ranks."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .distributed import Layout
+from .distributed.collectives import Group, max_
+from .distributed.replicas import replica_groups
+from .nn import SparseLayer
+from .plan import Assignment
+from .quantization.activations import ActivationQuantizer, share_extremes_
+
+
+def check_wrappers(model: nn.Module, assignments: Sequence[Assignment]) -> None:
+    """DDP and FSDP average the gradients of just those parameters that they have found."""
+    is_replicated = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    for assignment in assignments:
+        for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
+            is_managed = vars(tie.layers[0]).get("_is_fsdp_managed_module", False)
+            if (is_replicated or is_managed) and any(True for _ in transform.parameters()):
+                wrapper = "DistributedDataParallel" if is_replicated else "fully_shard"
+                raise ValueError(
+                    f"{tie.name or 'the model'}: {assignment.rule} adds scores to train, whose "
+                    f"gradients {wrapper} would not average; call compress() before it."
+                )
+
+
+def commit_ranges_(layers: Sequence[SparseLayer]) -> None:
+    """Moves the static ranges of their inputs, by what all ranks have seen."""
+    pools: dict[tuple[Group, ...], list[ActivationQuantizer]] = {}
+    for layer in layers:
+        if (quantizer := layer.activation_quantizer) is not None and quantizer.static:
+            groups = (*Layout.of(layer.weight).all_groups, *replica_groups([quantizer]))
+            pools.setdefault(groups, []).append(quantizer)
+    for groups, quantizers in pools.items():
+        if groups:
+            share_extremes_(quantizers, partial(max_, groups=groups))
+        for quantizer in quantizers:
+            quantizer.commit_()
