@@ -6,13 +6,14 @@
 
 from .choice import choose_layout, parse_layout
 from .layout import Layout
-from .matrix import DTYPES, Encoding, Matrix, Rounding, dtype_name
+from .matrix import DTYPES, MAX_SIDE, Encoding, Matrix, Rounding, dtype_name
 from .panels import Panels
 from .plain import Plain
 from .slices import Blocks, Slices
 
 __all__ = [
     "DTYPES",
+    "MAX_SIDE",
     "Blocks",
     "Encoding",
     "Layout",

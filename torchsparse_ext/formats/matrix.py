@@ -11,6 +11,9 @@ from .bits import ceil_div, count_bits, pack_bits, unpack_bits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
+# Kernels number the columns of a weight, and count within a group, in 32 bits.
+MAX_SIDE = 1 << 30
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -19,6 +22,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Casts to `dtype` without overflow: a scale rounded up can carry the top code out of range."""
     return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def select(values: Tensor, present: Tensor) -> Tensor:
+    """`masked_select`, a few rows at a time: on the CPU it takes 16 bytes for each element."""
+    rows = ceil_div(1 << 22, values.shape[1]) if values.is_cpu else len(values)
+    return torch.cat(list(map(torch.masked_select, values.split(rows), present.split(rows))))
 
 
 @dataclass(frozen=True)
@@ -92,7 +101,7 @@ class Matrix:
             return self
         present = self.values != self._zeros()
         bitmask = pack_bits(present.view(torch.uint8), 1)
-        return replace(self, values=self.values.masked_select(present), bitmask=bitmask)
+        return replace(self, values=select(self.values, present), bitmask=bitmask)
 
     def block_bitmask(self, height: int) -> Tensor:
         """A bit for each column of each `height` rows, set where any of them has a value."""

@@ -7,7 +7,7 @@ from inspect import isfunction
 from torch import Tensor, nn
 
 from ..distributed import is_sharded
-from ..formats import DTYPES, dtype_name
+from ..formats import DTYPES, MAX_SIDE, dtype_name
 from .projection import Projection
 
 
@@ -106,6 +106,8 @@ def why_unsupported(module: nn.Module) -> str | None:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     if weight.numel() == 0:
         return "its weight is empty"
+    if max(weight.shape[0], weight.shape[1:].numel()) > MAX_SIDE:
+        return f"its weight has more than {MAX_SIDE:,} rows or columns; split the layer"
     if weight.dtype not in DTYPES.values():
         return (
             f"its weight is {dtype_name(weight.dtype)}, not {', '.join(DTYPES)}; convert it first"

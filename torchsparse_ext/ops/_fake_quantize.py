@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..formats import Encoding, Matrix, Rounding
+from ..formats import MAX_SIDE, Encoding, Matrix, Rounding
 from ._apply_mask import apply_mask
 from ._checks import (
     KERNEL_DTYPES,
@@ -114,6 +114,11 @@ def _compute(
         return x.new_empty(x.shape)
     rows = as_rows(torch.atleast_1d(x))
     size = min(group_size or rows.shape[1], rows.shape[1])
+    if size > MAX_SIDE:
+        raise ValueError(
+            f"fake_quantize: a group may have {MAX_SIDE:,} values, found {size:,}; "
+            "pass a smaller group_size."
+        )
     kept = None if mask is None else mask.reshape(rows.shape)
     return backends.run("fake_quantize", x.device, rows, bits, size, symmetric, kept).view(x.shape)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ....formats import Encoding, Slices, parse_layout
+from ....formats import MAX_SIDE, Encoding, Slices, parse_layout
 from ....formats.bits import ceil_div
 from ..extension import address, cpu_kernels
 from .packed import fill_slices
@@ -42,7 +42,7 @@ def lies_transposed(matrix: Tensor) -> bool:
 
 def sparse_pattern(mask: Tensor) -> Pattern | None:
     """The pattern of a [rows, cols] mask, or None where it is too full or too small to pay."""
-    if mask.numel() < WEIGHTS_FROM:
+    if mask.numel() < WEIGHTS_FROM or max(mask.shape) > MAX_SIDE:
         return None
     transposed = lies_transposed(mask)
     stored = mask.T if transposed else mask.contiguous()
