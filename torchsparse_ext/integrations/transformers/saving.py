@@ -95,8 +95,13 @@ def _save(
 
 
 def _move_in(staging: Path, folder: Path, variant: str | None) -> None:
-    """The config goes first: cut short, the folder is then refused rather than misread."""
-    names = sorted(os.listdir(staging), key=lambda name: name != _CONFIG_NAME)
+    """The config goes first and the index last: cut short, the folder is refused, not misread."""
+    names = sorted(os.listdir(staging), key=lambda name: (name != _CONFIG_NAME, ".index." in name))
+    for name in names:
+        with open(staging / name, "r+b") as file:
+            os.fsync(file.fileno())
+    if ".index." in names[-1]:  # the earlier one would list old shards and new as one model
+        (folder / names[-1]).unlink(missing_ok=True)
     for name in names:
         (staging / name).replace(folder / name)
     # transformers prefers an earlier model.safetensors to a newer index.
