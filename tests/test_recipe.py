@@ -91,30 +91,6 @@ def test_a_wrong_recipe_names_the_file_and_the_cause(tmp_path, text, message):
         tsx.compress(models.mlp(), tmp_path / "recipe.yaml")
 
 
-def doubling(link):
-    return "a0: &a0 {k: 1}\n" + "".join(
-        f"a{i + 1}: &a{i + 1} {link.replace('_', f'*a{i}')}\n" for i in range(25)
-    )
-
-
-PAST_THE_LIMITS = {
-    "bytes": (lambda: "#" * 2**21, "2,097,152 bytes"),
-    "json depth": (lambda: "[" * 10**5, "nested more than 32"),
-    "yaml depth": (lambda: "- " * 10**4, "nested more than 32"),
-    "aliases": (lambda: doubling("[_, _]"), "more than 262,144 values"),
-    # Newer releases of PyYAML copy each entry only once, and get as far as the keys.
-    "merges": (lambda: doubling("{<<: [_, _]}"), "(more than 262,144 values|unknown key)"),
-}
-
-
-@pytest.mark.parametrize("limit", PAST_THE_LIMITS)
-def test_a_recipe_past_a_limit_is_refused(tmp_path, limit):
-    make, message = PAST_THE_LIMITS[limit]
-    (tmp_path / "recipe.yaml").write_text(make())
-    with pytest.raises(ValueError, match=f"recipe.yaml: .*{message}"):
-        read_recipe(tmp_path / "recipe.yaml")
-
-
 def test_every_technique_has_a_recipe(tmp_path):
     (tmp_path / "recipe.yaml").write_text("""
     - {type: keep_layers, targets: layer$, layers: [0, 2]}

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
+_LARGEST = 3.4e38  # of float32, in which options are used
+
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
@@ -23,8 +25,8 @@ def check_count(name: str, value: Any) -> None:
 
 
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    if not is_number or not low <= value <= high:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not max(low, -_LARGEST) <= value <= min(high, _LARGEST):
         bounds = f" from {low:g} to {high:g}" if math.isfinite(high) else ""
         raise ValueError(f"{name} must be a number{bounds}, found {value!r}")
 

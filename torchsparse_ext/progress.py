@@ -4,7 +4,7 @@ Nothing here refers to a compressor, so a copied or pickled model stands on its 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from .nn import SparseLayer
 from .nn.kinds import remove_attributes
 from .pruning import Pruning, update_masks
+from .transform import count_from_tensor
 
 STEP, TOTAL_STEPS = "compression_step", "compression_total_steps"  # the latter is 0 until known
 COUNTERS = (STEP, TOTAL_STEPS)
@@ -98,6 +99,12 @@ def agreed_total(saved: int | None, given: int | None) -> int | None:
     return saved or given
 
 
+def check_counters(state_dict: Mapping[str, Any], prefix: str) -> None:
+    for key in (prefix + name for name in COUNTERS):
+        if key in state_dict:
+            count_from_tensor(key, state_dict[key])
+
+
 def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Refuses a checkpoint of another run before any of it is loaded, and admits a dense one."""
     _release_counts(model)
@@ -107,6 +114,7 @@ def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, 
             own = f"{name}." if name else ""
             layer.check_state(state_dict, own)
             resumes |= any(f"{own}{slot}._extra_state" in state_dict for slot in layer.transforms())
+    check_counters(state_dict, prefix)
     total_key = prefix + TOTAL_STEPS
     if total_key in state_dict:
         total = agreed_total(int(state_dict[total_key]), read(model)[1])

@@ -25,8 +25,8 @@ RULE_TYPES: dict[str, type[Rule]] = {
     "keep_layers": KeepLayers,
 }
 
-# Far above any real recipe. Values are counted with YAML's aliases written out.
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 1 << 18
+# Far above any real recipe. Values and their text are counted with YAML's aliases written out.
+MAX_BYTES, MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 1 << 20, 32, 1 << 18, 1 << 24
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, or contains itself; flatten it"
 
 
@@ -35,10 +35,8 @@ def read_recipe(source: Any) -> list[Rule]:
         with located("recipe"):
             return _rules(source)
     with located(os.fspath(source)):
-        if (nbytes := os.path.getsize(source)) > MAX_BYTES:
-            raise ValueError(f"it has {nbytes:,} bytes, and a recipe may have {MAX_BYTES:,}")
         try:
-            return _rules(_parse(read_text(source)))
+            return _rules(_parse(read_text(source, MAX_BYTES)))
         except RecursionError:
             raise ValueError(_TOO_DEEP) from None
 
@@ -55,20 +53,24 @@ def _parse(text: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; put a regular expression in single quotes" * ("escape" in str(error.problem))
         raise ValueError(f"neither JSON nor YAML at line {line}: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, OverflowError) as error:  # the latter for \U past all characters
         raise ValueError(f"neither JSON nor YAML: {str(error).splitlines()[0]}") from None
 
 
 def _check_extent(recipe: Any) -> None:
-    pending, count = [(recipe, 0)], 0
+    pending, count, characters = [(recipe, 0)], 0, 0
     while pending:
         value, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if isinstance(value, Mapping | list | tuple):
             _check_count(count := count + len(value))
-            items = value.values() if isinstance(value, Mapping) else value
+            items = [*value, *value.values()] if isinstance(value, Mapping) else value
             pending += [(item, depth + 1) for item in items]
+        elif isinstance(value, str | int):
+            characters += len(value) if isinstance(value, str) else value.bit_length() // 3
+            if characters > MAX_CHARACTERS:
+                raise ValueError(f"it has more than {MAX_CHARACTERS:,} characters; shorten it")
 
 
 def _check_count(values: int) -> None:
@@ -85,19 +87,36 @@ def without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
+_IMPLIED = (":bool", ":null", ":merge")
+
+
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as YAML 1.2 does. In 1.1, the pattern 2:4 is 124, and 1e-1 is text."""
+    """Makes only what JSON has, and reads numbers as YAML 1.2 does.
+
+    In 1.1, the pattern 2:4 is 124, and 1e-1 is text.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [(tag, regex) for tag, regex in resolvers if not tag.endswith((":int", ":float"))]
+        first: [(tag, regex) for tag, regex in resolvers if tag.endswith(_IMPLIED)]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        tag: construct
+        for tag, construct in yaml.SafeLoader.yaml_constructors.items()
+        if tag is None or tag.endswith((":null", ":str", ":seq", ":map"))
     }
 
     _entries = 0
 
+    def construct_bool(self, node: yaml.ScalarNode) -> bool:
+        if (text := self.construct_scalar(node).lower()) not in self.bool_values:
+            raise ValueError(f"{text!r} is neither true nor false")
+        return self.bool_values[text]
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        without_duplicates((key.value, None) for key in keys)
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        without_duplicates((k.value, None) for k, _ in pairs if isinstance(k, yaml.ScalarNode))
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
@@ -107,11 +126,15 @@ class _Loader(yaml.SafeLoader):
         _check_count(self._entries)
 
 
-for _tag, _regex in {
-    "int": r"[-+]?(0|[1-9][\d_]*)$",
-    "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_regex), "-+.0123456789")
+def _add_numbers(cls: type, regex: str) -> None:
+    tag = f"tag:yaml.org,2002:{cls.__name__}"
+    _Loader.add_implicit_resolver(tag, re.compile(regex), "-+.0123456789")
+    _Loader.add_constructor(tag, lambda loader, node: cls(loader.construct_scalar(node)))
+
+
+_add_numbers(int, r"[-+]?(0|[1-9](_?\d)*)$")
+_add_numbers(float, r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?$")
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_bool)
 
 
 def _rules(recipe: Any) -> list[Rule]:

@@ -18,7 +18,7 @@ def check_targets(targets: Targets) -> None:
         if isinstance(target, str):
             try:
                 re.compile(target)
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise ValueError(
                     f"{target!r} is not a regular expression ({error}); '.*' means any text"
                 ) from None

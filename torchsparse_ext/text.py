@@ -3,12 +3,14 @@
 import json
 import os
 import re
-from pathlib import Path
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Every line ends in "\\n"."""
-    content = Path(path).read_bytes()
+    with open(path, "rb") as file:  # a pipe has no size to ask for
+        content = file.read(None if max_bytes is None else max_bytes + 1)
+    if max_bytes is not None and len(content) > max_bytes:
+        raise ValueError(f"it is past the limit of {max_bytes:,} bytes; is it the right file?")
     encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)

@@ -13,6 +13,7 @@ from .distributed.following import Follower
 from .distributed.replicas import InStep
 
 Self = TypeVar("Self", bound="Transform")
+_MAX_JSON_BYTES = 1 << 16
 
 
 def json_to_tensor(value: Any) -> Tensor:
@@ -22,11 +23,12 @@ def json_to_tensor(value: Any) -> Tensor:
 
 def json_from_tensor(tensor: Tensor) -> dict[str, Any]:
     try:
-        value = json.loads(bytes(tensor.to(torch.uint8).flatten().tolist()))
-    except (ValueError, RecursionError, AttributeError):
+        is_small = tensor.numel() <= _MAX_JSON_BYTES
+        value = is_small and json.loads(bytes(tensor.to(torch.uint8).flatten().tolist()))
+    except (ValueError, RuntimeError, AttributeError):
         value = None
     if not isinstance(value, dict):
-        raise ValueError("its settings are not a JSON object")
+        raise ValueError(f"its settings are not a JSON object of up to {_MAX_JSON_BYTES:,} bytes")
     return value
 
 
@@ -36,6 +38,22 @@ def _seen_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if is_sharded(tensor)
         else tensor.view(dtype)
     )
+
+
+def count_from_tensor(name: str, tensor: Any) -> int:
+    """A checkpoint's step count or width, which may have been cast to floats on its way."""
+    value = tensor.item() if isinstance(tensor, Tensor) and tensor.numel() == 1 else tensor
+    if not isinstance(value, int | float) or value is tensor or not 0 <= value < 2**53 or value % 1:
+        raise ValueError(f"{name} should be a tensor of one count, found {value!r}")
+    return int(value)
+
+
+def _has_other_bools(tensor: Tensor) -> bool:
+    """A file can put any byte in a bool, and torch copies it as it is."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
+    if not is_plain or tensor.dtype is not torch.bool or not tensor.numel():
+        return False
+    return int(tensor.view(torch.uint8).max()) > 1
 
 
 def _do_nothing(module: nn.Module, args: Any) -> None:
@@ -114,6 +132,11 @@ class Transform(InStep):
 
     def check_state(self, state: dict[str, Any]) -> None:
         """Raises a ValueError unless `state`, a state dict of this module, can be loaded."""
+        for name, value in state.items():
+            if not isinstance(value, Tensor):
+                raise ValueError(f"its {name} should be a tensor, found {type(value).__name__}")
+            if _has_other_bools(value):
+                raise ValueError(f"its {name} holds bytes other than true and false; it is damaged")
         saved = json_from_tensor(state["_extra_state"]) if "_extra_state" in state else {}
         own = self.settings()
         for name in [*own, *saved] if saved else []:

@@ -1,6 +1,7 @@
 """What a saved file or folder holds, read from its headers alone."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +14,15 @@ from torch import Tensor
 
 from ..errors import located
 from ..nn.packed import DESCRIPTION_KEY
+from ..text import read_text
 
 if TYPE_CHECKING:
     from .manifest import Manifest
 
 WEIGHTS_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
+
+MAX_INDEX_BYTES = 100_000_000  # what safetensors allows a header
+MAX_ELEMENTS = 1 << 36
 
 
 class StoredTensor(NamedTuple):
@@ -43,8 +48,14 @@ class Contents:
         found: dict[str, Tensor] = {}
         wanted = {key: self.tensors[key].file for key in stored.values()}
         for path in set(wanted.values()):
-            with _opened(path) as file:
-                found |= {key: file.get_tensor(key) for key in wanted if wanted[key] == path}
+            try:
+                with _opened(path, "pt") as file:
+                    found |= {key: file.get_tensor(key) for key in wanted if wanted[key] == path}
+            except (RuntimeError, MemoryError) as error:
+                raise ValueError(
+                    f"torch cannot map the {path.stat().st_size:,} bytes of {path.name} ({error}); "
+                    "check that it is the right file, and that there is memory for it"
+                ) from None
         return {key: found[source] for key, source in stored.items()}
 
 
@@ -72,10 +83,27 @@ def contents_of(files: Sequence[Path]) -> Contents:
                 f"{path.name} and {files[0].name} are shards of different models; save or copy "
                 "the folder again"
             )
+    for path, (_, held) in zip(files, headers, strict=True):
+        if key := next((key for key in held if tensors[key].file != path), None):
+            raise ValueError(
+                f"{path.name} and {tensors[key].file.name} both hold {key}; save or copy the "
+                "folder again"
+            )
     for alias, key in manifest.aliases.items():
         if key not in tensors:
             raise ValueError(f"its manifest says that {alias} is {key}, which it does not hold")
+        if alias in tensors:
+            raise ValueError(f"its manifest says that {alias} is {key}, and yet it holds both")
     return Contents(manifest, tensors)
+
+
+def check_size(key: str, shape: Sequence[int]) -> None:
+    """An empty tensor takes no bytes, and so could claim any other sides."""
+    if len(shape) > 64 or math.prod(max(side, 1) for side in shape) > MAX_ELEMENTS:
+        raise ValueError(
+            f"{key} is {list(shape[:65])}, and a stored tensor may have {MAX_ELEMENTS:,} elements "
+            "in 64 dimensions; split it"
+        )
 
 
 def _files_at(path: Path) -> list[Path]:
@@ -88,8 +116,8 @@ def _files_at(path: Path) -> list[Path]:
     if not (path / INDEX_NAME).is_file():
         raise FileNotFoundError(f"{path}: the folder has no {WEIGHTS_NAME} or {INDEX_NAME}.")
     try:
-        names = json.loads((path / INDEX_NAME).read_bytes())["weight_map"].values()
-        shards = [path / Path(name).name for name in sorted(set(names))]
+        names = json.loads(read_text(path / INDEX_NAME, MAX_INDEX_BYTES))["weight_map"].values()
+        shards = sorted({path / Path(name).name for name in set(names)})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         shards = []
     if not shards:
@@ -101,20 +129,22 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _header(path: Path) -> tuple[dict[str, str], dict[str, StoredTensor]]:
-    # safetensors checks the header, but does not give out the sizes that are in it.
-    with _opened(path), open(path, "rb") as file:
+    # safetensors checks the header, but does not give out the sizes that are in it. For NumPy it
+    # maps the file read-only, which commits no memory however large that claims to be.
+    with _opened(path, "np"), open(path, "rb") as file:
         entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     metadata, tensors = entries.pop("__metadata__", None) or {}, {}
     for key, entry in entries.items():
+        check_size(key, entry["shape"])
         start, end = entry["data_offsets"]
         tensors[key] = StoredTensor(entry["dtype"], tuple(entry["shape"]), end - start, path)
     return metadata, tensors
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, framework: str) -> Iterator[Any]:
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, framework) as file:
             yield file
     except SafetensorError as error:
         raise ValueError(

@@ -101,11 +101,14 @@ class _Loader:
             n: m for n, m in self.modules.items() if prefix_of(n) + progress.STEP in self.saved
         }
         for name, module in tracked.items():
+            if next(module.parameters(), None) is None:
+                raise ValueError(f"the file counts the steps of {name}, which has no parameters")
             counters = progress.initial_state(torch.device("cpu"))
             self.expected |= {prefix_of(name) + key: value for key, value in counters.items()}
-            self.swaps.append(partial(progress.start_tracking, module))
+            self.swaps.insert(0, partial(progress.start_tracking, module))
         self._check_tensors()
         for name, module in tracked.items():
+            progress.check_counters(self.saved, prefix_of(name))
             total = int(self.saved[prefix_of(name) + progress.TOTAL_STEPS])
             progress.agreed_total(total, progress.read(module)[1])
 
@@ -160,8 +163,9 @@ class _Loader:
             prefix = prefix_of(name)
             owned = [
                 f"{t}.{key}"
-                for t in TRANSFORMS
-                for key in entries_under(self.expected, f"{prefix}{t}.")
+                for t, transform in member.named_children()
+                if t in TRANSFORMS
+                for key in transform.state_dict()
             ]
             for key in ("weight", INPUT_KEY, *STATE_KEYS, *owned):
                 self.expected.pop(prefix + key, None)

@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 METADATA_KEY = "torchsparse_ext"
 FORMAT_VERSION = 1
 
+# A layer takes about 200 bytes and 12 values. Values are counted before any is parsed.
+MAX_BYTES, MAX_VALUES = 1 << 25, 1 << 21
+
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
@@ -73,14 +76,14 @@ class Stack(_Strict):
 
 class Manifest(_Strict):
     format_version: int
-    layers: list[Layer]
+    layers: Annotated[list[Layer], Field(fail_fast=True)]
     aliases: dict[str, str]  # keys whose tensor is stored under another key
     stacks: dict[str, Stack] = {}
     resized: dict[str, dict[str, Annotated[list[int], Field(min_length=2, max_length=2)]]] = {}
 
     def to_metadata(self) -> dict[str, str]:
         fields = self.model_dump(exclude_defaults=True)
-        return {METADATA_KEY: json.dumps(fields, separators=(",", ":"))}
+        return {METADATA_KEY: _within_limits(json.dumps(fields, separators=(",", ":")))}
 
     @staticmethod
     def from_metadata(metadata: dict[str, str] | None) -> "Manifest":
@@ -88,8 +91,9 @@ class Manifest(_Strict):
             raise ValueError(
                 "it has no torchsparse_ext manifest; load a plain checkpoint with load_state_dict"
             )
+        text = _within_limits(metadata[METADATA_KEY])
         try:
-            fields = json.loads(metadata[METADATA_KEY])
+            fields = json.loads(text)
             version = fields["format_version"]
         except (ValueError, TypeError, KeyError, RecursionError):
             raise ValueError("its manifest is damaged; save or copy the file again") from None
@@ -101,6 +105,15 @@ class Manifest(_Strict):
         try:
             return Manifest.model_validate(fields)
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_url=False, include_input=False)[0]
             place = ".".join(map(str, first["loc"]))
             raise ValueError(f"its manifest is wrong at {place}: {first['msg']}") from None
+
+
+def _within_limits(text: str) -> str:
+    if len(text) > MAX_BYTES or sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise ValueError(
+            f"its manifest is past the limit of {MAX_BYTES:,} bytes and {MAX_VALUES:,} values; "
+            "save so large a model in parts"
+        )
+    return text

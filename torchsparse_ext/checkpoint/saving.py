@@ -22,6 +22,7 @@ from ..structure.depth import reduced_stacks
 from ..structure.shrinking import resized_modules
 from ..survey import Tie, first_names, plain_key, prefix_of, survey, unwrap
 from ..undo import remember
+from .contents import check_size
 from .transforms import describe
 
 
@@ -119,6 +120,7 @@ def _stored_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str,
             raise ValueError(f"{key} is a {type(tensor).__name__}, and only tensors can be saved")
         if tensor.is_meta:
             raise ValueError(f"{key} is on the meta device, so it has no values to save")
+        check_size(key, tensor.shape)
         storage = (tensor.device, tensor.untyped_storage().data_ptr())
         view = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
         if first_keys.setdefault(view, key) != key:

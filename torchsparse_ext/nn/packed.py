@@ -128,8 +128,11 @@ def read_weight(
             f"the saved weight is {found[0]} x {found[1]} and this layer's "
             f"{shape[0]} x {shape[1]}; build the model with the sizes that it was saved with"
         )
+    for name in STATE_KEYS:
+        if (saved := state.get(prefix + name)) is not None and not _has_own_memory(saved):
+            raise ValueError(f"its {name} should be a plain tensor with values")
     keys = {part: f"{prefix}weight_{part}" for part in PARTS}
-    parts = {part: state[key] for part, key in keys.items() if key in state}
+    parts = {part: state[key] for part, key in keys.items() if state.get(key) is not None}
     factors = state.get(prefix + _FACTORS_KEY)
     if factors is not None and not (
         factors.dtype == torch.float32 and factors.shape == shape[:1] and factors.isfinite().all()
@@ -137,6 +140,12 @@ def read_weight(
         raise ValueError(f"its tensor 'row_factors' should be {shape[0]} finite float32 values")
     matrix = from_stored(description.encoding, parts)
     return Encoded(matrix, None if factors is None else factors.clone())
+
+
+def _has_own_memory(saved: Any) -> bool:
+    """Whether its address is that of its values, as the kernels that pack it will take it."""
+    is_plain = type(saved) in (Tensor, nn.Parameter) and saved.layout is torch.strided
+    return is_plain and not (saved.is_meta or saved.is_nested or saved.is_neg())
 
 
 class PackedLayer(CompressedLayer):

@@ -13,7 +13,7 @@ from ..errors import check_flag, check_number
 from ..formats.matrix import Rounding, saturate
 from ..gradients import straight_through
 from ..ops._fake_quantize import fake_quantize, scheduled_fake_quantize
-from ..transform import Transform
+from ..transform import Transform, count_from_tensor
 from .deepspeed_grid import Scheme, round_groups
 
 GRIDS = ("default", "deepspeed")
@@ -26,6 +26,15 @@ def check_activation_grid(bits: Any, symmetric: Any, grid: Any = "default") -> N
     check_flag("symmetric", symmetric)
     if grid not in GRIDS:
         raise ValueError(f"unknown grid {grid!r} for activations")
+
+
+def _checked_range(bounds: Any) -> tuple[float, float]:
+    is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
+    for end in bounds if is_pair else ():
+        check_number("the range of its input", end, -3.4e38, 3.4e38)
+    if not is_pair or bounds[0] > bounds[1]:
+        raise ValueError(f"the range of its input must be [low, high], found {bounds}")
+    return float(bounds[0]), float(bounds[1])
 
 
 def static_grid(bounds: Tensor, bits: int | Tensor, symmetric: bool) -> tuple[Tensor, ...]:
@@ -111,13 +120,7 @@ class InputGrid:
         if odd := given.keys() ^ {field.name for field in fields(InputGrid)}:
             raise ValueError(f"its input grid has a missing or unknown field ({min(odd)!r})")
         check_activation_grid(given["bits"], given["symmetric"], given["grid"])
-        if (bounds := given["range"]) is not None:
-            is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
-            for end in bounds if is_pair else ():
-                check_number("the range of its input", end, -3.4e38, 3.4e38)
-            if not is_pair or bounds[0] > bounds[1]:
-                raise ValueError(f"the range of its input must be [low, high], found {bounds}")
-            bounds = (bounds[0], bounds[1])
+        bounds = None if given["range"] is None else _checked_range(given["range"])
         return InputGrid(given["bits"], given["symmetric"], bounds, given["grid"])
 
 
@@ -205,9 +208,13 @@ class ActivationQuantizer(Transform):
 
     def check_state(self, state: dict[str, Any]) -> None:
         super().check_state(state)
-        bits = state.get("bits")
-        if bits is not None and bits.numel() == 1 and int(bits) != 0:
-            check_activation_grid(int(bits), self.symmetric)
+        if "bits" in state and (bits := count_from_tensor("its input's width", state["bits"])):
+            check_activation_grid(bits, self.symmetric)
+        for name in ("range", "seen"):
+            if name in state and state[name].shape == (2,):
+                ends = state[name].tolist()
+                if name == "range" or ends != [math.inf, -math.inf]:
+                    _checked_range(ends)
 
     def _register_range(self, device: torch.device) -> None:
         for name in ("range", "seen"):

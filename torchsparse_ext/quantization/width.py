@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..distributed import Axes, assign_, is_sharded, local
+from ..errors import check_number
 from ..formats import Matrix
 from ..ops._apply_mask import apply_mask
-from ..transform import Transform
+from ..transform import Transform, count_from_tensor
 from .grids import Encoded, Grid, Kept
 
 
@@ -96,6 +97,7 @@ class Quantization(Transform):
 
     def check_state(self, state: dict[str, Any]) -> None:
         super().check_state(state)
-        bits = state.get("bits")
-        if bits is not None and bits.numel() == 1 and int(bits) != 0:
-            self.grid.check("the checkpoint's width", int(bits))
+        if "bits" in state and (bits := count_from_tensor("its width", state["bits"])):
+            self.grid.check("the checkpoint's width", bits)
+        if (share := state.get("float_share")) is not None and share.numel() == 1:
+            check_number("its float_share", share.item(), 0, 1)

@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from ...errors import located
-from ...recipe import without_duplicates
+from ...recipe import MAX_BYTES, without_duplicates
 from ...text import read_text
 from .._shared import require, warn_of_unknown_keys
 
@@ -86,7 +86,7 @@ def read_config(config: Config) -> Mapping[str, Any]:
         )
     with located(os.fspath(config)):
         try:
-            found = json.loads(read_text(config), object_pairs_hook=without_duplicates)
+            found = json.loads(read_text(config, MAX_BYTES), object_pairs_hook=without_duplicates)
         except json.JSONDecodeError as error:
             line = error.doc.split("\n")[error.lineno - 1 :][:1]
             raise ValueError(

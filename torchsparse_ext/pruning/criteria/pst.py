@@ -14,6 +14,8 @@ from .base import Criterion
 if TYPE_CHECKING:
     from ..ranking import Pruning
 
+_ANY_LAYER_TAKES = 1024  # a rank that suits a rule's large layers is not refused by its small ones
+
 
 @dataclass(frozen=True)
 class PST(Criterion):
@@ -44,6 +46,10 @@ class PST(Criterion):
 
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         rows, cols = weight.shape
+        if (rank := max(self.rank, self.score_rank)) > max(min(rows, cols), _ANY_LAYER_TAKES):
+            raise ValueError(
+                f"PST's rank {rank} is above that of a {rows} x {cols} weight; lower it"
+            )
         factors = {
             "u": weight.new_empty(rows, self.rank).normal_(),
             "v": weight.new_zeros(self.rank, cols),
