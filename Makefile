@@ -4,7 +4,8 @@ WHEELS ?= build/wheels
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-reference test-emulated bench gpu-wheels gpu-check gpu-tune lint format wheel clean
+.PHONY: build demo test test-reference test-emulated test-sanitized test-huge fuzz
+.PHONY: bench gpu-wheels gpu-check gpu-tune lint format wheel clean
 
 # With no compiler for pip, the extension is built once, by the next rule.
 .venv/installed: pyproject.toml constraints.txt
@@ -34,6 +35,28 @@ test-emulated: build
 	for build in $(EMULATED); do \
 		$(BIN)/python -m pytest -q -p tests.emulation.plugin --emulate $$build tests/ops -k native || exit; \
 	done
+
+# The package is built again in a folder of its own, which the tests import first. Python itself is
+# not instrumented, so the runtime is preloaded, with the C++ library whose `throw` it intercepts.
+SANITIZED := build/sanitized
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED_TESTS ?= tests/ops tests/test_checkpoint.py tests/test_stored_versions.py \
+	$(addprefix tests/hardening/test_,properties.py damaged_files.py concurrency.py)
+test-sanitized: .venv/installed
+	CXXFLAGS="-O1 -g1 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" TORCHSPARSE_EXT_CUDA=0 \
+		TORCHSPARSE_EXT_BUILD_DIR=$(SANITIZED)/ninja \
+		$(BIN)/python setup.py --quiet build --build-lib $(SANITIZED)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest --quiet --capture=sys -o pythonpath="$(SANITIZED) ." \
+		-m "not gpu" -k "not reference or native" $(SANITIZED_TESTS) tests/test_extension.py $(ARGS)
+
+test-huge: build
+	$(BIN)/pytest --quiet --huge tests/hardening/test_huge.py $(ARGS)
+
+fuzz: build
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 \
+		--hypothesis-profile fuzz -m fuzz tests/hardening $(ARGS)
 
 bench: build
 	$(BIN)/pip install --quiet -c constraints.txt matplotlib onnx onnxruntime

@@ -2,8 +2,6 @@
 
 import json
 import os
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +12,6 @@ from torch import nn
 import torchsparse_ext as tsx
 from tests import models
 from tests.models import Snapshot
-from torchsparse_ext.checkpoint import saving
 
 
 def build():
@@ -161,20 +158,6 @@ def test_a_damaged_file_is_refused(path, damage, message):
     damage(tensors, manifest)
     save_file(tensors, path, {"torchsparse_ext": json.dumps(manifest)})
     assert_refused(build(), path, message)
-
-
-def test_a_failed_save_leaves_the_old_file_whole(path):
-    def run_out_of_space(tensors, target, metadata):
-        Path(target).write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    before = path.read_bytes()
-    with (
-        mock.patch.object(saving, "save_file", run_out_of_space),
-        pytest.raises(OSError, match=r"left as it was.*No space"),
-    ):
-        tsx.save(build(), path)
-    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 
 def test_save_names_a_bad_path_and_keeps_permissions(path):

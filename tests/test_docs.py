@@ -189,6 +189,13 @@ def test_the_snippet_runs(story):
         run(block, names)
 
 
+def test_the_trainer_example_reaches_its_sparsity():
+    blocks = blocks_of(ROOT / "docs" / "integrations.md")
+    run(next(block for block in blocks if "trainer.train()" in block.code), names := Names())
+    packed = [layer for layer in tsx.report(names["model"]).layers if layer.state == "packed"]
+    assert len(packed) == 36 and {round(layer.sparsity, 2) for layer in packed} == {0.9}
+
+
 def test_blocks_are_found_with_their_comments(tmp_path):
     (page := tmp_path / "page.md").write_text(
         "<!-- a table -->\nText\n<!-- given:\n  x = 1\n  y = x + 1\n-->\n```python\nz = y\n```\n\n"

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,3 +14,9 @@ import torchsparse_ext as tsx
 def test_the_extension_loads():
     native = tsx.backend_info()["backends"]["native"]
     assert native["available"], native["reason"]
+
+
+@pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="needs a sanitizer")
+def test_a_sanitized_run_has_the_sanitized_build():
+    binary = Path(sys.modules["torchsparse_ext._C"].__file__).read_bytes()
+    assert b"__asan_report_load" in binary and b"__ubsan_handle" in binary

@@ -3,6 +3,7 @@
 Each folder has a recipe, and a run of it saved after 2 of its 8 steps (with `save`, and as a state
 dict) and packed at the end. expected.safetensors holds the effective weights at those two times.
 Its folder techniques/ has the same for the other rules, and a model packed on DeepSpeed's grids.
+Its folder fitted/ is a run whose rules need data, saved after its calibration.
 Its folder pretrained/ is a packed and shrunk Llama as `save_pretrained` wrote it, in two shards.
 """
 
@@ -56,6 +57,22 @@ def test_a_run_resumes_with_its_recipe(folder, form):
         compressor.step()
     for name, layer in compressor.pack().items():
         assert torch.equal(layer.weight, expected[f"packed.{name}"])
+
+
+@every_version
+@pytest.mark.filterwarnings("error:.*not reached")
+@pytest.mark.parametrize("form", ["file", "state dict"])
+def test_a_calibrated_run_packs_without_its_data(folder, form):
+    model, folder = build(), folder / "fitted"
+    if form == "file":
+        tsx.load(model, folder / "training.safetensors")
+    compressor = tsx.compress(model, folder / "recipe.yaml")
+    if form == "state dict":
+        model.load_state_dict(torch.load(folder / "state_dict.pt", weights_only=True))
+    compressor.pack()
+    for name, weight in load_file(folder / "expected.safetensors").items():
+        assert torch.equal(model[name].weight, weight)
+    assert (tsx.report(model)["floats"].sparsity, tsx.report(model)["floats"].bits) == (0.5, 4)
 
 
 class Techniques(nn.Module):

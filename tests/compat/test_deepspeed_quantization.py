@@ -166,6 +166,21 @@ def test_a_model_packs_into_codes_of_its_true_width(bits, mode, clean, dtype, tm
     assert list(model.state_dict()) == list(loaded.state_dict())
 
 
+@pytest.mark.parametrize("back_on", [False, True])
+def test_quantization_switched_off_for_a_while_leaves_no_stale_scale(back_on):
+    model, x = MLP(), torch.randn(3, 8)
+    start(model, config(weights("fc[12]", 4)))
+    model.fc1.weight_quantization_enabled = False
+    model.fc1.weight.data *= 7
+    assert_identical(model.fc1.effective_weight(), model.fc1.weight)
+    model.fc1.weight_quantization_enabled = back_on
+    expected, weight = model(x), model.fc1.effective_weight().detach().clone()
+    assert weight.abs().max() > 0.85 * model.fc1.weight.abs().max()
+    assert_identical(tsx.pack(model).fc1.weight, weight)
+    assert_outputs_close(model(x), expected)
+    assert [tsx.report(model)[name].bits for name in ("fc1", "fc2")] == [4 if back_on else None, 4]
+
+
 def test_groups_that_split_a_row_pack_as_floats_and_say_so():
     model, x = MLP(), torch.randn(3, 8)
     start(model, config(weights("fc1", quantize_groups=32)))

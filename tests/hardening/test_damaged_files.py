@@ -1,0 +1,235 @@
+"""A damaged file is refused by name and changes nothing, or else gives a model that works."""
+
+import copy
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from safetensors import safe_open
+from safetensors.torch import save, save_file
+from torch import nn
+
+import torchsparse_ext as tsx
+from tests import models
+from tests.hardening.damage import damage_bytes, damage_json, damage_tensors, rngs
+from tests.numerics import assert_identical
+from tests.test_stored_versions import Techniques, build
+from torchsparse_ext.formats import parse_layout
+from torchsparse_ext.nn import PackedLayer, SparseLayer
+from torchsparse_ext.transform import json_from_tensor
+
+pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+STORED = Path(__file__).parents[1] / "fixtures" / "v1"
+SAMPLES = {
+    "packed.safetensors": build,
+    "training.safetensors": build,
+    "techniques/packed.safetensors": Techniques,
+    "techniques/training.safetensors": Techniques,
+    "techniques/deepspeed.safetensors": Techniques,
+}
+every_sample = pytest.mark.parametrize("sample", SAMPLES)
+half_as_many = settings(max_examples=settings().max_examples // 2)
+
+
+def read(path):
+    with safe_open(path, "pt") as file:
+        tensors = {key: file.get_tensor(key).clone() for key in sorted(file.keys())}
+        return tensors, json.loads(file.metadata()["torchsparse_ext"])
+
+
+def write(path, tensors, manifest):
+    path.write_bytes(save(tensors, {"torchsparse_ext": json.dumps(manifest)}))
+
+
+def damage(rng, tensors, manifest):
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        damage_json(rng, manifest) if rng.randrange(3) else damage_tensors(rng, tensors)
+
+
+def fingerprint(model):
+    state = {key: value.tolist() for key, value in model.state_dict().items()}
+    return state, [(type(module), module.extra_repr()) for module in model.modules()]
+
+
+def assert_layers_work(model):
+    """Each kernel runs on what was loaded, and decodes it as the reference does."""
+    for layer in model.modules():
+        if isinstance(layer, PackedLayer):
+            weight = layer.packed_weight
+            expected = parse_layout(weight.layout).unpack(weight.data).decode()
+            assert_identical(weight.decode(), expected)
+            for tokens in (1, 9):
+                x = torch.randn(tokens, weight.shape[1], dtype=weight.dtype)
+                y = layer(x) if isinstance(layer, tsx.PackedLinear) else None
+                y = tsx.ops.packed_linear(x, weight) if y is None else y
+                assert y.shape == (tokens, weight.shape[0])
+        elif isinstance(layer, SparseLayer):
+            assert layer.effective_weight().shape == layer.weight.shape
+    assert tsx.report(model).nbytes > 0
+
+
+def assert_refused_or_works(model, path):
+    before = fingerprint(model)
+    try:
+        tsx.load(model, path)
+    except ValueError as error:
+        assert str(error).startswith(str(path)) and fingerprint(model) == before
+    else:
+        assert_layers_work(model)
+
+
+@every_sample
+@half_as_many
+@given(rng=rngs)
+def test_a_file_with_wrong_fields_or_tensors(tmp_path, sample, rng):
+    tensors, manifest = read(STORED / sample)
+    damage(rng, tensors, manifest)
+    write(tmp_path / "damaged", tensors, manifest)
+    assert_refused_or_works(SAMPLES[sample]().eval(), tmp_path / "damaged")
+
+
+@given(rng=rngs)
+def test_a_file_with_a_wrong_header_or_wrong_bytes(tmp_path, rng):
+    sample = rng.choice(list(SAMPLES))
+    raw = (STORED / sample).read_bytes()
+    if rng.randrange(2):
+        raw = damage_bytes(rng, raw)
+    else:
+        end = 8 + int.from_bytes(raw[:8], "little")
+        damage_json(rng, header := json.loads(raw[8:end]))
+        text = json.dumps(header).encode()
+        raw = len(text).to_bytes(8, "little") + text + raw[end:]
+    (tmp_path / "damaged").write_bytes(raw)
+    assert_refused_or_works(SAMPLES[sample]().eval(), tmp_path / "damaged")
+
+
+@every_sample
+@settings(max_examples=settings().max_examples // 5)
+@given(rng=rngs)
+def test_a_wrong_state_dict(sample, rng):
+    """torch loads what fits before it reports the rest, so that much must be sound too."""
+    model = tsx.load(SAMPLES[sample]().eval(), STORED / sample)
+    state = copy.deepcopy(model.state_dict())
+    if (action := rng.randrange(4)) == 0:
+        key = rng.choice([key for key in state if key.endswith(("_description", "_extra_state"))])
+        damage_json(rng, fields := json_from_tensor(state[key]))
+        state[key] = torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
+    elif action == 1:
+        key = rng.choice([key for key in state if not key.endswith(("weight", "bias"))])
+        state[key] = rng.choice([None, 3, "text", [state[key]]])
+    else:
+        damage_tensors(rng, state)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        assert str(error).startswith("Error(s) in loading state_dict")
+    except ValueError as error:
+        assert any(str(error).startswith(key.partition(".")[0]) for key in state)
+    assert_layers_work(model)
+
+
+@settings(max_examples=settings().max_examples // 6)
+@given(rng=rngs)
+def test_a_folder_with_wrong_fields_or_tensors(tmp_path, rng):
+    from transformers import AutoModelForCausalLM
+
+    import torchsparse_ext.integrations.transformers  # noqa: F401
+
+    source, tensors = STORED / "pretrained", {}
+    for shard in sorted(source.glob("model-*")):
+        held, manifest = read(shard)
+        tensors |= held
+    damage(rng, tensors, manifest)
+    write(tmp_path / "model.safetensors", tensors, manifest)
+    (tmp_path / "config.json").write_bytes((source / "config.json").read_bytes())
+    try:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    except ValueError as error:
+        assert str(error).startswith(str(tmp_path))
+    else:
+        assert_layers_work(model)
+
+
+def set_tensor(key, value):
+    return lambda tensors, _: tensors.update({key: value})
+
+
+def set_rank(_, manifest):
+    (entry,) = (e for e in manifest["layers"] if "in_proj" in next(iter(e["kinds"])))
+    entry["pruning"]["criterion"]["rank"] = 10**12
+
+
+LINEAR = "layers.0.linear1"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (set_rank, "rank 1000000000000 is above that of a 24 x 8 weight"),
+        (set_tensor("compression_step", torch.tensor(-1)), "compression_step should be.*count"),
+        (set_tensor("conv.compression_step", torch.tensor(1)), "conv.compression_total_steps"),
+        (set_tensor("layers.0.dropout.compression_step", torch.tensor(1)), "no parameters"),
+        (set_tensor(f"{LINEAR}.quantization.bits", torch.tensor(torch.inf)), "its width should"),
+        (set_tensor(f"{LINEAR}.quantization.float_share", torch.tensor(2.0)), "from 0 to 1"),
+        (set_tensor(f"{LINEAR}.activation_quantizer.range", torch.ones(2) / 0), "range of its"),
+        (
+            set_tensor(f"{LINEAR}.output_pruning.mask", torch.arange(12).byte().view(torch.bool)),
+            "bytes other than true and false",
+        ),
+        (lambda _, m: m.update(aliases={f"{LINEAR}.bias": "conv.0.bias"}), "holds both"),
+    ],
+)
+def test_state_that_no_run_could_reach_is_refused(tmp_path, change, message):
+    tensors, manifest = read(STORED / "techniques" / "training.safetensors")
+    change(tensors, manifest)
+    write(tmp_path / "damaged", tensors, manifest)
+    snapshot = models.Snapshot(model := Techniques())
+    with pytest.raises(ValueError, match=message):
+        tsx.load(model, tmp_path / "damaged")
+    snapshot.assert_unchanged()
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.to_sparse, torch._neg_view, lambda t: t.to("meta")])
+def test_a_tensor_whose_address_is_not_that_of_its_values_reaches_no_kernel(form):
+    layer = tsx.PackedLinear.from_dense(tsx.SparseLinear(64, 8, sparsity=0.9))
+    state = layer.state_dict()
+    with pytest.raises(ValueError, match="weight_values should be a plain tensor"):
+        layer.load_state_dict(state | {"weight_values": form(state["weight_values"])})
+
+
+def test_a_tensor_in_two_shards_is_refused(tmp_path):
+    tensors, manifest = read(STORED / "packed.safetensors")
+    for name in "ab":
+        save_file(tensors, tmp_path / name, {"torchsparse_ext": json.dumps(manifest)})
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"x": "a", "y": "b"}}')
+    with pytest.raises(ValueError, match="a and b both hold"):
+        tsx.load(build(), tmp_path)
+
+
+def test_nothing_is_unpickled(tmp_path):
+    class LeavesAMark:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "mark",)
+
+    torch.save({"weight": LeavesAMark()}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "plain").write_bytes(pickle.dumps(LeavesAMark()))
+    for path in (tmp_path / "pytorch_model.bin", tmp_path / "plain", tmp_path):
+        with pytest.raises((ValueError, FileNotFoundError), match="safetensors"):
+            tsx.load(nn.Linear(2, 2), path)
+    assert not (tmp_path / "mark").exists()
+
+
+def test_a_packed_folder_with_only_a_pickle_is_not_unpickled(tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    import torchsparse_ext.integrations.transformers  # noqa: F401
+
+    (tmp_path / "config.json").write_bytes((STORED / "pretrained" / "config.json").read_bytes())
+    torch.save({"lm_head.weight": torch.zeros(2)}, tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("it was unpickled"))
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
