@@ -9,7 +9,7 @@ import platform
 import statistics
 import time
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -132,11 +132,13 @@ def empty_caches():
 
 @cache
 def ceilings(threads):
-    """The bytes a second that memory delivers, and BLAS's best float32 operations a second."""
+    """The bytes a second that memory delivers, and torch's best float32 operations a second."""
     square = torch.randn(2048, 2048)
-    product = torch.empty_like(square)
+    products = [partial(torch.mm, square, square, out=torch.empty_like(square))]
+    if torch.backends.mkldnn.is_available():  # on AMD's processors it is well ahead of MKL
+        products.append(partial(torch.nn.functional.linear, *[square.to_mkldnn()] * 2))
     reading = min(seconds_of(empty_caches) for _ in range(10))
-    multiplying = min(seconds_of(lambda: torch.mm(square, square, out=product)) for _ in range(5))
+    multiplying = min(seconds_of(product) for product in products * 4)
     return _ballast().nbytes / reading, 2 * 2048**3 / multiplying
 
 
