@@ -73,6 +73,17 @@ def test_kept_layers_learn_from_the_ones_that_they_were():
     assert by_position(**batch()) > 0.1
 
 
+def test_an_answer_is_never_sought_in_the_padding():
+    from transformers import BertForQuestionAnswering
+
+    config = models.bert(initializer_range=0.3).config
+    student, teacher = BertForQuestionAnswering(config), BertForQuestionAnswering(config)
+    distill, ids = tsx.Distillation(student, teacher), models.tokens()[:1]
+    padded = distill(ids, attention_mask=ids != 0)
+    torch.testing.assert_close(padded, distill(ids[:, :7]))
+    assert torch.autograd.grad(padded, student.qa_outputs.weight)[0].isfinite().all()
+
+
 def test_plain_tensors_and_a_single_output_work():
     student, teacher, x = models.mlp(outputs=1), models.mlp(outputs=1), torch.randn(9, 48)
     distill = tsx.Distillation(student, teacher)

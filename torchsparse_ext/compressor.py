@@ -321,6 +321,8 @@ class Compressor:
         present = {layer for tie in ties for layer in tie.layers}
         for assignment in self._assignments:
             if not assignment.rule.has_acted(assignment.owners):
+                if assignment.rule.needs_total_steps:
+                    self._check_total_known(self.total_steps)
                 raise ValueError(
                     f"{assignment.rule} has done nothing yet, as it needs data; call "
                     f"calibrate(batches), once its schedule has begun, before {action}()."

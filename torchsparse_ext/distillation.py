@@ -164,6 +164,13 @@ class Distillation:
         ours, theirs = logits_in(output), logits_in(expected)
         if not ours or len(ours) != len(theirs):
             raise ValueError("the models do not both return logits; pass logits_weight=0")
+        if hasattr(output, "start_logits") and padding.target is not None:
+            # Question answering chooses among the tokens, of which padding is none.
+            is_padding = padding.target == 0
+            ours, theirs = (
+                [t.masked_fill(is_padding.to(t.device), -torch.inf) for t in logits]
+                for logits in (ours, theirs)
+            )
         terms = []
         for pair in zip(ours, theirs, strict=True):
             student, teacher = _aligned("logits", *pair, padding)

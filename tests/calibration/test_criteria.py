@@ -193,6 +193,15 @@ def test_finishing_without_calibration_raises(rule, finish):
     snapshot.assert_unchanged()
 
 
+def test_finishing_names_the_total_that_a_schedule_is_waiting_for():
+    compressor = tsx.compress(
+        models.mlp(), Quantize("0", 4, rounding="gptq", schedule=Schedule(1.0))
+    )
+    compressor.calibrate([inputs()])
+    with pytest.raises(ValueError, match="pass total_steps"):
+        compressor.pack()
+
+
 def test_finishing_after_an_early_calibration_warns():
     rule = Prune("0", 0.8, criterion="wanda", schedule=Schedule(0, 1, initial=0.5))
     compressor = tsx.compress(models.mlp(), rule)
