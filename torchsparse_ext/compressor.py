@@ -116,7 +116,7 @@ class Compressor:
         due = [
             (assignment, value)
             for assignment, value in zip(self._assignments, values, strict=True)
-            if not self._deferral.is_waiting
+            if not (self._deferral.is_waiting and assignment.rule.reads_weights)
             and (not step or not assignment.rule.stands_at(assignment.owners, value))
         ]
         self._apply(due, step, total_steps)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from . import progress
-from .distributed import count_nonzero
+from .distributed import are_finite, count_nonzero
 from .distributed.wrappers import make_whole_
 from .errors import located
 from .memory import release_freed_memory
@@ -48,13 +48,17 @@ def _warn_of_adapters(ties: list[Tie], action: str) -> None:
 
 
 def check_weights(ties: list[Tie]) -> None:
+    found = []
     for tie in ties:
         layer = _layers(tie)[0]
-        with located(tie.name):
-            check_finite(layer.weight)
-            for pruning in layer.prunings():
-                for name in pruning.state_names:
-                    check_finite(getattr(pruning, name), f"its criterion's {name}")
+        found.append((tie.name, layer.weight, "its weight"))
+        for pruning in layer.prunings():
+            for name in pruning.state_names:
+                found.append((tie.name, getattr(pruning, name), f"its criterion's {name}"))
+    if not are_finite(tensor for _, tensor, _ in found):
+        for name, tensor, what in found:
+            with located(name):
+                check_finite(tensor, what)
 
 
 def plan_shrinking(model: nn.Module, ties: list[Tie]) -> Shrinking:

@@ -20,6 +20,7 @@ STEP, TOTAL_STEPS = "compression_step", "compression_total_steps"  # the latter 
 COUNTERS = (STEP, TOTAL_STEPS)
 _HOOKS, _ATTRIBUTES = "_compression_hooks", "_compression_attributes"
 _LOADED = "_compression_was_loaded"
+_TOTAL = "_compression_total"  # a copy: torch.distributed.checkpoint loads straight into buffers
 _HELD = "_compression_counts"  # while the model is on the meta device, where buffers have no values
 
 
@@ -44,7 +45,7 @@ def start_tracking(model: nn.Module) -> None:
     if any(parameter.is_meta for parameter in model.parameters()):
         vars(model)[_HELD] = (0, 0)
         hooks.append(model.register_state_dict_pre_hook(_release_counts))
-    on_stop(model, hooks, [_HELD])
+    on_stop(model, hooks, [_HELD, _TOTAL])
 
 
 def _release_counts(model: nn.Module, *_: Any) -> None:
@@ -82,6 +83,7 @@ def write(model: nn.Module, step: int, total_steps: int | None) -> None:
         vars(model)[_HELD] = (step, total_steps or 0)
     model.get_buffer(STEP).fill_(step)
     model.get_buffer(TOTAL_STEPS).fill_(total_steps or 0)
+    vars(model)[_TOTAL] = total_steps
     vars(model).pop(_LOADED, None)
 
 
@@ -117,7 +119,7 @@ def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, 
     check_counters(state_dict, prefix)
     total_key = prefix + TOTAL_STEPS
     if total_key in state_dict:
-        total = agreed_total(int(state_dict[total_key]), read(model)[1])
+        total = agreed_total(int(state_dict[total_key]), vars(model).get(_TOTAL) or read(model)[1])
         state_dict[total_key] = state_dict[total_key].new_tensor(total or 0)
         if _HELD in vars(model) and prefix + STEP in state_dict:
             vars(model)[_HELD] = (int(state_dict[prefix + STEP]), total or 0)

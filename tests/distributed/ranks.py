@@ -33,11 +33,12 @@ PRELOADED = [
 class World:
     rank: int
     size: int
-    folder: Path  # the same for all world sizes
+    folder: Path
+    group: object = None  # if it is not all processes
 
     @cached_property
     def mesh(self):
-        return dist.init_device_mesh("cpu", (self.size,))
+        return dist.DeviceMesh.from_group(self.group or dist.group.WORLD, "cpu")
 
     def share(self, batch):
         return batch.chunk(self.size)[self.rank]

@@ -65,7 +65,9 @@ RECIPES = {
 
 
 def ddp(model, world):
-    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return nn.parallel.DistributedDataParallel(
+        model, process_group=world.group, gradient_as_bucket_view=True
+    )
 
 
 def fsdp(model, world, mesh=None):

@@ -1,6 +1,6 @@
 """Which part of a tensor each rank holds, and how a tensor gets from one layout to another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -39,6 +39,20 @@ def assign_(target: Tensor, source: Tensor) -> None:
 
 def count_nonzero(tensor: Tensor) -> int:
     return Layout.of(tensor).total(local(tensor).count_nonzero())
+
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """With one exchange for all that are sharded over the same ranks."""
+    faults: dict[tuple[Group, ...], tuple[Layout, list[Tensor]]] = {}
+    for tensor in (tensor for tensor in tensors if not tensor.is_meta):
+        layout, values = Layout.of(tensor), local(tensor)
+        # The extremes are NaN or infinite exactly when something is, and take one fast pass.
+        extremes = torch.stack(values.aminmax()) if values.numel() else values
+        faults.setdefault(layout.groups, (layout, []))[1].append((~extremes.isfinite()).sum())
+    return not any(
+        layout.total(torch.stack([count.to(counts[0].device) for count in counts]).sum())
+        for layout, counts in faults.values()
+    )
 
 
 class Split(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ..distributed import Layout, local
+from ..distributed import are_finite
 from ..errors import located
 from ..formats import Matrix
 from ..gradients import straight_through
@@ -25,12 +25,7 @@ TRANSFORMS = (*MASKS, "quantization", "activation_quantizer")
 
 
 def check_finite(weight: Tensor, what: str = "its weight") -> None:
-    if weight.is_meta:
-        return
-    # The extremes are NaN or infinite exactly when something is, and take one fast pass to find.
-    values = local(weight)
-    extremes = torch.stack(values.aminmax()) if values.numel() else values
-    if Layout.of(weight).total((~extremes.isfinite()).sum()):
+    if not are_finite([weight]):
         raise ValueError(
             f"{what} holds NaN or infinity, which cannot be ranked or quantized; "
             "go back to a checkpoint from before training diverged"
