@@ -56,7 +56,7 @@ test-huge: build
 
 fuzz: build
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 \
-		--hypothesis-profile fuzz -m fuzz tests/hardening $(ARGS)
+		--hypothesis-profile fuzz -m hypothesis tests/hardening/test_damaged_*.py $(ARGS)
 
 bench: build
 	$(BIN)/pip install --quiet -c constraints.txt matplotlib onnx onnxruntime

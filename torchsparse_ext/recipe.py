@@ -47,6 +47,7 @@ def _parse(text: str) -> Any:
         return json.loads(text, object_pairs_hook=without_duplicates)
     except json.JSONDecodeError:
         pass
+    _check_count(text.count(",") + text.count("\n"))  # PyYAML would take many seconds to get there
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from torchsparse_ext.formats import parse_layout
 from torchsparse_ext.nn import PackedLayer, SparseLayer
 from torchsparse_ext.transform import json_from_tensor
 
-pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 STORED = Path(__file__).parents[1] / "fixtures" / "v1"
 SAMPLES = {
@@ -128,30 +129,44 @@ def test_a_wrong_state_dict(sample, rng):
     except RuntimeError as error:
         assert str(error).startswith("Error(s) in loading state_dict")
     except ValueError as error:
-        assert any(str(error).startswith(key.partition(".")[0]) for key in state)
+        assert str(error).startswith(("total_steps", *(key.partition(".")[0] for key in state)))
     assert_layers_work(model)
+
+
+def from_pretrained(folder, **options):
+    from transformers import AutoModelForCausalLM
+
+    import torchsparse_ext.integrations.transformers  # noqa: F401
+
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def write_folder(folder, change):
+    source, tensors = STORED / "pretrained", {}
+    for shard in sorted(source.glob("model-*")):
+        held, manifest = read(shard)
+        tensors |= held
+    change(tensors, manifest)
+    write(folder / "model.safetensors", tensors, manifest)
+    (folder / "config.json").write_bytes((source / "config.json").read_bytes())
 
 
 @settings(max_examples=settings().max_examples // 6)
 @given(rng=rngs)
 def test_a_folder_with_wrong_fields_or_tensors(tmp_path, rng):
-    from transformers import AutoModelForCausalLM
-
-    import torchsparse_ext.integrations.transformers  # noqa: F401
-
-    source, tensors = STORED / "pretrained", {}
-    for shard in sorted(source.glob("model-*")):
-        held, manifest = read(shard)
-        tensors |= held
-    damage(rng, tensors, manifest)
-    write(tmp_path / "model.safetensors", tensors, manifest)
-    (tmp_path / "config.json").write_bytes((source / "config.json").read_bytes())
+    write_folder(tmp_path, partial(damage, rng))
     try:
-        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+        model = from_pretrained(tmp_path)
     except ValueError as error:
         assert str(error).startswith(str(tmp_path))
     else:
         assert_layers_work(model)
+
+
+def test_a_layer_that_a_folders_manifest_has_lost_does_not_start_from_random_weights(tmp_path):
+    write_folder(tmp_path, lambda _, manifest: manifest["layers"].pop(2))
+    with pytest.raises(ValueError, match=r"does not list model\.layers\.0\.self_attn\.k_proj"):
+        from_pretrained(tmp_path)
 
 
 def set_tensor(key, value):
@@ -224,12 +239,8 @@ def test_nothing_is_unpickled(tmp_path):
 
 
 def test_a_packed_folder_with_only_a_pickle_is_not_unpickled(tmp_path, monkeypatch):
-    from transformers import AutoModelForCausalLM
-
-    import torchsparse_ext.integrations.transformers  # noqa: F401
-
     (tmp_path / "config.json").write_bytes((STORED / "pretrained" / "config.json").read_bytes())
     torch.save({"lm_head.weight": torch.zeros(2)}, tmp_path / "pytorch_model.bin")
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("it was unpickled"))
     with pytest.raises(ValueError, match="not a safetensors file"):
-        AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+        from_pretrained(tmp_path, dtype=torch.float32)

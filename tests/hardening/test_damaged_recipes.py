@@ -14,7 +14,7 @@ from tests.test_stored_versions import Techniques, build
 from torchsparse_ext.recipe import read_recipe
 from torchsparse_ext.rules import Rule
 
-pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 SAMPLES = {"recipe.yaml": build, "techniques/recipe.yaml": Techniques, "fitted/recipe.yaml": build}
 TAGS = ["int", "float", "bool", "null", "str", "seq", "map", "set", "binary", "timestamp", "merge"]

@@ -86,6 +86,7 @@ def doubling(link, first="{k: 1}", times=25):
 RECIPES = {
     "json depth": (lambda: "[" * 10**5, "nested more than 32"),
     "yaml depth": (lambda: "- " * 10**4, "nested more than 32"),
+    "values": (lambda: "a," * 500_000, "more than 262,144 values"),
     "aliases": (lambda: doubling("[_, _]"), "more than 262,144 values"),
     # Newer releases of PyYAML copy each entry only once, and get as far as the keys.
     "merges": (lambda: doubling("{<<: [_, _]}"), "(more than 262,144 values|unknown key)"),

@@ -1,6 +1,7 @@
 """The JSON in a file's metadata that says what its tensors are. See docs/file-format.md."""
 
 import json
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -103,11 +104,15 @@ class Manifest(_Strict):
                 "upgrade torchsparse-ext"
             )
         try:
-            return Manifest.model_validate(fields)
+            manifest = Manifest.model_validate(fields)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             place = ".".join(map(str, first["loc"]))
             raise ValueError(f"its manifest is wrong at {place}: {first['msg']}") from None
+        names = Counter(name for layer in manifest.layers for name in layer.kinds)
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"its manifest lists {twice[0]} twice; save or copy the file again")
+        return manifest
 
 
 def _within_limits(text: str) -> str:

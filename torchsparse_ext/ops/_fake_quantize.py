@@ -79,6 +79,8 @@ def check_grid(where: str, bits: Any, group_size: Any, symmetric: Any) -> None:
             f"{where}: group_size must be a positive whole number, or None for one group a row, "
             f"found {group_size!r}."
         )
+    if group_size is not None and group_size > MAX_SIDE:
+        raise ValueError(f"{where}: group_size is past {MAX_SIDE:,}; use None for one group a row.")
 
 
 def check_rounding(where: str, rounding: Rounding) -> None:

@@ -125,6 +125,7 @@ class _Loader:
         self.pending = [each for each in found if each.layers]
         self._hide_packed_weights()
         self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        self._check_parts_are_listed()
         if unused := [each.entry.name for each in found if not each.layers]:
             self._check_blocks_are_stored(unused[0])
 
@@ -205,6 +206,14 @@ class _Loader:
         self._hidden_ties = {k: v for k, v in self.ties.items() if k in hidden or v in hidden}
         for key in self._hidden_ties:
             del self.model.all_tied_weights_keys[key]
+
+    def _check_parts_are_listed(self) -> None:
+        """Or their layer would start from random weights."""
+        listed = {entry.name for entry in self.manifest.layers}
+        for key in self._saved_keys:
+            name, _, part = key.rpartition(".")
+            if part in STATE_KEYS and name not in listed and self._name(key) not in self.shapes:
+                raise ValueError(f"its manifest does not list {name}; save or copy it again")
 
     def _check_blocks_are_stored(self, unused: str) -> None:
         """A new head starts from random weights, but a block of the model proper must not."""
