@@ -1,11 +1,12 @@
 """Puts the first masks of a model on the meta device off until its weights have values."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from .nn import SparseLayer
 from .survey import Tie
 
 
@@ -16,9 +17,11 @@ class Deferral:
     """
 
     def __init__(self, model: nn.Module, ties: Sequence[Tie], start: Callable[[], None]) -> None:
-        self._model, self._ties, self._start = model, ties, start
+        self._model, self._ties = model, ties
+        self._start: Callable[[], None] | None = None  # kept no longer than needed: it is a cycle
         self._hooks = []
         if self._unloaded():
+            self._start = start
             self._hooks = [
                 model.register_forward_pre_hook(self._before_call),
                 model.register_load_state_dict_post_hook(self._after_load),
@@ -30,18 +33,19 @@ class Deferral:
 
     def end(self, action: str) -> None:
         """Starts now, if that is still to do."""
-        if not self._hooks:
+        if self._start is None:
             return
         if unloaded := self._unloaded():
             raise ValueError(
                 f"{unloaded[0] or 'the model'}: cannot {action}(), as its weight is on the meta "
                 "device; call model.to_empty(device=...), and load or initialize the weights."
             )
-        for tie in self._ties:  # whose weight was assigned by hand
-            for transform in tie.layers[0].children():
-                if getattr(transform, "is_meta", False):
-                    transform.to_empty(device=tie.layers[0].weight.device)
+        for layer in (cast(SparseLayer, tie.layers[0]) for tie in self._ties):
+            for transform in layer.transforms().values():
+                if transform.is_meta:  # as the weight was assigned by hand
+                    transform.to_empty(device=layer.weight.device)
         self._start()
+        self._start = None
         while self._hooks:
             self._hooks.pop().remove()
 

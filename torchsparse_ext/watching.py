@@ -13,8 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from .distributed import Layout, count_nonzero
 from .nn import SparseLayer
+from .nn.compilations import times_compiled
 from .nn.sharded import matrix_layout
-from .nn.sparse import times_compiled
 from .survey import Tie
 
 # Above what ternary rounding leaves, so more likely the work of an earlier round of pruning.

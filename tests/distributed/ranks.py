@@ -4,6 +4,7 @@ A process takes seconds to start, so the ranks are forked from one server that h
 and each world size runs all checks in one group. A check is a function of a `World` that asserts.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -93,6 +94,7 @@ def _run_until_one_fails(processes):
 def _one_rank(world, checks, run):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would copy the pages that the ranks share
     store = dist.FileStore(str(run / "store"), world.size)
     dist.init_process_group(
         "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timedelta(minutes=10)

@@ -145,7 +145,7 @@ def outputs(model):
 
 
 def assert_same_run(model, alone):
-    torch.testing.assert_close(masks(model), masks(alone), rtol=0, atol=0)
+    """The state includes the masks, which any tolerance under 1 holds to equality."""
     torch.testing.assert_close(state(model), state(alone), rtol=1e-4, atol=1e-5)
     assert_outputs_close(outputs(model), outputs(alone))
 

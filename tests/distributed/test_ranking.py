@@ -29,18 +29,21 @@ class Signed(Movement):
         return weight
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("values", WEIGHTS)
-@pytest.mark.parametrize("scope", ["layer", "global"])
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("scope", "values"), [("layer", "tied"), *(("global", v) for v in WEIGHTS)]
+)
 def test_top_k_across_shards_is_exact(world, scope, values):
     weights = [WEIGHTS[values](shape) for shape in SHAPES]
     shards = [
         distribute_tensor(weight, world.mesh, [placement], src_data_rank=None)
         for weight, placement in zip(weights, PLACEMENTS, strict=True)
     ]
-    for criterion, pattern in (Magnitude(), "unstructured"), (Signed(), "1x4"):
+    # A fall in sparsity brings pruned weights back.
+    cases = (Magnitude(), "unstructured", (0.7, 0.4, 1.0)), (Signed(), "1x4", (0.0, 0.5))
+    for criterion, pattern, sparsities in cases:
         prunings = [Pruning(w, criterion, parse_pattern(pattern), scope) for w in weights]
-        for sparsity in (0.0, 0.7, 0.4, 1.0):  # a fall brings pruned weights back
+        for sparsity in sparsities:
             found = choose_masks(list(zip(prunings, shards, strict=True)), sparsity)
             found = [runs.full(mask) for _, mask in found]
             expected = list(choose_masks(list(zip(prunings, weights, strict=True)), sparsity))

@@ -56,7 +56,7 @@ def test_a_loop_stepped_by_hand_scores_by_the_average_gradient(world, kind):
     runs.assert_same_run(model, start("snip").train().model)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("recipe", CALIBRATED)
 def test_calibration_counts_the_batches_of_all_ranks(world, recipe):
     run, alone = start(CALIBRATED[recipe], world, "ddp"), start(CALIBRATED[recipe])

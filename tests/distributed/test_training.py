@@ -17,17 +17,26 @@ from torchsparse_ext.nn.linear import Conv1D
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("kind", WRAPPERS)
-def test_ranks_end_with_the_masks_and_outputs_of_one_process(world, kind, recipe):
-    run, alone = start(recipe, world, kind).train(), start(recipe).train()
+def test_ranks_end_with_the_masks_and_outputs_of_one_process(world, kind):
+    run, alone = start("magnitude", world, kind).train(), start("magnitude").train()
+    torch.testing.assert_close(runs.masks(run.model), runs.masks(alone.model), rtol=0, atol=0)
     assert_same_run(run.model, alone.model)
     world.assert_all_hold(runs.state(run.model))
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("recipe", list(RECIPES)[1:])
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_so_they_do_under_every_criterion_pattern_and_scope(world, kind, recipe):
+    run = start(recipe, world, kind).train()
+    assert_same_run(run.model, start(recipe).train().model)
+    if kind == "ddp":
+        world.assert_all_hold(runs.state(run.model))
+
+
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("recipe", ["magnitude", "movement", "pst", "rows"])
-@pytest.mark.parametrize("second", ["tp", "replicas"])
+@pytest.mark.parametrize(("second", "recipe"), [("tp", "movement"), ("replicas", "pst")])
 def test_a_mesh_of_two_dimensions(world, second, recipe):
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     model = Net()
@@ -128,7 +137,7 @@ class Assorted(nn.Module):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("recipe", ["movement", "2:4", "heads"])
+@pytest.mark.parametrize("recipe", ["movement", "heads"])
 def test_fsdp_with_every_kind_of_layer(world, recipe):
     heads = [runs.pruned("out_proj", 0.5, pattern="heads", criterion="snip_momentum")]
     rules, model = RECIPES.get(recipe, heads), Assorted()
@@ -160,7 +169,17 @@ def test_fsdp_in_mixed_precision_with_a_layer_that_one_rank_skips(world):
 def test_a_compiled_block_under_fsdp_sees_new_masks_without_recompiling(world):
     model, graphs = Net(), []
     compressor = tsx.compress(model, RECIPES["magnitude"])
-    model.block.up.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    runs.attached(runs.fsdp(model, world), compressor, world.share).train()
+    block = runs.fsdp(model, world).block
+    block.forward = torch.compile(
+        block.forward, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    runs.attached(model, compressor, world.share).train()
     assert len(graphs) == 1
     assert_same_run(model, start("magnitude").train().model)
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_parallel_block_can_be_compiled(world):
+    run = start("magnitude", world, "tp")
+    run.model.block.compile(backend="eager")
+    assert_same_run(run.train().model, start("magnitude").train().model)

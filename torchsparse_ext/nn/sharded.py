@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..distributed import Layout, is_sharded
 from ..transform import Transform
-from .kinds import CompressedLayer, Kind, bias_of, kind_of, shallow_copy
+from .kinds import CompressedLayer, Kind, bias_of, kind_of, remove_attributes, shallow_copy
 from .projection import Projection
 
 if TYPE_CHECKING:
@@ -73,7 +73,21 @@ class Shardable(CompressedLayer):
             transform.follow_(layout, from_first_rank)
         is_gathered = before is not None and len(layout.splits) < len(Layout.of(before).splits)
         vars(self).update(is_sharded=is_sharded(weight), is_gathered=is_gathered)
+        is_found_so = before is None and not vars(self).get("_is_fsdp_managed_module")
+        if is_sharded(weight) and (from_first_rank or is_found_so):  # by tensor parallel
+            self._stay_uncompiled()
         self._announce_weight()
+
+    def _stay_uncompiled(self) -> None:
+        """Pieces cannot be traced, and torch's parallel hooks fail if compiled without the rest."""
+        if self._compiled_call_impl is None:
+            vars(self)["_compiled_call_impl"] = torch.compiler.disable(self._call_impl)
+
+    def leave_shards_(self) -> None:
+        """For a layer that is about to become a plain one."""
+        if self.is_sharded:
+            remove_attributes(self, "_compiled_call_impl")
+        remove_attributes(self, "is_sharded", "is_gathered")
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         was_meta = self.weight.is_meta
@@ -103,7 +117,7 @@ def piece_of(layer: "SparseLayer", layout: Layout) -> "SparseLayer":
     if isinstance(piece, Projection):
         vars(piece)["attention"] = SimpleNamespace(**{f"{piece.name}_weight": weight})
     else:
-        piece._parameters.update(weight=weight, bias=None)  # type: ignore[arg-type]
+        piece._parameters.update(weight=cast(nn.Parameter, weight), bias=None)
     for holder in (piece._modules, vars(piece)):  # the second for those that it does not own
         holder.update({n: t.piece(layout) for n, t in holder.items() if isinstance(t, Transform)})
     vars(piece)["is_sharded"] = False
@@ -143,6 +157,10 @@ def used_weight(layer: "SparseLayer") -> Tensor:
     return like_weight(
         layer, lambda p: p.kind.from_matrix(p._transformed(), p.weight.shape), period
     )
+
+
+# As `torch.compiler.disable` does, without importing the compiler: a graph ends at this call.
+used_weight._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
 def prepared(layer: "SparseLayer", input: Any) -> Tensor:

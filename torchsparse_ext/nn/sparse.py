@@ -15,6 +15,7 @@ from ..pruning import Magnitude, Pruning, Structure, check_sparsity, parse_patte
 from ..quantization import ActivationQuantizer, DefaultGrid, Encoded, Kept, Quantization
 from ..transform import Transform
 from . import sharded
+from .compilations import count_compilation
 from .kinds import bias_of, remove_attributes, set_child, shallow_copy
 
 Self = TypeVar("Self", bound="SparseLayer")
@@ -30,24 +31,6 @@ def check_finite(weight: Tensor, what: str = "its weight") -> None:
             f"{what} holds NaN or infinity, which cannot be ranked or quantized; "
             "go back to a checkpoint from before training diverged"
         )
-
-
-_compilations = [0]
-
-
-def times_compiled() -> int:
-    """How often `torch.compile` has traced a call to any training layer."""
-    return _compilations[0]
-
-
-def _count_compilation() -> bool:
-    _compilations[0] += 1
-    return True
-
-
-# As `torch.compiler.assume_constant_result` does, without importing the compiler: it runs the
-# function while it traces, and leaves it out of the graph.
-_count_compilation._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _if_enabled(transform: Slot | None) -> Slot | None:
@@ -262,7 +245,8 @@ class SparseLayer(sharded.Shardable):
             getattr(self, name).requires_grad = True
         plain_class = self.plain_class
         flags = ("was_called", "is_bypassed", "was_reranked", "frozen_by_criterion")
-        remove_attributes(self, "plain_class", *TRANSFORMS, *flags, "is_sharded", "is_gathered")
+        remove_attributes(self, "plain_class", *TRANSFORMS, *flags)
+        self.leave_shards_()
         self.__class__ = plain_class  # type: ignore[assignment]
 
     @property
@@ -329,7 +313,7 @@ class SparseLayer(sharded.Shardable):
 
     def _note_call(self) -> None:
         if torch.compiler.is_compiling():
-            _count_compilation()
+            count_compilation()
         elif not self.was_called:
             self.was_called = True
         if self.pruning is not None and self.pruning.mask.numel() != self.weight.numel():
