@@ -86,7 +86,7 @@ def measure_speed(dense, model):
     """Over dense, taking turns with it: reading a prompt, and writing one token."""
     speeds = {}
     for task, length in (("reading", PROMPT_TOKENS), ("writing", 1)):
-        ids = torch.randint(1000, (1, length))
+        ids = torch.randint(dense.config.vocab_size, (1, length))
         calls = [lambda m=m, ids=ids: m(ids, logits_to_keep=1) for m in (dense, model)]
         rounds = [[seconds_of(call) for call in calls] for _ in range(ROUNDS + 1)][1:]
         speeds[task] = statistics.median(theirs / ours for theirs, ours in rounds)

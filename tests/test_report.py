@@ -37,8 +37,8 @@ def test_a_tied_weight_is_counted_once():
     ("size", "sparsity", "bits", "note"),
     [
         (512, 0.9, 4, None),
-        (512, 0.0, 4, "no faster, or a little slower, on many"),
-        (512, 0.5, None, "slower than dense on one token"),
+        (512, 0.0, 4, "about level on many"),
+        (512, 0.5, None, "at best a little faster"),
         (512, 0.2, None, "dense speed and memory"),
         (512, 0.05, 8, "too few zeros for the file"),
         (32, 0.9, 4, "so small"),

@@ -151,9 +151,9 @@ def _packed_note(tie: Tie, is_timed: bool) -> str | None:
     elif layout == "panels" and packed.rounds_input and packed.data.is_cpu:
         pass
     elif layout == "panels":
-        notes.append("faster than dense on a few tokens; no faster, or a little slower, on many")
+        notes.append("faster than dense on a few tokens; about level on many")
     elif packed.nonzeros > 0.35 * weights:
-        notes.append("slower than dense on one token; a little faster on more")
+        notes.append("with so few zeros, at best a little faster than dense")
     if layer.description.pruned and not uses_bitmask(e, packed.nonzeros):
         notes.append("too few zeros for the file to leave them out")
     return "; ".join(notes) or None
