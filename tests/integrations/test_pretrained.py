@@ -210,6 +210,14 @@ def test_saving_over_a_model_leaves_none_of_its_weights(tmp_path):
     assert files(tmp_path).keys() == {"config.json", "generation_config.json", "model.safetensors"}
 
 
+def test_new_files_follow_the_umask_and_replaced_ones_keep_their_mode(folder, tmp_path):
+    (tmp_path / "any").touch()
+    assert {path.stat().st_mode for path in folder.iterdir()} == {(tmp_path / "any").stat().st_mode}
+    (shard := min(folder.glob("*.safetensors"))).chmod(0o400)
+    packed(tied_llama()).save_pretrained(folder, max_shard_size="4KB")
+    assert shard.stat().st_mode & 0o777 == 0o400
+
+
 def test_a_failed_save_leaves_the_folder_as_it_was(folder, monkeypatch):
     def fail(*args, **kwargs):
         raise OSError("No space left on device")

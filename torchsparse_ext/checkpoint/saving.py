@@ -44,7 +44,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def _save(model: nn.Module, path: str | os.PathLike[str], state: Mapping[str, Any] | None) -> None:
     with located(os.fspath(path)):
         tensors, metadata = serialize(model, state)
-    _write_atomically(Path(path), tensors, metadata)
+    write_atomically(Path(path), tensors, metadata)
 
 
 def serialize(
@@ -131,7 +131,7 @@ def _stored_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str,
     return tensors, aliases
 
 
-def _write_atomically(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def write_atomically(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     target = path.resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path}: is a folder; name a file, such as model.safetensors.")

@@ -64,8 +64,6 @@ class Pretrained:
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
-        for path in folder.glob("*.safetensors"):  # safetensors may make its files private
-            shutil.copymode(folder / "config.json", path)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         for name in _COPIED_FILES:

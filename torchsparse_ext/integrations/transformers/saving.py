@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -100,6 +101,9 @@ def _move_in(staging: Path, folder: Path, variant: str | None) -> None:
     for name in names:
         with open(staging / name, "r+b") as file:
             os.fsync(file.fileno())
+    for name in reversed(names):  # safetensors may make its files private, whatever the umask
+        earlier = folder / name
+        shutil.copymode(earlier if earlier.is_file() else staging / _CONFIG_NAME, staging / name)
     if ".index." in names[-1]:  # the earlier one would list old shards and new as one model
         (folder / names[-1]).unlink(missing_ok=True)
     for name in names:
