@@ -194,6 +194,23 @@ class Distillation:
         return errors
 
 
+class LossWatch:
+    """Sees whether anything trains on the loss of an attached distillation, until `remove()`."""
+
+    def __init__(self, distillation: Distillation) -> None:
+        self._distillation, self.is_used = distillation, False
+        self.remove = unwrap(distillation.student).register_forward_hook(self._on_output).remove
+
+    def _on_output(self, student: nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or self._distillation._is_calling:
+            self.is_used = True
+        elif student.training and output["loss"].requires_grad:
+            output["loss"].register_hook(self._on_gradient)
+
+    def _on_gradient(self, gradient: Tensor) -> None:
+        self.is_used = True
+
+
 def _pair_layers(
     student: nn.Module, teacher: nn.Module, layers: Sequence[str] | Mapping[str, str] | None
 ) -> dict[str, str]:

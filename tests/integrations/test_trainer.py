@@ -127,7 +127,7 @@ def test_a_dense_checkpoint_is_not_taken_for_the_middle_of_a_schedule(trainer_of
         trainer_of(compressed(), max_steps=5).train(resume_from_checkpoint=True)
 
 
-def test_a_new_callback_takes_over_from_an_interrupted_one(trainer_of):
+def test_an_interrupted_run_leaves_nothing_attached_and_another_takes_over(trainer_of):
     class Interrupt(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             raise KeyboardInterrupt
@@ -138,6 +138,8 @@ def test_a_new_callback_takes_over_from_an_interrupted_one(trainer_of):
     first.add_callback(Interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.train()
+    assert runs.hook_count(compressor.model) == 0
+    compressor.attach(first.optimizer).remove()
     trainer_of(compressor, distillation=distillation, max_steps=2).train()
     assert compressor.steps == 3 and runs.hook_count(compressor.model) == 0
 
@@ -208,6 +210,8 @@ def with_lora():
 def test_a_run_with_adapters_resumes_exactly(trainer_of, tmp_path):
     whole, resumed = with_lora(), with_lora()
     trainer_of(*whole, **saving()).train()
+    names = ("compression_state.safetensors", "trainer_state.json")
+    assert len({(tmp_path / "checkpoint-5" / name).stat().st_mode for name in names}) == 1
     stale = str(tmp_path / "checkpoint-10")
     trainer_of(*resumed, resume_from_checkpoint=stale).train(str(tmp_path / "checkpoint-5"))
     assert_same_state(resumed[1], whole[1])

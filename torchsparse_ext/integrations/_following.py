@@ -5,16 +5,13 @@ from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..compressor import Compressor
-from ..distillation import Distillation
+from ..distillation import Distillation, LossWatch
 from ..distributed import count_nonzero
 from ..nn import SparseLayer
 from ..survey import survey, unwrap
-
-# On the compressor, so that a new callback can end what an interrupted one has left attached.
-_HOOKS = "_trainer_hooks"
 
 
 class Following:
@@ -33,7 +30,8 @@ class Following:
             )
         self.compressor, self.distillation = compressor, distillation
         self._own_total = compressor.total_steps  # given by the user, as no checkpoint is in yet
-        self._loss_watch: _LossWatch | None = None
+        self._hooks = ExitStack()
+        self._loss_watch: LossWatch | None = None
 
     def check_model(self, model: nn.Module) -> None:
         parts = {"compressor's model": self.compressor.model}
@@ -54,18 +52,26 @@ class Following:
             if self.distillation is not None:
                 _bring_teacher(self.distillation)
                 hooks.callback(self.distillation.attach().remove)
-                self._loss_watch = _LossWatch(self.distillation)
+                self._loss_watch = LossWatch(self.distillation)
                 hooks.callback(self._loss_watch.remove)
-            vars(self.compressor)[_HOOKS] = hooks.pop_all()
+            self._hooks = hooks.pop_all()
 
     def before_step(self) -> None:
         watch, self._loss_watch = self._loss_watch, None
-        if watch is not None:
-            watch.check()
+        if watch is None:
+            return
+        watch.remove()
+        if not watch.is_used:
+            warnings.warn(
+                "CompressionCallback: the first step did not train on the student's output.loss, "
+                "so nothing is distilled; drop any loss function or label smoothing of your own, "
+                "and make the student the module that the training step calls.",
+                stacklevel=2,
+            )
 
     def end(self) -> None:
         self._loss_watch = None
-        vars(self.compressor).pop(_HOOKS, ExitStack()).close()
+        self._hooks.close()
 
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:
@@ -113,30 +119,3 @@ def _bring_teacher(distillation: Distillation) -> None:
     teacher, student = distillation.teacher, distillation.student
     if all(tensor.is_cpu for tensor in teacher.parameters()):
         teacher.to(next(student.parameters()).device)
-
-
-class _LossWatch:
-    """Sees whether the first step trains on the loss that the student's output carries."""
-
-    def __init__(self, distillation: Distillation) -> None:
-        self._distillation, self._is_used = distillation, False
-        self.remove = unwrap(distillation.student).register_forward_hook(self._on_output).remove
-
-    def check(self) -> None:
-        self.remove()
-        if not self._is_used:
-            warnings.warn(
-                "CompressionCallback: the first step did not train on the student's output.loss, "
-                "so nothing is distilled; drop any loss function or label smoothing of your own, "
-                "and make the student the module that the training step calls.",
-                stacklevel=2,
-            )
-
-    def _on_output(self, student: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or self._distillation._is_calling:
-            self._is_used = True
-        elif student.training and output["loss"].requires_grad:
-            output["loss"].register_hook(self._on_gradient)
-
-    def _on_gradient(self, gradient: Tensor) -> None:
-        self._is_used = True

@@ -5,13 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ... import progress
+from ...checkpoint.saving import write_atomically
 from ...compressor import Compressor
 from ...distillation import Distillation
 from ...survey import prefix_of, unwrap
@@ -31,6 +32,7 @@ class CompressionCallback(TrainerCallback):
 
     def __init__(self, compressor: Compressor, *, distillation: Distillation | None = None) -> None:
         self._following = Following(compressor, distillation)
+        _end_with_every_run()
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
@@ -45,7 +47,8 @@ class CompressionCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any) -> None:
         if args.should_save and _has_adapters(model):
-            save_file(_compression_state(self._root), _checkpoint(args, state) / _STATE_NAME)
+            path = _checkpoint(args, state) / _STATE_NAME
+            write_atomically(path, _compression_state(self._root), {"format": "pt"})
 
     def on_train_end(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any
@@ -87,6 +90,25 @@ def install() -> None:
         return plain(self, args, state, control, logs, **kwargs)
 
     CallbackHandler.on_log = on_log
+
+
+@functools.cache
+def _end_with_every_run() -> None:
+    """No callback hears of an error or an interrupt, after which its hooks would stay."""
+    from transformers import Trainer  # only now, as loading a model has no use for its imports
+
+    plain = Trainer.train
+
+    @functools.wraps(plain)
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return plain(self, *args, **kwargs)
+        finally:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, CompressionCallback):
+                    callback._following.end()
+
+    Trainer.train = train
 
 
 def _has_adapters(model: nn.Module) -> bool:
