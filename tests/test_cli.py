@@ -98,6 +98,13 @@ def test_calibration_changes_the_weights_in_the_same_way_however_its_text_was_sa
     assert torch.equal(first, again) and not torch.equal(first, plain)
 
 
+def test_with_text_the_flags_prune_by_refit(run):
+    run(f"compress in --out out --sparsity 0.7 --bits 0 --embedding-bits 0 {BRIEFLY}")
+    compressor = tsx.compress(loaded("in"), tsx.Prune("layers", 0.7, criterion="refit"))
+    compressor.calibrate(passages.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).calibration)
+    assert_outputs_close(models.logits(loaded()), models.logits(compressor.pack()))
+
+
 def test_a_recipe_does_what_it_does_in_python(run):
     Path("r.yaml").write_text("- {type: prune, targets: mlp, sparsity: 0.8}")
     run("compress in --recipe r.yaml --out out")
@@ -201,7 +208,10 @@ def recipe(rule):
         ("in --recipe r", recipe("targets: mlp, criterion: wanda"), "add --calibration"),
     ],
 )
-def test_bad_input_gets_one_line_and_changes_nothing(run, command, prepare, message):
+def test_bad_input_gets_one_line_at_once_and_changes_nothing(
+    run, monkeypatch, command, prepare, message
+):
+    monkeypatch.setattr(measuring, "_speed", lambda _: pytest.fail("a model was timed first"))
     if prepare:
         prepare()
     before = files()

@@ -16,8 +16,8 @@ from ..rules import LayerRule, Rule
 from ..text import read_text
 from .flags import Flags
 from .folder import staged
-from .measuring import compared, measure
-from .passages import Passages, cut
+from .measuring import Figures, compared, measure
+from .passages import Batch, Passages, cut
 from .pretrained import Pretrained, quiet_transformers, weights_nbytes
 from .terminal import working
 
@@ -40,24 +40,11 @@ class Job:
     def run(self) -> tuple[dict[str, Any], Table]:
         rules, text, device = self._read_recipe(), self._read_text(), self._checked_device()
         with staged(self.out, self.source, self.overwrite) as staging, quiet_transformers():
-            pretrained = Pretrained.load(self.source, DTYPES[self.dtype])
-            model, passages = pretrained.model.to(device), Passages([], [])
-            if text:
-                with located(str(self.calibration)):
-                    passages = cut(text, pretrained.tokenizer, model, self.samples, self.length)
-            before = measure(model, passages.held_out, "dense")
-            with working("Applying the rules"):
-                compressor = compress(model, rules or self.flags.rules(model, bool(text)))
-            with located(str(self.recipe)):
-                _check_one_shot(compressor, has_text=bool(text))
-            if compressor.needs_calibration:
-                compressor.calibrate(passages.calibration)
-            with working("Packing"):
-                compressor.pack()
-            after = measure(model, passages.held_out, "packed")
-            pretrained.save(staging)
-            before["file_nbytes"] = pretrained.file_nbytes
-            after["file_nbytes"] = weights_nbytes(staging)
+            after, held_out = self._compress_into(staging, rules, text, device)
+            # Loaded again, so that a wrong rule is found before anything is measured.
+            original = Pretrained.load(self.source, DTYPES[self.dtype])
+            before = measure(model := original.model.to(device), held_out, "dense")
+            before["file_nbytes"] = original.file_nbytes
 
         threads = torch.get_num_threads()
         where = f"{threads} CPU thread{'s' * (threads > 1)}" if device.type == "cpu" else device
@@ -68,6 +55,27 @@ class Job:
         ]
         data = {"model": self.source, "out": str(self.out), "dtype": self.dtype}
         return data | {"before": before, "after": after}, compared(before, after, notes)
+
+    def _compress_into(
+        self, folder: Path, rules: list[Rule] | None, text: str, device: torch.device
+    ) -> tuple[Figures, list[Batch]]:
+        """The figures of the packed model, and the passages that it was scored on."""
+        pretrained = Pretrained.load(self.source, DTYPES[self.dtype])
+        model, passages = pretrained.model.to(device), Passages([], [])
+        if text:
+            with located(str(self.calibration)):
+                passages = cut(text, pretrained.tokenizer, model, self.samples, self.length)
+        with working("Applying the rules"):
+            compressor = compress(model, rules or self.flags.rules(model, bool(text)))
+        with located(str(self.recipe)):
+            _check_one_shot(compressor, has_text=bool(text))
+        if compressor.needs_calibration:
+            compressor.calibrate(passages.calibration)
+        with working("Packing"):
+            compressor.pack()
+        pretrained.save(folder)
+        figures = measure(model, passages.held_out, "packed")
+        return figures | {"file_nbytes": weights_nbytes(folder)}, passages.held_out
 
     def _read_recipe(self) -> list[Rule] | None:
         if self.recipe is None:
@@ -106,5 +114,5 @@ def _check_one_shot(compressor: Compressor, has_text: bool) -> None:
         if isinstance(module, Pruning) and not module.criterion.has_learned(module):
             raise ValueError(
                 f"the criterion '{module.criterion.name}' learns in training, and this command "
-                "does not train; use sparsegpt, wanda or magnitude"
+                "does not train; use refit, sparsegpt, wanda or magnitude"
             )

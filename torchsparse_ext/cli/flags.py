@@ -42,7 +42,7 @@ class Flags:
         embedding_bits = EMBEDDING_BITS if self.embedding_bits is None else self.embedding_bits
         blocks, rules = _layers_in_blocks(model), list[Rule]()
         if pruning := self._pruning():
-            criterion = "sparsegpt" if calibrated else "magnitude"
+            criterion = "refit" if calibrated else "magnitude"
             rules.append(Prune(blocks, **pruning, criterion=criterion))
         if bits:
             rules.append(self._quantize(blocks, bits, "gptq" if calibrated else "nearest"))
