@@ -168,6 +168,38 @@ def edited_config(**fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
+def saved_in_training():
+    tsx.compress(loaded("in"), tsx.Prune("mlp", 0.9)).model.save_pretrained("in")
+
+
+def replaced_by(name, **options):
+    def save():
+        cls = getattr(transformers, name)
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+        config = cls.config_class(vocab_size=models.VOCAB, num_hidden_layers=1, **sizes, **options)
+        cls(config).save_pretrained("in")
+
+    return save
+
+
+GEMMA = replaced_by("Gemma3ForCausalLM", num_key_value_heads=2, head_dim=8)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "largest"),
+    [
+        (GEMMA, "model.embed_tokens"),
+        (replaced_by("MixtralForCausalLM", num_key_value_heads=2), "model.layers.0.mlp.experts"),
+    ],
+)
+def test_what_cannot_be_compressed_stays_dense_and_is_named(capfd, prepare, largest):
+    prepare()
+    assert main(["compress", "in", "--out", "out"]) == 0
+    assert f"% of the weights stay dense; the largest, {largest}," in capfd.readouterr().err
+    report = tsx.report(loaded())
+    assert (report[largest].state, report["model.layers.0.self_attn.q_proj"].bits) == ("dense", 4)
+
+
 def recipe(rule):
     return lambda: Path("r").write_text(f"- {{type: prune, sparsity: 0.5, {rule}}}")
 
@@ -183,6 +215,11 @@ def recipe(rule):
         ("in", lambda: edited_config(num_hidden_layers=3), "lack model.layers.2.* random"),
         ("in", lambda: edited_config(architectures=["Mine"]), "transformers has no Mine"),
         ("in", lambda: edited_config(quantization_config={}), "compressed already"),
+        ("in", saved_in_training, r"masks would be lost.*pack\(\)"),
+        ("in", replaced_by("FalconForCausalLM"), "no layer in the blocks.*its own forward"),
+        ("in --embedding-bits 4", GEMMA, "no embedding .* that can be compressed"),
+        ("in --bits 0", lambda: models.vit().save_pretrained("in"), "give --bits or --sparsity"),
+        ("in --calibration text", replaced_by("BertForMultipleChoice"), "not run on text alone"),
         ("in", lambda: Path("out").touch(), "out: is a file"),
         ("in", lambda: Path("out/x").mkdir(parents=True), "out: is not empty.*--overwrite"),
         ("in --out in/. --overwrite", None, "holds the original model"),

@@ -1,16 +1,19 @@
 """`compress`: from a pretrained model to a packed folder."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..compressor import Compressor, compress
 from ..errors import located
 from ..formats import DTYPES
 from ..pruning import Pruning
 from ..recipe import read_recipe
+from ..reporting import report
 from ..reporting.table import Table
 from ..rules import LayerRule, Rule
 from ..text import read_text
@@ -69,6 +72,7 @@ class Job:
             compressor = compress(model, rules or self.flags.rules(model, bool(text)))
         with located(str(self.recipe)):
             _check_one_shot(compressor, has_text=bool(text))
+        _warn_of_skipped(model)
         if compressor.needs_calibration:
             compressor.calibrate(passages.calibration)
         with working("Packing"):
@@ -116,3 +120,17 @@ def _check_one_shot(compressor: Compressor, has_text: bool) -> None:
                 f"the criterion '{module.criterion.name}' learns in training, and this command "
                 "does not train; use refit, sparsegpt, wanda or magnitude"
             )
+
+
+def _warn_of_skipped(model: nn.Module) -> None:
+    """The table has only totals, and what no rule can reach may be most of a model."""
+    layers = report(model).layers
+    skipped = [layer for layer in layers if (layer.note or "").startswith("skipped")]
+    share = sum(layer.weights for layer in skipped) / sum(layer.weights for layer in layers)
+    if share >= 0.01:
+        largest = max(skipped, key=lambda layer: layer.weights)
+        warnings.warn(
+            f"{share:.0%} of the weights stay dense; the largest, {largest.name}, is "
+            f"{largest.note}.",
+            stacklevel=1,
+        )

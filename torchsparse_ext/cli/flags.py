@@ -1,6 +1,7 @@
 """The rules that the flags of `compress` stand for."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..nn.kinds import kind_of
 from ..pruning import check_sparsity, parse_pattern
 from ..rules import Prune, Quantize, QuantizeActivations, Rule
 from ..structure.stacks import find_blocks
+from ..survey import survey
 from ..text import parse_percentage
 
 # On SmolLM2-135M, groups of 32 take 6% more memory than those of 64 and lose much less.
@@ -40,16 +42,25 @@ class Flags:
         """With data to calibrate on, each layer makes up for what it loses."""
         bits = BITS if self.bits is None else self.bits
         embedding_bits = EMBEDDING_BITS if self.embedding_bits is None else self.embedding_bits
-        blocks, rules = _layers_in_blocks(model), list[Rule]()
-        if pruning := self._pruning():
+        obstacles = {name: tie.obstacle for tie in survey(model) for name in tie.members}
+        pruning, rules = self._pruning(), list[Rule]()
+        if pruning or bits or self.activation_bits:
+            blocks = _layers_in_blocks(model, obstacles)
+        if pruning:
             criterion = "refit" if calibrated else "magnitude"
             rules.append(Prune(blocks, **pruning, criterion=criterion))
         if bits:
             rules.append(self._quantize(blocks, bits, "gptq" if calibrated else "nearest"))
         if self.activation_bits:
             rules.append(QuantizeActivations(blocks, self.activation_bits))
-        if embedding_bits and (embeddings := _embeddings(model)):
+        embeddings = [f"^{re.escape(name)}$" for name in _embeddings(model) if not obstacles[name]]
+        if embedding_bits and embeddings:
             rules.append(self._quantize(embeddings, embedding_bits, "nearest"))
+        elif self.embedding_bits or not rules:
+            raise ValueError(
+                f"{type(model).__name__} has no embedding of a vocabulary that can be compressed; "
+                "leave --embedding-bits out, and give --bits or --sparsity."
+            )
         return rules
 
     def _quantize(self, targets: list[str], bits: int, rounding: str) -> Quantize:
@@ -78,7 +89,7 @@ class Flags:
             )
 
 
-def _layers_in_blocks(model: nn.Module) -> list[str]:
+def _layers_in_blocks(model: nn.Module, obstacles: Mapping[str, str | None]) -> list[str]:
     """Patterns for the linear layers and convolutions of the blocks, one for all that are alike."""
     names = [
         name
@@ -91,6 +102,11 @@ def _layers_in_blocks(model: nn.Module) -> list[str]:
             f"{type(model).__name__} has no repeated blocks for the flags to select; "
             "name its layers in a --recipe."
         )
+    if all(map(obstacles.get, names)):
+        raise ValueError(
+            f"no layer in the blocks of {type(model).__name__} can be compressed: "
+            f"{names[0]}: {obstacles[names[0]]}."
+        )
     return list(dict.fromkeys(map(_pattern, names)))
 
 
@@ -102,7 +118,7 @@ def _embeddings(model: Any) -> list[str]:
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
     except NotImplementedError:  # it has a tower for text and one for something else
         return []
-    return [f"^{re.escape(name)}$" for name, m in model.named_modules() if m in ends and kind_of(m)]
+    return [name for name, m in model.named_modules() if m in ends and kind_of(m)]
 
 
 def _pattern(name: str) -> str:

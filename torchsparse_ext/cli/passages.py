@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 Batch = dict[str, Tensor]
@@ -32,6 +33,7 @@ def cut(text: str, tokenizer: Any, model: Any, samples: int, length: int) -> Pas
             batches.append(as_batch(model, ids))
     if not batches:
         raise ValueError("it is too short to calibrate on; give a few pages of text")
+    _check_runs(model, batches[0])
     spare = min(_HELD_OUT, max(len(batches) - samples, len(batches) // 5))
     places = [part * len(batches) // spare - 1 for part in range(spare, 0, -1)]
     held_out = [batches.pop(place) for place in places]
@@ -42,3 +44,14 @@ def as_batch(model: Any, ids: Tensor) -> Batch:
     """A decoder is given what its encoder is."""
     names = ["input_ids", *["decoder_input_ids"] * bool(model.config.is_encoder_decoder)]
     return dict.fromkeys(names, ids.to(model.device))
+
+
+@torch.no_grad()
+def _check_runs(model: Any, batch: Batch) -> None:
+    try:
+        model(**batch)
+    except Exception as error:  # it wants more than tokens, and each model says so its own way
+        raise ValueError(
+            f"{type(model).__name__} does not run on text alone ({error}); "
+            "leave --calibration out, or calibrate it in Python"
+        ) from None

@@ -13,6 +13,7 @@ from transformers.utils import cached_file, logging
 
 from ..errors import located
 from ..integrations import transformers as _  # noqa: F401
+from ..progress import STEP
 from .terminal import is_watched
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
@@ -48,6 +49,11 @@ class Pretrained:
                 raise ValueError(
                     f"its files lack {min(missing)}, which would be left random; "
                     "check the architectures in its config.json"
+                )
+            if any(key.endswith(STEP) for key in found["unexpected_keys"]):
+                raise ValueError(
+                    "it was saved in the middle of compression, and its masks would be lost; "
+                    "resume it in Python, and call pack() before saving"
                 )
             tokenizer = None
             if any(_find(name, file) for file in _TOKENIZER_FILES):
