@@ -39,6 +39,11 @@ def test_every_layer_computes_in_float64(packed):
     torch.testing.assert_close(doubled[4](x), doubled[4].to_dense()(x), rtol=0, atol=1e-14)
 
 
+def test_the_report_says_that_no_kernel_runs():
+    row = tsx.report(tsx.compress(build(), RULES["codes"]).pack().double())["2"]
+    assert row.kernel.startswith("reference") and "decoded on every call" in row.note
+
+
 def test_converting_back_loses_nothing(packed):
     expected = packed(IDS)
     assert torch.equal(packed.double().float()(IDS), expected)

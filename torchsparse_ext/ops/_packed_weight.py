@@ -56,6 +56,8 @@ class PackedWeight(nn.Module):
     def kernel(self, op: str) -> str:
         """The backend and layout that would run `op` ("linear" or "lookup") now."""
         name = parse_layout(self.layout).name
+        if op == "linear" and self.dtype is torch.float64:
+            return f"reference {name}"
         return f"{backends.backend_for(f'{name}.{op}', self.data.device)} {name}"
 
     def extra_repr(self) -> str:
