@@ -263,6 +263,8 @@ def test_a_model_that_does_not_fit_the_folder_is_refused(folder):
     ours, theirs = r"norm.weight is \[32\] in the folder and \[16\]", "ignore_mismatched_sizes"
     with pytest.raises((ValueError, RuntimeError), match=f"{ours}|{theirs}"):  # by its release
         load(folder, hidden_size=16)
+    with pytest.raises(ValueError, match=r"packed in the folder, but .* is float64, not float32"):
+        load(folder, dtype=torch.float64)
     with pytest.raises(ValueError, match="one device"):
         load(folder, device_map={"model": "cpu", "lm_head": "disk"})
     config = models.gpt2().config

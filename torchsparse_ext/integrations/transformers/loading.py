@@ -181,11 +181,13 @@ class _Loader:
         kinds = {n: kind for n, kind in self._renamed(entry.kinds).items() if n in self.modules}
         for name, kind in kinds.items():
             found = kind_of(self.modules[name])
-            if found is None or found.name != kind or why_unsupported(self.modules[name]):
+            if found is None or found.name != kind:
                 raise ValueError(
                     f"{name} is a packed {kind} layer in the folder, which this model's "
                     f"{type(self.modules[name]).__name__} cannot become; {_OTHER_CLASS}"
                 )
+            if obstacle := why_unsupported(self.modules[name]):
+                raise ValueError(f"{name} is packed in the folder, but in this model {obstacle}")
         sources = {self.ties.get(f"{name}.weight", f"{name}.weight") for name in kinds}
         tied = [*sources, *(key for key, source in self.ties.items() if source in sources)]
         names = {*kinds, *(k.removesuffix(".weight") for k in tied if k not in self._weights)}
