@@ -112,6 +112,15 @@ def test_a_recipe_does_what_it_does_in_python(run):
     assert_outputs_close(models.logits(loaded()), models.logits(expected))
 
 
+def test_a_model_that_only_loses_layers_is_a_plain_one(run):
+    Path("r.yaml").write_text("- {type: keep_layers, targets: layers$, layers: [1]}")
+    run("compress in --recipe r.yaml --out out")
+    assert torch.equal(
+        loaded().model.layers[0].mlp.up_proj.weight, loaded("in").get_submodule(UP).weight
+    )
+    assert os.stat("out/model.safetensors").st_mode == os.stat("text").st_mode
+
+
 @pytest.mark.parametrize("build", [models.gpt2, models.bert, models.t5])
 def test_other_families_keep_their_class(run, build):
     hub.publish(model := build(), "other")

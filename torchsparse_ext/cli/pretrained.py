@@ -70,6 +70,9 @@ class Pretrained:
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
+        # A model that has only lost layers is saved by transformers alone, in private files.
+        for path in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", path)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         for name in _COPIED_FILES:
