@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed import fsdp as fsdp2
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -68,6 +68,12 @@ def ddp(model, world):
     return nn.parallel.DistributedDataParallel(
         model, process_group=world.group, gradient_as_bucket_view=True
     )
+
+
+def fully_shard(module, **options):
+    """In torch 2.8, gloo sums gradients where FSDP asks it for their average."""
+    fsdp2.fully_shard(module, **options).set_force_sum_reduction_for_comms(True)
+    return module
 
 
 def fsdp(model, world, mesh=None):

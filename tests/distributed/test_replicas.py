@@ -107,13 +107,14 @@ def test_a_calibration_that_fails_on_one_rank_is_undone_on_all(world, bad):
 
 @pytest.mark.ranks(2)
 def test_one_rank_may_compress_a_model_of_its_own(world):
-    others = start("magnitude", world, "ddp").train()
+    others, dense = start("magnitude", world, "ddp").train(), runs.ddp(Net(), world)
     if world.rank == 0:
         with runs.traffic() as calls:
             run = start([*CALIBRATED["wanda"], runs.rounded()])
             run.compressor.calibrate(batches(world))
             tsx.save(run.train().compressor.pack(), world.folder / "own.safetensors")
             tsx.save(others.compressor.pack(), world.folder / "others.safetensors")
+            tsx.compress(dense, tsx.Prune(".", 0.5)).finalize()
         assert not calls
 
 

@@ -1,10 +1,12 @@
 """Several ranks train as one process does."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import torchsparse_ext as tsx
 from tests import models
 from tests.distributed import runs
-from tests.distributed.runs import RECIPES, WRAPPERS, Net, assert_same_run, full, start
+from tests.distributed.runs import RECIPES, WRAPPERS, Net, assert_same_run, full, fully_shard, start
 from torchsparse_ext.nn.linear import Conv1D
 
 
@@ -108,8 +110,9 @@ def test_tensor_parallel_takes_the_masks_of_the_rank_whose_weights_it_takes(worl
 
 
 @pytest.mark.ranks(3)
-def test_groups_across_the_edge_of_a_shard_are_right_and_warned_of(world):
-    rules = [runs.pruned(), runs.rounded(group_size=12)]
+@pytest.mark.parametrize(("recipe", "group_size"), [("global", 12), ("rows", 8)])
+def test_groups_across_the_edge_of_a_shard_are_right_and_warned_of(world, recipe, group_size):
+    rules = [*RECIPES[recipe], runs.rounded(group_size=group_size)]
     with pytest.warns(UserWarning, match=r"in_features=48.*cross the edge.*group_size"):
         assert_same_run(start(rules, world, "tp").train().model, start(rules).train().model)
 
@@ -140,6 +143,7 @@ class Assorted(nn.Module):
 @pytest.mark.parametrize("recipe", ["movement", "heads"])
 def test_fsdp_with_every_kind_of_layer(world, recipe):
     heads = [runs.pruned("out_proj", 0.5, pattern="heads", criterion="snip_momentum")]
+    heads.append(runs.rounded())
     rules, model = RECIPES.get(recipe, heads), Assorted()
     compressor = tsx.compress(model, rules)
     for module in (model.attention, model.transposed, model):
@@ -183,3 +187,15 @@ def test_a_tensor_parallel_block_can_be_compiled(world):
     run = start("magnitude", world, "tp")
     run.model.block.compile(backend="eager")
     assert_same_run(run.train().model, start("magnitude").train().model)
+
+
+@pytest.mark.ranks(3)
+def test_a_layer_made_by_hand_is_initialized_and_pruned_in_shards(world):
+    layer = fully_shard(tsx.SparseLinear(16, 10, device="meta", sparsity=0.5), mesh=world.mesh)
+    layer.to_empty(device="cpu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's, of random DTensors on a CPU
+        layer.reset_parameters()
+    assert full(layer.mask).sum() == 80
+    kept = tsx.ops.topk_mask(full(layer.weight), 16, absolute=True)
+    assert torch.equal(full(layer.prune_(0.9).mask), kept)

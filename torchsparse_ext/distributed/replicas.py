@@ -38,25 +38,28 @@ def _watch_for_wrappers() -> None:
 
 def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module":
-        _join(parent, child)
+        # All ranks start from the first one's buffers, as they do from its weights.
+        for buffer in _join(parent, child):
+            if not is_sharded(buffer) and not buffer.is_meta:
+                broadcast_(buffer, [parent.process_group])
 
 
 def join_wrappers(model: nn.Module) -> None:
-    """For a model that was wrapped before it was compressed."""
+    """For a model that was wrapped before it was compressed. Its ranks are equal already."""
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             _join(module, module.module)
 
 
-def _join(wrapper: DistributedDataParallel, model: nn.Module) -> None:
-    """All ranks start from the first one's buffers, as they do from its weights."""
+def _join(wrapper: DistributedDataParallel, model: nn.Module) -> list[Tensor]:
+    """Returns the buffers that the wrapper will now leave alone."""
+    buffers: dict[str, Tensor] = {}
     for name, module in model.named_modules():
         if isinstance(module, InStep) and not module.drifts:
             _GROUPS[module] = wrapper.process_group
-            for key, buffer in module.named_buffers(name, recurse=False):
-                wrapper.parameters_to_ignore.add(key)
-                if not is_sharded(buffer) and not buffer.is_meta:
-                    broadcast_(buffer, [wrapper.process_group])
+            buffers.update(module.named_buffers(name, recurse=False))
+    wrapper.parameters_to_ignore.update(buffers)
+    return list(buffers.values())
 
 
 def replica_groups(modules: Iterable[nn.Module]) -> tuple[Group, ...]:

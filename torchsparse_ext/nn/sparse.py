@@ -239,6 +239,12 @@ class SparseLayer(sharded.Shardable):
                 parameter.requires_grad, parameter.grad = False, None
                 self.frozen_by_criterion = (*self.frozen_by_criterion, name)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """In torch 2.8, tensor parallel makes every parameter that it shards trainable."""
+        if param is not None and name in self.frozen_by_criterion:
+            param.requires_grad = False
+        super().register_parameter(name, param)
+
     def strip_(self) -> None:
         """Turns this back into its plain class, leaving `weight` as it is."""
         for name in self.frozen_by_criterion:
