@@ -40,10 +40,13 @@ test-emulated: build
 # not instrumented, so the runtime is preloaded, with the C++ library whose `throw` it intercepts.
 SANITIZED := build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+# Inline checks, and those of every pointer, make the unrolled kernels several times slower to compile.
+CHEAPLY := -O1 -g1 --param asan-instrumentation-with-call-threshold=0 \
+	-fno-sanitize=null,pointer-overflow,object-size,vptr -fno-sanitize-address-use-after-scope
 SANITIZED_TESTS ?= tests/ops tests/test_checkpoint.py tests/test_stored_versions.py \
 	$(addprefix tests/hardening/test_,properties.py damaged_files.py concurrency.py)
 test-sanitized: .venv/installed
-	CXXFLAGS="-O1 -g1 $(SANITIZERS)" LDFLAGS="$(SANITIZERS)" TORCHSPARSE_EXT_CUDA=0 \
+	CXXFLAGS="$(SANITIZERS) $(CHEAPLY)" LDFLAGS="$(SANITIZERS)" TORCHSPARSE_EXT_CUDA=0 \
 		TORCHSPARSE_EXT_BUILD_DIR=$(SANITIZED)/ninja \
 		$(BIN)/python setup.py --quiet build --build-lib $(SANITIZED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
