@@ -19,4 +19,4 @@ def test_the_extension_loads():
 @pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="needs a sanitizer")
 def test_a_sanitized_run_has_the_sanitized_build():
     binary = Path(sys.modules["torchsparse_ext._C"].__file__).read_bytes()
-    assert b"__asan_report_load" in binary and b"__ubsan_handle" in binary
+    assert b"__asan_load" in binary and b"__ubsan_handle" in binary
