@@ -109,13 +109,17 @@ def check_counters(state_dict: Mapping[str, Any], prefix: str) -> None:
 
 def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Refuses a checkpoint of another run before any of it is loaded, and admits a dense one."""
+    was_held, resumes = _HELD in vars(model), False
     _release_counts(model)
-    resumes = False
     for name, layer in model.named_modules(prefix=prefix.rstrip(".")):
         if isinstance(layer, SparseLayer):
             own = f"{name}." if name else ""
             layer.check_state(state_dict, own)
-            resumes |= any(f"{own}{slot}._extra_state" in state_dict for slot in layer.transforms())
+            settings = (state_dict.get(f"{own}{slot}._extra_state") for slot in layer.transforms())
+            resumes |= any(isinstance(saved, Tensor) for saved in settings)
+    if was_held and not resumes:  # any counts are then the model's own, read before they had values
+        for name in COUNTERS:
+            state_dict.pop(prefix + name, None)
     check_counters(state_dict, prefix)
     total_key = prefix + TOTAL_STEPS
     if total_key in state_dict:

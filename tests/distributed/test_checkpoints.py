@@ -6,7 +6,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -101,6 +106,19 @@ def test_a_model_from_the_meta_device_is_ranked_once_it_has_weights(world, kind,
         for key, shard in shards.items():
             own[key].detach().copy_(shard)
     assert_same_run(run.train().model, alone.train().model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_dense_weights_from_the_first_rank_are_ranked_afresh(world, device):
+    model = on_meta() if device == "meta" else Net(seed=5)
+    tsx.compress(model, RECIPES["global"])
+    runs.fsdp(model, world)
+    if device == "meta":
+        model.to_empty(device="cpu")
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
+    set_model_state_dict(model, Net().state_dict() if world.rank == 0 else {}, options=options)
+    assert_same_run(model, start("global").model)
 
 
 @pytest.mark.ranks(3)

@@ -332,7 +332,7 @@ class SparseLayer(sharded.Shardable):
         """Raises, naming the layer, if what `state_dict` holds for it must not be loaded."""
         with located(prefix.rstrip(".") or type(self).__name__):
             for name, transform in self.transforms().items():
-                state = entries_under(state_dict, f"{prefix}{name}.")
+                state = _saved_state(state_dict, f"{prefix}{name}.")
                 transform.check_state(state)
                 if not state and f"{prefix}weight" in state_dict:
                     check_finite(state_dict[f"{prefix}weight"])
@@ -345,7 +345,7 @@ class SparseLayer(sharded.Shardable):
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.was_reranked = False
         for name, transform in self.transforms().items():
-            if not brings_weight or entries_under(state_dict, f"{prefix}{name}."):
+            if not brings_weight or _saved_state(state_dict, f"{prefix}{name}."):
                 continue
             # A plain layer's weight. The transform, which torch loads next, is given its own state.
             if not self.weight.is_meta:
@@ -354,6 +354,13 @@ class SparseLayer(sharded.Shardable):
                 transform.restart_(self.matrix())
                 self.was_reranked = True
             state_dict.update(transform.state_dict(prefix=f"{prefix}{name}.", keep_vars=True))
+
+
+def _saved_state(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """A transform's. `set_model_state_dict` fills what a checkpoint lacks from the model itself,
+    but for settings, where it leaves a placeholder."""
+    state = entries_under(state_dict, prefix)
+    return {} if type(state.get("_extra_state")).__name__ == "_EXTRA_STATE" else state
 
 
 def entries_under(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
