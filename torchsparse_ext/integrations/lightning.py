@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from ..attachment import add_parameters
 from ..compressor import Compressor
+from ..compressor.attachment import add_parameters
 from ..distillation import Distillation
 from ._following import Following
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import progress
-from ...finishing import check_weights
+from ...compressor.finishing import check_weights
 from ...pruning import Structure
 from ...structure.dependents import CutFinder
 from ...survey import survey

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from ... import progress
+from ...compressor.watching import GradientWatch
 from ...nn import SparseLayer
 from ...nn.kinds import why_unsupported
 from ...survey import walk
-from ...watching import GradientWatch
 from .._shared import require
 from .config import (
     ACTIVATIONS,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import __version__
-from ...attachment import add_parameters, remove_parameters, unwrap_optimizer
+from ...compressor.attachment import add_parameters, remove_parameters, unwrap_optimizer
 from ...errors import check_count, check_number, located
 from ...survey import first_names, unwrap, walk
 from .._shared import warn_of_unknown_keys

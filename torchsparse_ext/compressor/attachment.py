@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .distributed import count_nonzero
+from ..distributed import count_nonzero
 
 
 def unwrap_optimizer(optimizer: Any) -> Optimizer:

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from .distributed import Layout, count_nonzero
-from .nn import SparseLayer
-from .nn.compilations import times_compiled
-from .nn.sharded import matrix_layout
-from .survey import Tie
+from ..distributed import Layout, count_nonzero
+from ..nn import SparseLayer
+from ..nn.compilations import times_compiled
+from ..nn.sharded import matrix_layout
+from ..survey import Tie
 
 # Above what ternary rounding leaves, so more likely the work of an earlier round of pruning.
 _PRUNED_FROM = 0.48

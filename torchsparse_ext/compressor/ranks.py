@@ -6,12 +6,12 @@ from functools import partial
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .distributed import Layout
-from .distributed.collectives import Group, max_
-from .distributed.replicas import replica_groups
-from .nn import SparseLayer
-from .plan import Assignment
-from .quantization.activations import ActivationQuantizer, share_extremes_
+from ..distributed import Layout
+from ..distributed.collectives import Group, max_
+from ..distributed.replicas import replica_groups
+from ..nn import SparseLayer
+from ..plan import Assignment
+from ..quantization.activations import ActivationQuantizer, share_extremes_
 
 
 def check_wrappers(model: nn.Module, assignments: Sequence[Assignment]) -> None:

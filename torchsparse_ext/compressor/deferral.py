@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from .nn import SparseLayer
-from .survey import Tie
+from ..nn import SparseLayer
+from ..survey import Tie
 
 
 class Deferral:

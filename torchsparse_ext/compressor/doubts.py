@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from .plan import Assignment
-from .pruning import Pruning, count_to_prune
+from ..plan import Assignment
+from ..pruning import Pruning, count_to_prune
 
 
 def warn_of_lost_zeros(assignments: Sequence[Assignment], values: Sequence[Any]) -> None:

@@ -6,20 +6,20 @@ from typing import cast
 import torch
 from torch import nn
 
-from . import progress
-from .distributed import are_finite, count_nonzero
-from .distributed.wrappers import make_whole_
-from .errors import located
-from .memory import release_freed_memory
-from .nn import SparseLayer
-from .nn.convert import make_packed, make_plain, settle, update_fused_paths
-from .nn.packed import input_grid, pack_weight
-from .nn.sharded import gathered
-from .nn.sparse import check_finite
-from .pretrained import guard_save_pretrained
-from .pruning import Structure
-from .structure.shrinking import Shrinking
-from .survey import Tie, survey
+from .. import progress
+from ..distributed import are_finite, count_nonzero
+from ..distributed.wrappers import make_whole_
+from ..errors import located
+from ..memory import release_freed_memory
+from ..nn import SparseLayer
+from ..nn.convert import make_packed, make_plain, settle, update_fused_paths
+from ..nn.packed import input_grid, pack_weight
+from ..nn.sharded import gathered
+from ..nn.sparse import check_finite
+from ..pretrained import guard_save_pretrained
+from ..pruning import Structure
+from ..structure.shrinking import Shrinking
+from ..survey import Tie, survey
 
 
 def training_ties(model: nn.Module, action: str) -> list[Tie]:
@@ -61,13 +61,13 @@ def check_weights(ties: list[Tie]) -> None:
                 check_finite(tensor, what)
 
 
-def plan_shrinking(model: nn.Module, ties: list[Tie]) -> Shrinking:
+def _plan_shrinking(model: nn.Module, ties: list[Tie]) -> Shrinking:
     owned = [(tie.layers[0], t) for tie in ties for t in _layers(tie)[0].transforms().values()]
     return Shrinking(model, [(layer, t) for layer, t in owned if isinstance(t, Structure)])
 
 
 def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
-    shrinking = plan_shrinking(model, ties if shrink else [])
+    shrinking = _plan_shrinking(model, ties if shrink else [])
     for name, layer in (item for tie in ties for item in tie.members.items()):
         if (quantizer := cast(SparseLayer, layer).activation_quantizer) and quantizer.fixed():
             warnings.warn(
@@ -83,11 +83,11 @@ def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
     if shrinking:
         make_whole_(model)
     shrinking.apply_()
-    tidy_up(model)
+    _tidy_up(model)
 
 
 def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
-    shrinking, packing = plan_shrinking(model, ties), []
+    shrinking, packing = _plan_shrinking(model, ties), []
     as_floats = []
     dense = [tie for tie in ties if all(map(_ends_dense, _layers(tie)))]
     for tie in ties:
@@ -116,10 +116,10 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
     shrinking.apply_()
     for layers, packed, inputs in packing:
         make_packed(layers, packed, inputs)
-    tidy_up(model)
+    _tidy_up(model)
 
 
-def tidy_up(model: nn.Module) -> None:
+def _tidy_up(model: nn.Module) -> None:
     for module in model.modules():
         progress.stop_tracking(module)
     update_fused_paths(model)

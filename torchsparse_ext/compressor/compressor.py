@@ -10,26 +10,26 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
-from . import progress
+from .. import progress
+from ..batches import Forward
+from ..calibration import calibrate
+from ..distributed.replicas import join_wrappers
+from ..distributed.wrappers import at_rest, reshard_
+from ..errors import located
+from ..nn import SparseLayer
+from ..nn.convert import update_fused_paths
+from ..nn.sharded import LISTENERS
+from ..plan import Assignment, plan
+from ..quantization import ActivationQuantizer
+from ..rules import KeepLayers, LayerRule, Rule
+from ..structure import depth
+from ..survey import Tie, prefix_of, unwrap, walk
+from ..undo import undone_on_error
 from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
-from .batches import Forward
-from .calibration import calibrate
 from .deferral import Deferral
-from .distributed.replicas import join_wrappers
-from .distributed.wrappers import at_rest, reshard_
 from .doubts import final_doubts, warn_of_lost_zeros
-from .errors import located
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
-from .nn import SparseLayer
-from .nn.convert import update_fused_paths
-from .nn.sharded import LISTENERS
-from .plan import Assignment, plan
-from .quantization import ActivationQuantizer
 from .ranks import check_wrappers, commit_ranges_
-from .rules import KeepLayers, LayerRule, Rule
-from .structure import depth
-from .survey import Tie, prefix_of, unwrap, walk
-from .undo import undone_on_error
 from .watching import FirstStepWatch, GradientWatch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -368,6 +368,6 @@ def _read_rules(rules: Rules) -> list[Rule]:
         return [rules]
     if isinstance(rules, list | tuple) and rules and all(isinstance(r, Rule) for r in rules):
         return list(rules)
-    from .recipe import read_recipe  # here, to keep YAML out of the time to import the package
+    from ..recipe import read_recipe  # here, to keep YAML out of the time to import the package
 
     return read_recipe(rules)
