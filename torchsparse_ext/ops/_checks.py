@@ -22,7 +22,7 @@ def check_tensors(op: str, **arguments: object) -> None:
 
 def whole_number(op: str, name: str, value: Any) -> Any:
     """`value` as an int if it is one of any kind, NumPy's included. A traced one stays as it is."""
-    if isinstance(value, int | torch.SymInt):
+    if isinstance(value, (int, torch.SymInt)):  # torch 2.8 cannot trace a union
         return value
     try:
         return operator.index(value)
