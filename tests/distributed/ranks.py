@@ -91,6 +91,19 @@ def _run_until_one_fails(processes):
             process.join()
 
 
+def _make_gloo_average(world):
+    """In torch 2.8 its reduce-scatter sums whatever it is asked for, and FSDP asks for the mean."""
+    plain, mean = dist.reduce_scatter_tensor, torch.empty(1)
+    plain(mean, torch.ones(world.size), dist.ReduceOp.AVG)
+
+    def averaging(output, input, op=dist.ReduceOp.SUM, group=None, **options):
+        shares = dist.get_world_size(group) if op == dist.ReduceOp.AVG else 1
+        return plain(output, input / shares, dist.ReduceOp.SUM, group, **options)
+
+    if mean != 1:
+        dist.reduce_scatter_tensor = averaging
+
+
 def _one_rank(world, checks, run):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -99,6 +112,8 @@ def _one_rank(world, checks, run):
     dist.init_process_group(
         "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timedelta(minutes=10)
     )
+    if torch.__version__ < "2.13":
+        _make_gloo_average(world)
     for count, (module, name, arguments) in enumerate(checks, start=1):
         torch.manual_seed(0)
         try:
