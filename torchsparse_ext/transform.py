@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from .distributed import Axes, Layout, is_sharded, local
-from .distributed.collectives import broadcast_
 from .distributed.following import Follower
 from .distributed.replicas import InStep
 
@@ -124,7 +123,7 @@ class Transform(InStep):
             tensor = getattr(self, name)
             own = layout.along(axes, tensor.shape)
             if is_first and from_first_rank and not (is_sharded(tensor) or tensor.is_meta):
-                broadcast_(tensor, layout.all_groups)
+                layout.broadcast_(tensor)
             if name in self._buffers and axes != (None,):
                 self._buffers[name] = followers.setdefault(name, Follower()).follow(tensor, own)
             elif name in self._parameters and is_first and not is_sharded(tensor):

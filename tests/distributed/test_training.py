@@ -1,13 +1,14 @@
 """Several ranks train as one process does."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -15,6 +16,7 @@ import torchsparse_ext as tsx
 from tests import models
 from tests.distributed import runs
 from tests.distributed.runs import RECIPES, WRAPPERS, Net, assert_same_run, full, fully_shard, start
+from torchsparse_ext.distributed import Layout
 from torchsparse_ext.nn.linear import Conv1D
 
 
@@ -107,6 +109,19 @@ def test_scores_that_a_wrapper_would_miss_are_refused(world, kind):
 def test_tensor_parallel_takes_the_masks_of_the_rank_whose_weights_it_takes(world):
     run = start("pst", world, "tp", lambda: Net(seed=world.rank)).train()
     assert_same_run(run.model, start("pst").train().model)
+
+
+def test_a_mask_on_the_cpu_is_sent_from_the_device_of_the_mesh():
+    """Tensor parallel moves a weight there itself. The meta device stands in for a GPU."""
+    layer, mesh = tsx.SparseLinear(8, 8, sparsity=0.5), mock.Mock(device_type="meta")
+    layout = Layout(layer.weight.shape, mesh, (Shard(0),))
+    with (
+        mock.patch.object(dist, "get_global_rank"),
+        mock.patch.object(dist, "broadcast", side_effect=InterruptedError) as broadcast,
+        pytest.raises(InterruptedError),
+    ):
+        layer.pruning.follow_(layout, from_first_rank=True)
+    assert broadcast.call_args.args[0].is_meta
 
 
 @pytest.mark.ranks(3)

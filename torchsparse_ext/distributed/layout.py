@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .collectives import Group, join, sum_
+from .collectives import Group, broadcast_, join, sum_
 
 # For each dimension of one tensor, the dimension of another that it runs along, or None.
 Axes = tuple[int | None, ...]
@@ -181,6 +181,12 @@ class Layout:
         if _needs_gradient(tensor):
             return tensor.redistribute(self.mesh, self.placements)
         return self.wrap(self.piece(tensor).clone())  # a view would keep the whole alive
+
+    def broadcast_(self, tensor: Tensor) -> None:
+        """From the mesh's first rank. NCCL takes no CPU tensor, and a model may still be there."""
+        sent = tensor.detach().to(self.mesh.device_type)
+        broadcast_(sent, self.all_groups)
+        tensor.detach().copy_(sent)
 
     def total(self, count: Tensor) -> int:
         """The sum over all parts of something counted in each."""

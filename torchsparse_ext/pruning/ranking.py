@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import Axes, Layout, assign_, count_nonzero, is_sharded, local
-from ..distributed.collectives import broadcast_
 from ..distributed.topk import Part, share_out
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
 from ..transform import Transform
@@ -110,7 +109,7 @@ class Pruning(Transform):
         for name, fresh in self.criterion.new_state(like, mask).items():
             state = getattr(self, name)
             if is_sharded(state) and fresh.shape != self.weight_shape:  # factors may be random
-                broadcast_(fresh, Layout.of(state).all_groups)
+                Layout.of(state).broadcast_(fresh)
             assign_(state, fresh)
 
     def _mask_shape(self) -> Sequence[int]:
