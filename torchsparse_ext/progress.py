@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from .distributed.replicas import IN_STEP, keep_in_step
 from .nn import SparseLayer
 from .nn.kinds import remove_attributes
 from .pruning import Pruning, update_masks
@@ -38,6 +39,7 @@ def start_tracking(model: nn.Module) -> None:
         return
     for name, counter in initial_state(next(model.parameters()).device).items():
         model.register_buffer(name, counter)
+    keep_in_step(model, COUNTERS)  # or DDP would make an exchange of every forward pass
     hooks = [
         model.register_load_state_dict_pre_hook(check_checkpoint),
         model.register_load_state_dict_post_hook(_rerank_pools),
@@ -45,7 +47,7 @@ def start_tracking(model: nn.Module) -> None:
     if any(parameter.is_meta for parameter in model.parameters()):
         vars(model)[_HELD] = (0, 0)
         hooks.append(model.register_state_dict_pre_hook(_release_counts))
-    on_stop(model, hooks, [_HELD, _TOTAL])
+    on_stop(model, hooks, [_HELD, _TOTAL, IN_STEP])
 
 
 def _release_counts(model: nn.Module, *_: Any) -> None:

@@ -1,5 +1,7 @@
 """DDP: every rank holds the same masks, weights and ranges, and no mask is sent with a batch."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from tests import models
 from tests.distributed import runs
 from tests.distributed.runs import Net, start
 from tests.numerics import assert_outputs_close
+from torchsparse_ext.distributed import replicas
 
 STATIC = tsx.QuantizeActivations("up|down", static=True)
 CALIBRATED = {
@@ -33,9 +36,35 @@ def test_masks_are_not_broadcast_with_each_batch(world):
     tsx.compress(model, [*runs.RECIPES["snip"], runs.rounded(), STATIC])
     wrapper = DistributedDataParallel(nn.Sequential(model))  # as Lightning wraps a part of a module
     wrapper(runs.tokens(0))
-    assert set(wrapper.named_module_buffers) == {
-        *("0.own", "0.compression_step", "0.compression_total_steps")
-    }
+    assert set(wrapper.named_module_buffers) == {"0.own"}
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_may_evaluate_through_the_wrapper(world):
+    """As it may with a dense model that has no buffers."""
+    run = start([*runs.RECIPES["magnitude"], STATIC], world, "ddp").train()
+    assert not run.model.will_sync_module_buffers()
+    if world.rank == 0:
+        runs.outputs(run.model)
+    world.assert_all_hold(runs.state(run.train([9]).model))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_start_from_the_step_of_a_checkpoint_that_only_the_first_has_loaded(world):
+    alone, run = start("magnitude").train(range(2)), start("magnitude")
+    if world.rank == 0:
+        run.model.load_state_dict(alone.model.state_dict())
+    wrapper = runs.ddp(run.model, world)
+    assert run.compressor.steps == 2
+    runs.assert_same_run(wrapper, alone.model)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_gets_its_model_by_pickle_sends_no_masks_either(world):
+    pickled = pickle.dumps(nn.Sequential(tsx.SparseLinear(8, 8, sparsity=0.5)))
+    replicas._watch_for_wrappers.cache_clear()  # as in a new process
+    nn.modules.module._global_module_registration_hooks.clear()
+    assert not DistributedDataParallel(pickle.loads(pickled)).will_sync_module_buffers()
 
 
 @pytest.mark.ranks(3)

@@ -19,6 +19,7 @@ from .collectives import Group, broadcast_, max_, sum_
 from .layout import is_sharded
 
 _GROUPS: WeakKeyDictionary[nn.Module, Group] = WeakKeyDictionary()
+IN_STEP = "_buffers_in_step"  # the attribute that `keep_in_step` leaves
 
 
 class InStep(nn.Module):
@@ -29,6 +30,16 @@ class InStep(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         _watch_for_wrappers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _watch_for_wrappers()  # a spawned rank gets its model by pickle
+
+
+def keep_in_step(module: nn.Module, names: Iterable[str]) -> None:
+    """As `InStep`, for some buffers of any module."""
+    vars(module)[IN_STEP] = tuple(names)
+    _watch_for_wrappers()
 
 
 @functools.cache
@@ -58,6 +69,8 @@ def _join(wrapper: DistributedDataParallel, model: nn.Module) -> list[Tensor]:
         if isinstance(module, InStep) and not module.drifts:
             _GROUPS[module] = wrapper.process_group
             buffers.update(module.named_buffers(name, recurse=False))
+        for own in vars(module).get(IN_STEP, ()):
+            buffers[f"{name}.{own}" if name else own] = module.get_buffer(own)
     wrapper.parameters_to_ignore.update(buffers)
     return list(buffers.values())
 
