@@ -102,7 +102,7 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
         tag: construct
         for tag, construct in yaml.SafeLoader.yaml_constructors.items()
         if tag is None or tag.endswith((":null", ":str", ":seq", ":map"))
@@ -128,9 +128,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def _add_numbers(cls: type, regex: str) -> None:
+    def construct(loader: _Loader, node: Any) -> Any:
+        return cls(loader.construct_scalar(node))
+
     tag = f"tag:yaml.org,2002:{cls.__name__}"
     _Loader.add_implicit_resolver(tag, re.compile(regex), "-+.0123456789")
-    _Loader.add_constructor(tag, lambda loader, node: cls(loader.construct_scalar(node)))
+    _Loader.add_constructor(tag, construct)
 
 
 _add_numbers(int, r"[-+]?(0|[1-9](_?\d)*)$")
