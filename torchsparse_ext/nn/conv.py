@@ -60,7 +60,7 @@ class PackedConv2d(PackedProduct, nn.Conv2d):  # type: ignore[override]
         if grid is not None and (grid.range is None or not as_linear):
             input, grid = self.kind.by_token(grid, input), None
         if not as_linear:  # which also leaves a wrong shape to torch's own message
-            return self._conv_forward(input, self.weight, self.bias)
+            return self._conv_forward(input, self._decoded(), self.bias)
         pixels = move_channels(input[..., :: self.stride[0], :: self.stride[1]], to_last=True)
         output = self._product(pixels, grid)
         if input.dim() == 4 and input.stride(1) == 1 and not input.is_contiguous():

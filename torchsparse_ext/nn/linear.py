@@ -140,7 +140,7 @@ class PackedProduct(PackedLayer):
         return (scaled if self.bias is None else scaled + self.bias).to(y.dtype)
 
     def _child(self, name: str) -> Any:
-        return self._modules.get(name) or vars(self)[name]  # the second in a tie
+        return self._modules.get(name) or getattr(self, name)  # the second in a tie
 
 
 class PackedLinear(PackedProduct):
