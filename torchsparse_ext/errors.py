@@ -1,7 +1,7 @@
 """Says where an error arose, and checks the numbers that options take."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
@@ -17,6 +17,11 @@ def located(where: str) -> Iterator[None]:
     except ValueError as error:
         message = str(error) if str(error).endswith((".", "?")) else f"{error}."
         raise ValueError(f"{where or 'the model'}: {message}") from None
+
+
+def and_more(items: Sized) -> str:
+    """What follows the first of `items`, in a message that names only that."""
+    return f" (and {len(items) - 1} more)" if len(items) > 1 else ""
 
 
 def check_count(name: str, value: Any) -> None:

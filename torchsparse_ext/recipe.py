@@ -1,4 +1,4 @@
-"""Rules from a dict, or from a JSON or YAML file. docs/api.md describes the format."""
+"""Rules from a dict, or from a JSON or YAML file. docs/file-format.md describes the format."""
 
 import dataclasses
 import difflib

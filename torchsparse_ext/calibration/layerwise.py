@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 
 from ..distributed.replicas import Replicas
-from ..errors import located
+from ..errors import and_more, located
 from ..moments import Moments
 from .allocation import allocate_, global_pools
 from .backup import Backup
@@ -65,7 +65,7 @@ class Layerwise:
                     advance()
                 del moments  # before the next are made
         for doubt, names in self._doubts.items():
-            more = f" (and {len(names) - 1} more)" * (len(names) > 1)
+            more = and_more(names)
             warnings.warn(f"{names[0] or 'the model'}{more}: {doubt}.", stacklevel=4)
 
     def _weigh_layers(self, task: Task) -> None:

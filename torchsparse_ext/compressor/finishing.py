@@ -9,7 +9,7 @@ from torch import nn
 from .. import progress
 from ..distributed import are_finite, count_nonzero
 from ..distributed.wrappers import make_whole_
-from ..errors import located
+from ..errors import and_more, located
 from ..memory import release_freed_memory
 from ..nn import SparseLayer
 from ..nn.convert import make_packed, make_plain, settle, update_fused_paths
@@ -101,7 +101,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
             if layers[0].current_bits and not packed.description.encoding.bits:
                 as_floats.append(tie.name)
     if as_floats:
-        more = f" (and {len(as_floats) - 1} more)" * (len(as_floats) > 1)
+        more = and_more(as_floats)
         warnings.warn(
             f"{as_floats[0] or 'the model'}{more}: packed as floats, as no codes give its weight "
             "exactly: it is still blended, or is on DeepSpeed's grid with several scales to a row, "

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..distributed import Layout
 from ..distributed.collectives import Group, max_
 from ..distributed.replicas import replica_groups
+from ..distributed.wrappers import is_under_fsdp
 from ..nn import SparseLayer
 from ..plan import Assignment
 from ..quantization.activations import ActivationQuantizer, share_extremes_
@@ -19,7 +20,7 @@ def check_wrappers(model: nn.Module, assignments: Sequence[Assignment]) -> None:
     is_replicated = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     for assignment in assignments:
         for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
-            is_managed = vars(tie.layers[0]).get("_is_fsdp_managed_module", False)
+            is_managed = is_under_fsdp(tie.layers[0])
             if (is_replicated or is_managed) and any(True for _ in transform.parameters()):
                 wrapper = "DistributedDataParallel" if is_replicated else "fully_shard"
                 raise ValueError(

@@ -29,6 +29,11 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
 
 
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Whether `fully_shard` has taken its parameters, through itself or a parent."""
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
 def has_shards(model: nn.Module) -> bool:
     if "torch.distributed.tensor" not in sys.modules:
         return False

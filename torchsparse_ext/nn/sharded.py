@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import Layout, is_sharded
+from ..distributed.wrappers import is_under_fsdp
 from ..transform import Transform
 from .kinds import CompressedLayer, Kind, bias_of, kind_of, remove_attributes, shallow_copy
 from .projection import Projection
@@ -73,7 +74,7 @@ class Shardable(CompressedLayer):
             transform.follow_(layout, from_first_rank)
         is_gathered = before is not None and len(layout.splits) < len(Layout.of(before).splits)
         vars(self).update(is_sharded=is_sharded(weight), is_gathered=is_gathered)
-        is_found_so = before is None and not vars(self).get("_is_fsdp_managed_module")
+        is_found_so = before is None and not is_under_fsdp(self)
         if is_sharded(weight) and (from_first_rank or is_found_so):  # by tensor parallel
             self._stay_uncompiled()
         self._announce_weight()

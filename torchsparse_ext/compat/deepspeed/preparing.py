@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...errors import located
+from ...errors import and_more, located
 from ...nn.convert import add_transform, update_fused_paths
 from ...nn.kinds import CONV2D, EMBEDDING, LINEAR, kind_of
 from ...plan import checked_matrix
@@ -109,7 +109,7 @@ def _supported(
         else:
             names.append(name)
     for name, reason in list(skipped.items())[:1]:
-        more = f" (and {len(skipped) - 1} more)" * (len(skipped) > 1)
+        more = and_more(skipped)
         warnings.warn(f"{selection.technique} skips {name}{more}: {reason}.", stacklevel=5)
     return names
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import located
+from ...errors import and_more, located
 from ...gradients import straight_through
 from ...nn import SparseLayer
 from ...nn.convert import add_transform, update_fused_paths
@@ -191,7 +191,7 @@ class Pruner:
             add_transform([wrap(layer) for layer in tie.layers], "pruning", pruning)
             layers[names[0]] = wrap(tie.members[names[0]])
         for name, reason in list(skipped.items())[:1]:
-            more = f" (and {len(skipped) - 1} more)" * (len(skipped) > 1)
+            more = and_more(skipped)
             warnings.warn(f"snip_momentum leaves {name}{more} dense: {reason}.", stacklevel=4)
         if not layers:
             warnings.warn("snip_momentum has no layer to prune.", stacklevel=4)
