@@ -67,7 +67,8 @@ def test_tracers_see_a_packed_product(layout):
         return ops.packed_linear(x, weight)
 
     compiled = torch.compile(product, fullgraph=True, backend="eager")
-    for traced in (make_fx(product)(first), torch.jit.trace(product, first), compiled):
+    jit = [torch.jit.trace(product, first)] if hasattr(torch.jit, "trace") else []  # 2.16 lacks it
+    for traced in (make_fx(product)(first), *jit, compiled):
         assert_outputs_close(traced(second), F.linear(second, weight.decode()))
 
 
