@@ -39,7 +39,6 @@ SETTINGS = {
         for name, pattern in PATTERNS.items()
         for criterion, scope in SCOPES.items()
     },
-    "70% refit, global": [tsx.Prune(BLOCKS, 0.7, criterion="refit", scope="global")],
 }
 
 

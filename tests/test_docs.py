@@ -196,6 +196,23 @@ def test_the_trainer_example_reaches_its_sparsity():
     assert len(packed) == 36 and {round(layer.sparsity, 2) for layer in packed} == {0.9}
 
 
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```$", "", page.read_text(encoding="utf-8"), flags=re.S | re.M)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
 def test_blocks_are_found_with_their_comments(tmp_path):
     (page := tmp_path / "page.md").write_text(
         "<!-- a table -->\nText\n<!-- given:\n  x = 1\n  y = x + 1\n-->\n```python\nz = y\n```\n\n"
