@@ -3,7 +3,7 @@
     python -m benchmarks.language_models quality --calibration valid.txt --test test.txt
     python -m benchmarks.language_models speed --write-docs
 
-`quality` compresses, packs, saves, reloads and scores; it takes about half an hour on two cores,
+`quality` compresses, packs, saves, reloads and scores; it takes about an hour on one core,
 and goes on where it was stopped. `speed` times the files that it left, beside the dense model.
 """
 
