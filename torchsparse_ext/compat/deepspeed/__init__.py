@@ -1,5 +1,9 @@
 """`deepspeed.compression`, with MoQ and snip_momentum, on our layers and with no engine needed."""
 
+from ._moq import Quantizer
+from ._parallel import ColumnParallelLinear_Compress, RowParallelLinear_Compress
+from ._recipe import to_recipe
+from ._transforms import QuantAct
 from .basic_layer import Conv2dLayer_Compress, Embedding_Compress, LinearLayer_Compress
 from .compress import init_compression, redundancy_clean, student_initialization
 from .config import get_compression_config
@@ -15,11 +19,7 @@ from .helper import (
     register_on_step_begin,
     rewrite_optimizer_step,
 )
-from .moq import Quantizer
-from .parallel import ColumnParallelLinear_Compress, RowParallelLinear_Compress
-from .recipe import to_recipe
 from .scheduler import compression_scheduler
-from .transforms import QuantAct
 from .utils import AsymQuantizer, BinaryQuantizer, SymQuantizer, TernaryQuantizer, TopKBinarizer
 
 __all__ = [

@@ -1,8 +1,8 @@
 """`deepspeed.compression.basic_layer`: the layers, where DeepSpeed's users import them from."""
 
-from .layers import Conv2dLayer_Compress, Embedding_Compress, LinearLayer_Compress
-from .parallel import ColumnParallelLinear_Compress, RowParallelLinear_Compress
-from .transforms import QuantAct
+from ._layers import Conv2dLayer_Compress, Embedding_Compress, LinearLayer_Compress
+from ._parallel import ColumnParallelLinear_Compress, RowParallelLinear_Compress
+from ._transforms import QuantAct
 
 __all__ = [
     "ColumnParallelLinear_Compress",

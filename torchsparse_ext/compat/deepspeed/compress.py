@@ -14,14 +14,16 @@ from ...structure.dependents import CutFinder
 from ...survey import survey
 from ...undo import undone_on_error
 from .._shared import require
-from .cleaning import settle_mask, settle_rounding, shrink
+from ._cleaning import settle_mask, settle_rounding, shrink
+from ._layers import prepared
+from ._preparing import find_cuts, prepare
+from ._selection import Selection, inner_model, select
+from ._snip import Pruner
+from ._switches import Clock, switches_of
 from .config import ACTIVATIONS, SPARSE, WEIGHTS, Config, get_compression_config, is_snip
 from .helper import recursive_getattr, register_on_step_begin
-from .layers import prepared
-from .preparing import find_cuts, prepare
-from .selection import Selection, inner_model, select
-from .snip import Pruner
-from .switches import Clock, switches_of
+
+__all__ = ["init_compression", "redundancy_clean", "student_initialization"]
 
 Model = TypeVar("Model", bound=nn.Module)
 

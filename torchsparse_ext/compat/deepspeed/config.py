@@ -1,4 +1,4 @@
-"""The `compression_training` block: its defaults and its checks."""
+"""`deepspeed.compression.config`: the `compression_training` block, its defaults and its checks."""
 
 import copy
 import difflib
@@ -13,6 +13,8 @@ from ...errors import located
 from ...recipe import MAX_BYTES, without_duplicates
 from ...text import read_text
 from .._shared import require, warn_of_unknown_keys
+
+__all__ = ["get_compression_config"]
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -77,7 +79,7 @@ _FLAGS = (
 )
 
 
-def read_config(config: Config) -> Mapping[str, Any]:
+def _read(config: Config) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         return config
     if not isinstance(config, str | os.PathLike) or not os.path.isfile(config):
@@ -102,7 +104,7 @@ def read_config(config: Config) -> Mapping[str, Any]:
 
 def get_compression_config(param_dict: Config) -> dict[str, Any]:
     """Every technique of a whole DeepSpeed config, checked, with its defaults filled in."""
-    whole = read_config(param_dict)
+    whole = _read(param_dict)
     if BLOCK not in whole:
         keys = {str(key).lower(): key for key in whole}
         strays = [*difflib.get_close_matches(BLOCK, keys, cutoff=0.8), *keys.keys() & TECHNIQUES]

@@ -14,7 +14,13 @@ from ...nn.resizing import PER_FEATURE
 from ...pruning.structured import Side
 from ...survey import walk
 from .._shared import require
-from .cleaning import narrow_one, settle_mask, settle_rounding
+from ._cleaning import narrow_one, settle_mask, settle_rounding
+from ._layers import prepared, wrap
+from ._parallel import adopt_
+from ._preparing import prepare
+from ._selection import Selection, inner_model, is_module_compressible
+from ._snip import Pruner
+from ._switches import Clock
 from .config import (
     ACTIVATIONS,
     BLOCK,
@@ -25,12 +31,6 @@ from .config import (
     get_compression_config,
     is_snip,
 )
-from .layers import prepared, wrap
-from .parallel import adopt_
-from .preparing import prepare
-from .selection import Selection, inner_model, is_module_compressible
-from .snip import Pruner
-from .switches import Clock
 
 __all__ = [
     "compression_preparation",

@@ -11,6 +11,10 @@ from ...nn import SparseLayer
 from ...nn.kinds import why_unsupported
 from ...survey import walk
 from .._shared import require
+from ._layers import prepared
+from ._selection import inner_model, select
+from ._snip import Pruner
+from ._switches import Clock, switch_on
 from .config import (
     ACTIVATIONS,
     CHANNELS,
@@ -21,10 +25,8 @@ from .config import (
     WEIGHTS,
     get_compression_config,
 )
-from .layers import prepared
-from .selection import inner_model, select
-from .snip import Pruner
-from .switches import Clock, switch_on
+
+__all__ = ["compression_scheduler"]
 
 
 class compression_scheduler:

@@ -9,6 +9,8 @@ from torch import Tensor
 from ...quantization.deepspeed_grid import Scheme, round_groups
 from .._shared import highest, require
 
+__all__ = ["AsymQuantizer", "BinaryQuantizer", "SymQuantizer", "TernaryQuantizer", "TopKBinarizer"]
+
 
 def count_kept(ratio: float, total: int) -> int:
     """In floating point, as DeepSpeed does: 0.07 of 100 is 8."""

@@ -1,9 +1,8 @@
 """ModelScope's sparsity and optimizer hooks, for its trainer or any loop like it."""
 
-from .hook import Hook, Priority, get_priority, register_with_modelscope, sort_hooks
-from .optimizer_hook import NoneOptimizerHook, OptimizerHook, OptimizerProcessor
-from .sparsity_hook import SparsityHook
-from .utils import (
+from ._hook import Hook, Priority, get_priority, register_with_modelscope, sort_hooks
+from ._optimizer_hook import NoneOptimizerHook, OptimizerHook, OptimizerProcessor
+from ._pst import (
     SparseBinarizer,
     SparseLinear,
     convert_sparse_network,
@@ -11,6 +10,7 @@ from .utils import (
     schedule_sparsity_ratio,
     update_network_sparsity,
 )
+from ._sparsity_hook import SparsityHook
 
 __all__ = [
     "Hook",

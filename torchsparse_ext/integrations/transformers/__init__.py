@@ -2,11 +2,11 @@
 `save_pretrained` and `from_pretrained`, and changes nothing for any other model.
 """
 
-from . import callback, loading, saving
-from .callback import CompressionCallback
+from . import _callback, _loading, _saving
+from ._callback import CompressionCallback
 
 __all__ = ["CompressionCallback"]
 
-callback.install()
-loading.install()
-saving.install()
+_callback.install()
+_loading.install()
+_saving.install()

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from ... import progress
-from .moq import Quantizer
-from .snip import COUNTERS
-from .transforms import Masking, Switched, WeightRounding
+from ._moq import Quantizer
+from ._snip import COUNTERS
+from ._transforms import Masking, Switched, WeightRounding
 
 
 class Clock:

@@ -14,8 +14,8 @@ from ...compressor.attachment import add_parameters, remove_parameters, unwrap_o
 from ...errors import check_count, check_number, located
 from ...survey import first_names, unwrap, walk
 from .._shared import warn_of_unknown_keys
-from .hook import Hook, Priority
-from .utils import (
+from ._hook import Hook, Priority
+from ._pst import (
     FACTORS,
     check_method,
     generate_sparse_model,

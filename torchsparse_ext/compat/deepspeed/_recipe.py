@@ -7,6 +7,7 @@ from typing import Any
 
 from ...recipe import RECIPE_VERSION, read_recipe
 from .._shared import require
+from ._selection import groups_in_use
 from .config import (
     ACTIVATIONS,
     CHANNELS,
@@ -19,7 +20,6 @@ from .config import (
     get_compression_config,
     is_snip,
 )
-from .selection import groups_in_use
 
 _PATTERNS = {ROWS: "rows", HEADS: "heads", CHANNELS: "channels"}
 _CRITERIA = {"l1": "magnitude", "topk": "movement"}

@@ -21,7 +21,7 @@ from ...errors import located
 from ...nn import SparseLayer
 from ...pretrained import has_packed_layers
 from ...structure.shrinking import resized_modules
-from .quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
+from ._quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
 
 _CONFIG_NAME = "config.json"
 

@@ -22,9 +22,9 @@ from ...schedule import Timeline
 from ...survey import survey
 from ...undo import undone_on_error
 from .._shared import require
+from ._layers import wrap
+from ._transforms import MADE_BY
 from .config import as_patterns
-from .layers import wrap
-from .transforms import MADE_BY
 
 COUNTERS = "snip_momentum_steps"  # the finished steps, and the last whose masks are in place
 

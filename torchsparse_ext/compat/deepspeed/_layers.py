@@ -9,8 +9,8 @@ from ...nn.convert import make_sparse
 from ...nn.kinds import kind_of, remove_attributes
 from ...nn.sparse import TRANSFORMS
 from .._shared import Refreshing, require
+from ._transforms import MASK_NAMES, SCORE_NAMES, SLOTS, Masking, Switched
 from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
-from .transforms import MASK_NAMES, SCORE_NAMES, SLOTS, Masking, Switched
 
 
 def prepared(module: nn.Module, technique: str) -> Any:

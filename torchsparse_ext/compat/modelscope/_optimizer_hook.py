@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._shared import require
-from .hook import Hook, Priority
+from ._hook import Hook, Priority
 
 
 class OptimizerProcessor:

@@ -1,4 +1,4 @@
-"""`from_pretrained` for the folders that `saving` writes.
+"""`from_pretrained` for the folders that `save_pretrained` writes.
 
 transformers builds the model on the meta device and loads the dense tensors, with its own rules for
 heads and dtypes. The weights that are packed are kept out of its sight, and so never allocated.
@@ -30,7 +30,7 @@ from ...nn.packed import STATE_KEYS
 from ...structure.depth import reduce_like_
 from ...structure.shrinking import resize_
 from ...survey import prefix_of, walk
-from .quantizer import METHOD, TRIPWIRE, Config, Quantizer, is_marked, unmark_
+from ._quantizer import METHOD, TRIPWIRE, Config, Quantizer, is_marked, unmark_
 
 if TYPE_CHECKING:
     from ...checkpoint.manifest import Layer

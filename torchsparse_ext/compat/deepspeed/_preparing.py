@@ -16,12 +16,11 @@ from ...structure.dependents import Cut, CutFinder
 from ...survey import Tie, survey, walk
 from ...undo import undone_on_error
 from .._shared import Unsaved, require
-from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
-from .layers import prepared, wrap
-from .moq import check_groups, check_widths
-from .parallel import adopt_
-from .selection import Selection
-from .transforms import (
+from ._layers import prepared, wrap
+from ._moq import check_groups, check_widths
+from ._parallel import adopt_
+from ._selection import Selection
+from ._transforms import (
     SLOTS,
     InputRounding,
     Masking,
@@ -31,6 +30,7 @@ from .transforms import (
     WeightRounding,
     criterion_for,
 )
+from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
 
 _KINDS = {
     WEIGHTS: (LINEAR, CONV2D, EMBEDDING),

@@ -18,9 +18,9 @@ from ...pruning.structured import Side
 from ...structure.shrinking import Shrinking
 from ...transform import Transform
 from .._shared import require
+from ._layers import prepared
+from ._transforms import SCORE_NAMES, Masking, Settled, WeightRounding
 from .config import WEIGHTS
-from .layers import prepared
-from .transforms import SCORE_NAMES, Masking, Settled, WeightRounding
 
 
 def replace_everywhere(model: nn.Module, old: Transform, new: Transform | None = None) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...distributed.collectives import join, sum_
 from ...nn.sparse import TRANSFORMS
 from .._shared import require
-from .layers import LinearLayer_Compress
+from ._layers import LinearLayer_Compress
 
 Move = Callable[[Tensor], Tensor]
 
