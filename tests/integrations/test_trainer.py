@@ -222,6 +222,10 @@ def test_a_run_with_adapters_resumes_exactly(trainer_of, tmp_path):
     trainer_of(*(resumed := with_lora()), resume_from_checkpoint=moved).train(moved)
     assert_same_state(resumed[1], whole[1])
 
+    (tmp_path / "elsewhere" / names[0]).write_bytes(b"cut short")
+    with pytest.raises(ValueError, match=f"{names[0]}: it is damaged"):
+        trainer_of(*with_lora(), resume_from_checkpoint=moved).train(moved)
+
 
 def test_with_adapters_the_student_is_the_adapted_model(trainer_of):
     compressor, model = with_lora()

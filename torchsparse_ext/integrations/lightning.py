@@ -44,9 +44,7 @@ class CompressionCallback(Callback):
             self._following.before_step()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        # Counting every mask is too slow for the steps that no logger records.
-        is_last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
-        if is_last or trainer._logger_connector.should_update_logs:
+        if _is_logged(trainer):  # counting every mask is too slow for the other steps
             pl_module.log_dict(self._following.metrics(), batch_size=1)
 
     def on_train_end(self, *_: Any) -> None:
@@ -65,3 +63,10 @@ class CompressionCallback(Callback):
             "CompressionCallback: no optimizer trains the compressor's model; return one that does "
             "from configure_optimizers()."
         )
+
+
+def _is_logged(trainer: Trainer) -> bool:
+    """Only a private member says so, and a release without it gets the figures at every step."""
+    if trainer.is_last_batch or trainer.global_step == trainer.max_steps:
+        return True
+    return getattr(getattr(trainer, "_logger_connector", None), "should_update_logs", True)
