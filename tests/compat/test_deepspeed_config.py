@@ -127,6 +127,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         (weights("fc", 8, start_bits=4), r"start_bits \(4\) is below"),
         (snip(block_pattern="2:4", dense_ratio=0.2), "removes at most 0.5"),
         (snip(block_pattern="wide"), "unknown block_pattern"),
+        (snip(block_pattern=4), "block_pattern must be a string"),
         (snip(schedule_offset=5, schedule_offset_end=4), "comes before"),
         ({"layer_reduction": {"enabled": True}}, "needs a teacher_model"),
     ],
@@ -183,9 +184,33 @@ def test_snip_momentum_becomes_a_global_rule(pattern, ours):
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [({}, "enables no compression"), (config(weights("fc", 16)), "from 1 to 8")],
+    [
+        ({}, "enables no compression"),
+        (config(weights("fc", 16)), "from 1 to 8"),
+        (config(weights("fc", 8, start_bits=4)), "start_bits must be from"),
+        (config(weights("fc", 8, start_bits=800)), "start_bits must be from"),
+    ],
 )
 def test_what_has_no_recipe_is_refused(given, message):
+    with pytest.raises(ValueError, match=message):
+        ds.to_recipe(given)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"teacher_layer": 1},
+        {"teacher_layer": "10"},
+        {"module_name_prefix": ["layers"]},
+        {"other_module_name": [0]},
+    ],
+    ids=str,
+)
+def test_a_layer_reduction_of_the_wrong_type_is_named(wrong):
+    reduction = {"enabled": True, "module_name_prefix": "layers", "teacher_layer": [1, 0]}
+    given, message = config({"layer_reduction": reduction | wrong}), f"{min(wrong)} must be"
+    with pytest.raises(ValueError, match=message):
+        ds.init_compression(helpers.Attention(), given, helpers.Attention())
     with pytest.raises(ValueError, match=message):
         ds.to_recipe(given)
 

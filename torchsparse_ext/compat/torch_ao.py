@@ -136,9 +136,7 @@ def _take_masks(module: nn.Module, name: str) -> dict[str, Tensor]:
         masked = [
             own for own in chains if any(isinstance(p, utils.FakeSparsity) for p in chains[own])
         ]
-        if all(own in weights and len(chains[own]) == 1 for own in chains) and masked == list(
-            chains
-        ):
+        if all(own in weights and own in masked and len(chains[own]) == 1 for own in chains):
             found |= {own: (chains[own].original, chains[own][0].mask) for own in masked}
             # By hand, as torch's own removal edits a class that deep copies share.
             module.__class__ = type_before_parametrizations(module)

@@ -39,14 +39,10 @@ class Quantizer:
             q_rounding in (0, 1, "nearest", "stochastic"),
             f"Quantizer: unknown q_rounding {q_rounding!r}.",
         )
-        self.q_groups, self.q_mixed_fp16, self.q_change_ratio = (
-            q_groups,
-            q_mixed_fp16,
-            q_change_ratio,
-        )
+        self.q_mixed_fp16, self.q_change_ratio = q_mixed_fp16, q_change_ratio
         self.q_type, self.q_rounding, self.q_verbose = q_type, q_rounding, q_verbose
         self.q_eigenvalue, self.use_quantizer_kernel = q_eigenvalue, use_quantizer_kernel
-        self.layer_num = layer_num
+        self.q_groups, self.layer_num = q_groups, layer_num
         self.qsteps, self.quantize_real_ratio = 0, 1.0
 
     @torch.no_grad()

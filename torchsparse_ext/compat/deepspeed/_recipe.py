@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ...quantization.deepspeed_grid import MAX_BITS
 from ...recipe import RECIPE_VERSION, read_recipe
 from .._shared import require
 from ._selection import groups_in_use
@@ -17,6 +18,7 @@ from .config import (
     WEIGHTS,
     Config,
     as_patterns,
+    copied_modules,
     get_compression_config,
     is_snip,
 )
@@ -30,14 +32,10 @@ def to_recipe(deepspeed_config: Config) -> dict[str, Any]:
 
     It uses our own grids and counts, so its numbers are close to DeepSpeed's and not equal.
     """
-    config, rules = get_compression_config(deepspeed_config), []
+    config, rules = get_compression_config(deepspeed_config), list[dict[str, Any]]()
     if (reduction := config["layer_reduction"])["enabled"]:
-        for key in ("module_name_prefix", "teacher_layer"):
-            require(key in reduction, f"layer_reduction: {key} is missing.")
-        stack = f"^{re.escape(reduction['module_name_prefix'])}$"
-        rules.append(
-            {"type": "keep_layers", "targets": stack, "layers": reduction["teacher_layer"]}
-        )
+        stack, layers, _ = copied_modules(reduction)
+        rules.append({"type": "keep_layers", "targets": f"^{re.escape(stack)}$", "layers": layers})
     for technique, options, pattern, related in groups_in_use(config):
         rule = {"type": "", "targets": pattern, "schedule": {"start": options["schedule_offset"]}}
         if technique == WEIGHTS:
@@ -64,6 +62,10 @@ def _quantize(options: Mapping[str, Any]) -> dict[str, Any]:
     rule["symmetric"] = options["quantization_type"] == "symmetric"
     if options["quantize_weight_in_forward"]:
         return rule
+    require(
+        bits <= first <= MAX_BITS,
+        f"{WEIGHTS}: start_bits must be from target_bits ({bits}) to {MAX_BITS}, found {first}.",
+    )
     if first > bits:
         start, falls = options["schedule_offset"], first - bits
         end = start + max(options["quantization_period"] * 2 ** (falls - 1), falls)

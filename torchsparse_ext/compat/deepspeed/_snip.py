@@ -59,10 +59,8 @@ class _Units:
             self.safe = nm_mask(scores, block[1] - candidates, block[1])
             scores = scores.masked_fill(self.safe, 0)
         self.scores = self.block.units(scores, None, signed=True)[0] / (block[0] * block[1])
-        pruned = self.block.units((~self._reordered(self.pruning.mask)).float(), None, signed=True)[
-            0
-        ]
-        self.pruned = int(pruned.count_nonzero())
+        gone = (~self._reordered(self.pruning.mask)).float()
+        self.pruned = int(self.block.units(gone, None, signed=True)[0].count_nonzero())
 
     def keep_(self, kept: Tensor) -> None:
         mask = self.block.expand(kept)
@@ -84,7 +82,7 @@ class Pruner:
     def __init__(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         self.model, self.target = model, 1 - options["dense_ratio"]
         self.start, self.end = options["schedule_offset"], options["schedule_offset_end"]
-        self.stride, self.pattern = options["schedule_offset_stride"], str(options["block_pattern"])
+        self.stride, self.pattern = options["schedule_offset_stride"], options["block_pattern"]
         self.is_driven = False  # by an optimizer's steps, so that the scheduler need not
         match = re.fullmatch(r"([1-9]\d*|channel)([x:])([1-9]\d*|channel)", self.pattern)
         require(
@@ -223,7 +221,8 @@ class Pruner:
             if count <= 0:
                 return
             threshold = float(scores[~topk_mask(scores, max(len(scores) - count, 0))].max())
-            if not any([self._cut(units, threshold, everyone, budget) for units in ranked]):  # noqa: C419
+            were_limited = [self._cut(units, threshold, everyone, budget) for units in ranked]
+            if not any(were_limited):
                 return
 
     def _cut(self, units: _Units, threshold: float, everyone: list[_Units], budget: int) -> bool:

@@ -10,6 +10,8 @@ from ._moq import Quantizer
 from ._snip import COUNTERS
 from ._transforms import Masking, Switched, WeightRounding
 
+_CLOCK = "_deepspeed_clock"
+
 
 class Clock:
     """Keeps the step in the model's state dict, and sets every switch by it after a load."""
@@ -57,9 +59,6 @@ class Clock:
     def _after_load(self, model: nn.Module, _: Any) -> None:
         if self._is_resuming:
             self.set_switches(model, progress.read(model)[0])
-
-
-_CLOCK = "_deepspeed_clock"
 
 
 def switches_of(model: nn.Module) -> list[Switched]:

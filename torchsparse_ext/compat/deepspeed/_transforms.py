@@ -197,9 +197,8 @@ class InputRounding(Switched, ActivationQuantizer):
 
     def _note_(self, extremes: Tensor) -> None:
         bounds, momentum = self.x_min_max, self.act_range_momentum
-        moved = torch.where(bounds[0] == bounds[1], extremes, bounds) * momentum + extremes * (
-            1 - momentum
-        )
+        earlier = torch.where(bounds[0] == bounds[1], extremes, bounds)
+        moved = earlier * momentum + extremes * (1 - momentum)
         bounds.copy_(torch.where(extremes.isfinite().all(), moved, bounds))
 
 

@@ -20,7 +20,15 @@ from ._preparing import find_cuts, prepare
 from ._selection import Selection, inner_model, select
 from ._snip import Pruner
 from ._switches import Clock, switches_of
-from .config import ACTIVATIONS, SPARSE, WEIGHTS, Config, get_compression_config, is_snip
+from .config import (
+    ACTIVATIONS,
+    SPARSE,
+    WEIGHTS,
+    Config,
+    copied_modules,
+    get_compression_config,
+    is_snip,
+)
 from .helper import recursive_getattr, register_on_step_begin
 
 __all__ = ["init_compression", "redundancy_clean", "student_initialization"]
@@ -122,12 +130,9 @@ def _structures(finder: CutFinder, selection: Selection) -> list[tuple[nn.Module
 def _student_and_teacher_tensors(
     student: nn.Module, teacher: Any, reduction: Mapping[str, Any]
 ) -> list[tuple[Tensor, Tensor]]:
-    for key in ("module_name_prefix", "teacher_layer"):
-        require(key in reduction, f"layer_reduction: {key} is missing.")
-    prefix, chosen = reduction["module_name_prefix"], list(reduction["teacher_layer"])
-    others = reduction.get("other_module_name") or []
+    prefix, chosen, others = copied_modules(reduction)
     names = [(f"{prefix}.{place}", f"{prefix}.{index}") for place, index in enumerate(chosen)]
-    names += [(name, name) for name in ([others] if isinstance(others, str) else others)]
+    names += [(name, name) for name in others]
 
     depth = len(list(_module(student, "student", prefix).children()))
     require(
@@ -137,10 +142,8 @@ def _student_and_teacher_tensors(
     )
     pairs: list[tuple[Tensor, Tensor]] = []
     for own_name, name in names:
-        own, theirs = (
-            _module(student, "student", own_name),
-            _module(inner_model(teacher), "teacher", name),
-        )
+        own = _module(student, "student", own_name)
+        theirs = _module(inner_model(teacher), "teacher", name)
         for kind in ("parameters", "buffers"):
             tensors = [list(getattr(module, kind)()) for module in (own, theirs)]
             require(

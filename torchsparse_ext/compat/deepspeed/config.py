@@ -6,13 +6,13 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from ...errors import located
 from ...recipe import MAX_BYTES, without_duplicates
 from ...text import read_text
-from .._shared import require, warn_of_unknown_keys
+from .._shared import ConfigError, require, warn_of_unknown_keys
 
 __all__ = ["get_compression_config"]
 
@@ -129,6 +129,26 @@ def is_snip(config: Mapping[str, Any]) -> bool:
     return bool(shared["enabled"]) and shared["method"] == "snip_momentum"
 
 
+def copied_modules(reduction: Mapping[str, Any]) -> tuple[str, list[int], list[str]]:
+    """The stack, its layers and the other modules. As in DeepSpeed, parsing checks none."""
+    for key in ("module_name_prefix", "teacher_layer"):
+        require(key in reduction, f"layer_reduction: {key} is missing.")
+    stack, layers = reduction["module_name_prefix"], reduction["teacher_layer"]
+    others = reduction.get("other_module_name") or []
+    others = [others] if isinstance(others, str) else others
+    for key, is_valid, needed in (
+        ("module_name_prefix", isinstance(stack, str), "a module's name"),
+        ("teacher_layer", _is_list_of(layers, Integral), "a list of whole numbers"),
+        ("other_module_name", _is_list_of(others, str), "a list of modules' names"),
+    ):
+        require(is_valid, f"layer_reduction: {key} must be {needed}, found {reduction.get(key)!r}.")
+    return stack, [int(index) for index in layers], list(others)
+
+
+def _is_list_of(values: Any, kind: type) -> bool:
+    return isinstance(values, list | tuple | range) and all(isinstance(v, kind) for v in values)
+
+
 def _section(value: Any, where: str, known: Any = None) -> dict[str, Any]:
     require(isinstance(value, Mapping | None), f"{where} must be a JSON object, found {value!r}.")
     if known is not None:
@@ -161,7 +181,9 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
         choices = default if isinstance(default, tuple) else None
         shared[key] = given.get(key, choices[0] if choices else default)
         if choices and shared[key] not in choices:
-            require(False, f"{where}: {key} must be {' or '.join(choices)}, found {shared[key]!r}.")
+            raise ConfigError(
+                f"{where}: {key} must be {' or '.join(choices)}, found {shared[key]!r}."
+            )
     if technique == WEIGHTS:
         blend = _BLEND | _section(
             given.get("fp16_mixed_quantize"), f"{where}.fp16_mixed_quantize", _BLEND
@@ -179,6 +201,10 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
         require(
             shared["schedule_offset_end"] >= shared["schedule_offset"],
             f"{where}: schedule_offset_end comes before schedule_offset.",
+        )
+        require(
+            isinstance(pattern := shared["block_pattern"], str),
+            f"{where}: block_pattern must be a string such as '4x1', found {pattern!r}.",
         )
         _check_patterns(f"{where}.excluded_modules", shared["excluded_modules"])
     return shared
@@ -232,4 +258,6 @@ def _check_patterns(where: str, patterns: Any) -> None:
         try:
             re.compile(pattern)
         except (re.error, TypeError) as error:
-            require(False, f"{where}: {pattern!r} is not a regular expression ({error}).")
+            raise ConfigError(
+                f"{where}: {pattern!r} is not a regular expression ({error})."
+            ) from None

@@ -21,6 +21,14 @@ FACTORS = {"u": "weight_U", "v": "weight_V"} | {
     name: f"mask_scores_{name.upper()}" for name in "abrc"
 }
 
+LAYER_OPTIONS = {
+    "weight_rank": 8,
+    "weight_beta": 1,
+    "mask_rank": 8,
+    "mask_alpha1": 1,
+    "mask_alpha2": 1,
+}
+
 
 def _count_pruned(total: int, sparsity: float) -> int:
     """In floating point, as ModelScope does: 0.29 of 100 is 28."""
@@ -139,15 +147,8 @@ class SparseLinear(Refreshing, layers.SparseLinear):
     def strip_(self) -> None:
         bias = self.bias
         super().strip_()
-        own = (
-            "module",
-            "pruning_method",
-            "cur_sparsity",
-            "weight_rank",
-            "weight_beta",
-            "mask_rank",
-        )
-        remove_attributes(self, *own, "mask_alpha1", "mask_alpha2", *FACTORS.values())
+        remove_attributes(self, "module", "pruning_method", "cur_sparsity")
+        remove_attributes(self, *LAYER_OPTIONS, *FACTORS.values())
         self._parameters["bias"] = bias
 
     def _give_back(self, weight: Any) -> None:

@@ -17,6 +17,7 @@ from .._shared import warn_of_unknown_keys
 from ._hook import Hook, Priority
 from ._pst import (
     FACTORS,
+    LAYER_OPTIONS,
     check_method,
     generate_sparse_model,
     schedule_sparsity_ratio,
@@ -25,7 +26,6 @@ from ._pst import (
     wrap_layers,
 )
 
-_LAYER = {"weight_rank": 8, "weight_beta": 1, "mask_rank": 8, "mask_alpha1": 1, "mask_alpha2": 1}
 _RAMP = {"initial_warmup": 0.1, "final_warmup": 0.3, "initial_sparsity": 0.0, "final_sparsity": 0.0}
 
 
@@ -44,7 +44,7 @@ class SparsityHook(Hook):
         save_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         check_method(pruning_method)
-        defaults = {"compress_module": [], "frequency": 1, **_LAYER, **_RAMP}
+        defaults = {"compress_module": [], "frequency": 1, **LAYER_OPTIONS, **_RAMP}
         warn_of_unknown_keys("SparsityHook", config or {}, defaults)
         vars(self).update({key: (config or {}).get(key, value) for key, value in defaults.items()})
         with located("SparsityHook"):
@@ -72,7 +72,7 @@ class SparsityHook(Hook):
         total_step = trainer.iters_per_epoch * epochs
         save_dir = trainer.work_dir if self.save_dir is None else self.save_dir
 
-        options = {key: getattr(self, key) for key in ("pruning_method", *_LAYER)}
+        options = {key: getattr(self, key) for key in ("pruning_method", *LAYER_OPTIONS)}
         wrap_layers(model, roots or [""], getattr(trainer, "logger", None), **options)
         self.total_step, self.save_dir = total_step, save_dir
         add_parameters(optimizer, _factors(model))
