@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..ranking import Pruning
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Magnitude(Criterion):
     """With `regrow`, pruned weights keep their gradient, and return once they are large enough."""
 

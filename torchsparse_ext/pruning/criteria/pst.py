@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _ANY_LAYER_TAKES = 1024  # a rank that suits a rule's large layers is not refused by its small ones
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PST(Criterion):
     """Freezes the layer, and trains W' = W + `scale` * U V of rank `rank` in its place.
 

@@ -15,7 +15,7 @@ _PENALTY = 1.0
 _POLISHING_STEPS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Refit(Calibrated):
     """A layer reads what the pruned layers before it give, so it corrects their errors too.
 

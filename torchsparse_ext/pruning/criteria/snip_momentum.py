@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..ranking import Pruning
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SnipMomentum(Criterion):
     """At each optimizer step, score = `momentum` * score + |weight * gradient|."""
 

@@ -14,7 +14,7 @@ from ..patterns import NofM, Pattern
 from .calibrated import Calibrated, Choice
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SparseGPT(Calibrated):
     """`damping` is the share of the inputs' mean square that is added to each input's.
 
