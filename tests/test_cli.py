@@ -18,7 +18,7 @@ from torchsparse_ext.cli import main
 
 pytest.importorskip("typer", reason="needs the extra 'cli'")
 
-from torchsparse_ext.cli import measuring, passages
+from torchsparse_ext.cli import installation, measuring, passages
 
 UP = "model.layers.1.mlp.up_proj"
 BRIEFLY = "--calibration text --samples 3 --length 16"
@@ -315,6 +315,7 @@ def test_inspect_shows_shrinking_and_keeps_names_as_text(run):
     tsx.save(tsx.compress(model, rules).pack(), "file")
     table = " ".join(run("inspect file").split())
     assert r"[red]\x1b.2 packed 8 x 32" in table and "is shrunk: out_features 64 to 32" in table
+    assert run("inspect file --json")["shrunk"]["[red]\x1b.0"] == {"out_features": [64, 32]}
 
 
 @pytest.mark.parametrize(
@@ -327,6 +328,14 @@ def test_inspect_shows_shrinking_and_keeps_names_as_text(run):
 )
 def test_inspect_names_what_it_cannot_read(run, path, message):
     assert message in run(f"inspect {path}", 1)
+
+
+def test_info_lists_every_extra_that_it_runs_without(run):
+    text = (Path(__file__).parent.parent / "pyproject.toml").read_text()
+    table = text.partition("[project.optional-dependencies]")[2].partition("\n[")[0]
+    extras = set(re.findall(r"^(\w+) = ", table, re.M)) - {"cli", "dev"}
+    assert set(installation._EXTRAS.values()) == extras
+    assert run("info --json")["packages"].keys() == installation._EXTRAS.keys()
 
 
 def test_info_says_what_runs_and_why_the_rest_does_not(run, monkeypatch):

@@ -27,6 +27,11 @@ def test_mask_sparsity_stays_apart_from_zeros_through_packing_and_loading(tmp_pa
         assert report.sparsity == pytest.approx(0.125 * 48 / 56)
 
 
+def test_a_name_that_is_no_layer_points_to_the_list():
+    with pytest.raises(KeyError, match="no layer named '1'; its `layers`"):
+        tsx.report(models.mlp())["1"]
+
+
 def test_a_tied_weight_is_counted_once():
     report = tsx.report(models.one_shot(models.gpt2()).pack())
     assert report["lm_head"] is report["transformer.wte"]

@@ -37,7 +37,7 @@ def describe(path: Path) -> tuple[dict[str, Any], Table]:
         "total_steps": total_steps or None,
         "layers": layers,
         "kept_layers": {name: stack.model_dump() for name, stack in manifest.stacks.items()},
-        "resized": manifest.resized,
+        "shrunk": manifest.resized,
     }
     return data, _table(data)
 
@@ -67,10 +67,8 @@ def _training(contents: Contents, entry: "Layer") -> dict[str, Any]:
     shape = [*weight.shape[:1], math.prod(weight.shape[1:])]
     masks = contents.read(stored & {f"{prefix}{slot}.mask" for slot in MASKS}).values()
     patterns = [getattr(getattr(entry, slot), "pattern", None) for slot in MASKS]
-    bits, own = (
-        _number(contents, f"{prefix}quantization.bits"),
-        tuple(prefix + t for t in TRANSFORMS),
-    )
+    bits = _number(contents, f"{prefix}quantization.bits")
+    own = tuple(prefix + slot for slot in TRANSFORMS)
     inputs = [f"{prefix_of(name)}activation_quantizer.bits" for name in entry.activation_quantizers]
     state = [tensor for key, tensor in contents.tensors.items() if key.startswith(own)]
     return {
@@ -112,7 +110,7 @@ def _table(data: dict[str, Any]) -> Table:
         notes.append(f"Saved in training, at step {data['step']}{of_total}.")
     for name, stack in data["kept_layers"].items():
         notes.append(f"{name} keeps layers {stack['kept']} of {stack['of']}.")
-    for name, sizes in data["resized"].items():
+    for name, sizes in data["shrunk"].items():
         changes = ", ".join(f"{size} {first} to {now}" for size, (first, now) in sizes.items())
         notes.append(f"{name} is shrunk: {changes}.")
     headings = ["layer", "state", "shape", "sparsity", "pattern", "bits", "group", "bytes"]

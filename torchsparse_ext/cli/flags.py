@@ -82,11 +82,8 @@ class Flags:
                 share = float(self.sparsity) if share is None else share
             except ValueError:
                 raise ValueError(f"write it as 0.5, 50% or 2:4, found {self.sparsity!r}") from None
-            return (
-                {"sparsity": share}
-                if check_sparsity("it", share, parse_pattern("unstructured"))
-                else {}
-            )
+            check_sparsity("it", share, parse_pattern("unstructured"))
+        return {"sparsity": share} if share else {}
 
 
 def _layers_in_blocks(model: nn.Module, obstacles: Mapping[str, str | None]) -> list[str]:

@@ -17,6 +17,8 @@ _EXTRAS = {
     "transformers": "transformers",
     "accelerate": "transformers",
     "lightning": "lightning",
+    "peft": "peft",
+    "modelscope": "modelscope",
     "matplotlib": "plots",
     "triton": "triton",
 }

@@ -135,11 +135,7 @@ def _packed_note(tie: Tie, is_timed: bool) -> str | None:
     layer = next((m for m in tie.layers if not isinstance(m, PackedEmbedding)), tie.layers[0])
     assert isinstance(layer, PackedLayer)
     packed, notes = layer.packed_weight, []
-    layout, e, weights = (
-        parse_layout(packed.layout).name,
-        packed.encoding,
-        layer.weight_shape.numel(),
-    )
+    layout, weights = parse_layout(packed.layout).name, layer.weight_shape.numel()
     if layout == "plain":
         notes.append("too dense for a sparse kernel here: dense speed and memory")
     elif _decodes_whole(layer):
@@ -154,7 +150,7 @@ def _packed_note(tie: Tie, is_timed: bool) -> str | None:
         notes.append("faster than dense on a few tokens; about level on many")
     elif packed.nonzeros > 0.35 * weights:
         notes.append("with so few zeros, at best a little faster than dense")
-    if layer.description.pruned and not uses_bitmask(e, packed.nonzeros):
+    if layer.description.pruned and not uses_bitmask(packed.encoding, packed.nonzeros):
         notes.append("too few zeros for the file to leave them out")
     return "; ".join(notes) or None
 

@@ -53,7 +53,7 @@ class Report:
         for layer in self.layers:
             if name in (layer.name, *layer.tied_to):
                 return layer
-        raise KeyError(name)
+        raise KeyError(f"The report has no layer named {name!r}; its `layers` lists them all.")
 
     def __repr__(self) -> str:
         return self._table().to_text()
