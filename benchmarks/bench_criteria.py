@@ -4,14 +4,12 @@ import pytest
 import torch
 
 import torchsparse_ext as tsx
+from torchsparse_ext.compat.modelscope._pst import FACTORS
 
 from .harness import ALL_THREADS, plural, within
 from .models import BLOCKS, distilbert, token_ids, training_step
 
 SPARSITY = 0.875  # of which all three libraries make the same count
-
-# ModelScope's names for the factors of PST.
-FACTORS = {"u": "weight_U", "v": "weight_V"} | {x: f"mask_scores_{x.upper()}" for x in "abrc"}
 
 
 def sentences():
@@ -89,12 +87,8 @@ def bench_pst(compare):
     module = "modelscope.trainers.hooks.compression.utils"
     theirs = pytest.importorskip(module, reason="needs the extra 'modelscope'")
     torch.set_num_threads(ALL_THREADS)
-    (model, compressor, layers), batch, peer, pairs = (
-        compressed("pst"),
-        sentences(),
-        distilbert(),
-        [],
-    )
+    model, compressor, layers = compressed("pst")
+    batch, peer, pairs = sentences(), distilbert(), []
     theirs.convert_sparse_network(peer.distilbert.transformer, "pst", 8, 1.0, 8, 1.0, 1.0)
     theirs.update_network_sparsity(peer, SPARSITY)
     for name, layer in layers.items():

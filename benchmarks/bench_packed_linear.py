@@ -142,16 +142,7 @@ def bench_dense_int4(compare, threads, activations, shape, tokens):
 def bench_dense_int8(compare, threads, shape, tokens):
     torch.set_num_threads(threads)
     packed = random_layer(shape, 0, 8, group_size=None, activations=True)
-    row, peers = (
-        f"int8, int8 inputs, {plural(threads, 'thread')}",
-        {"torch dynamic int8": with_dynamic_int8},
-    )
-    run(
-        compare,
-        "Dense codes",
-        row,
-        packed,
-        tokens,
-        peers,
-        {"dense": 0.02, "torch dynamic int8": 0.05},
-    )
+    row = f"int8, int8 inputs, {plural(threads, 'thread')}"
+    peers = {"torch dynamic int8": with_dynamic_int8}
+    tolerances = {"dense": 0.02, "torch dynamic int8": 0.05}
+    run(compare, "Dense codes", row, packed, tokens, peers, tolerances)

@@ -53,7 +53,6 @@ class Comparison:
         work=None,
         facts=None,
         seconds=0.5,
-        synchronize=None,
     ):
         """Records how much faster `ours` is than each of `peers`, a dict of names and callables.
 
@@ -62,19 +61,7 @@ class Comparison:
         disagree. `cold` empties the caches before every call. `pause` first lets every
         thread pool fall asleep, for a peer that has its own. `work` adds the share of the
         machine's ceiling, and `facts` further columns, as given. Rounds fill about `seconds`.
-        `synchronize` waits for a device, inside the timing.
         """
-
-        def finished(function):
-            def call():
-                answer = function()
-                if synchronize:
-                    synchronize()
-                return answer
-
-            return call
-
-        ours, peers = finished(ours), {name: finished(peer) for name, peer in peers.items()}
 
         def prepare():
             if cold:
