@@ -22,7 +22,9 @@ To give it more, put HTML comments, which readers do not see, right above it:
 
 import builtins
 import copy
+import importlib
 import json
+import pkgutil
 import re
 import shlex
 import shutil
@@ -211,6 +213,25 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def code_words_of(page):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose_of(page)))))
+
+
+def test_every_public_name_is_in_the_api_page_or_the_page_that_it_points_to():
+    api = ROOT / "docs" / "api.md"
+    assert {*tsx.__all__, *tsx.ops.__all__} <= code_words_of(api)
+    pages = dict(re.findall(r"^\| \[`([\w.]+)`\]\(([\w.]+)#", prose_of(api), re.M))
+    assert pages.keys() == {"plots"} | {
+        f"{package}.{module.name}"
+        for package in ("integrations", "compat")
+        for module in pkgutil.iter_modules([ROOT / "torchsparse_ext" / package])
+        if not module.name.startswith("_")
+    }
+    for module, page in pages.items():
+        names = importlib.import_module(f"torchsparse_ext.{module}").__all__
+        assert set(names) <= code_words_of(api.with_name(page)), module
 
 
 def test_blocks_are_found_with_their_comments(tmp_path):
