@@ -271,6 +271,8 @@ def test_a_model_packs_without_its_compressor():
     model, x = models.mlp(), torch.randn(2, 48)
     with pytest.raises(ValueError, match="no training layers"):
         tsx.pack(model)
+    with pytest.raises(TypeError, match="found Compressor"):
+        tsx.pack(tsx.compress(models.mlp(), Quantize("2", 4)))
     model[0] = tsx.SparseLinear.from_dense(model[0], sparsity=0.8)
     tsx.compress(model, [Quantize("2", 4, exclude=None)])
     with pytest.raises(ValueError, match=r"deepcopy\(model\)"):

@@ -53,9 +53,10 @@ def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) 
 
 def pack(model: Model) -> Model:
     """Packs, in place, all training layers of a model, however it came by them."""
+    root = unwrap(model)
     for module in model.modules():
         if (compressor := GOVERNED.get(module, lambda: None)()) is not None:
-            if compressor._root is not unwrap(model):
+            if compressor._root is not root:
                 raise ValueError("A compressor governs only part of this; call its pack() first.")
             compressor.pack()
             return model
