@@ -1,5 +1,6 @@
 """What all packed layers share: a packed weight, and its portable form in the state dict."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
@@ -29,11 +30,20 @@ STATE_KEYS = (DESCRIPTION_KEY, _FACTORS_KEY, *(f"weight_{part}" for part in PART
 
 ALL_KEPT = Kept()
 
-# A tie's weight goes under the first of its layers that a state dict reaches, which in a part of a
-# model need not be the owner. These tell the later ones: the key and tensor last written, and the
-# list of missing keys of the load that last brought it.
-_WRITTEN: WeakKeyDictionary[PackedWeight, tuple[str, Tensor]] = WeakKeyDictionary()
-_LOADED: WeakKeyDictionary[PackedWeight, list[str]] = WeakKeyDictionary()
+
+class _Visited(threading.local):
+    """A tie's weight goes under the first of its layers that a state dict reaches.
+
+    In a part of a model that need not be the owner. These tell the later ones: the key and tensor
+    that this thread last wrote, and the list of missing keys of the load that last brought it.
+    """
+
+    def __init__(self) -> None:
+        self.written: WeakKeyDictionary[PackedWeight, tuple[str, Tensor]] = WeakKeyDictionary()
+        self.loaded: WeakKeyDictionary[PackedWeight, list[str]] = WeakKeyDictionary()
+
+
+_VISITED = _Visited()
 
 
 @dataclass(frozen=True)
@@ -245,10 +255,10 @@ class PackedLayer(CompressedLayer):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        key, written = _WRITTEN.get(self.packed_weight, ("", None))
+        key, written = _VISITED.written.get(self.packed_weight, ("", None))
         if written is None or destination.get(key) is not written:
             key, written = prefix + DESCRIPTION_KEY, json_to_tensor(self.description.to_json())
-            destination[key], _WRITTEN[self.packed_weight] = written, (key, written)
+            destination[key], _VISITED.written[self.packed_weight] = written, (key, written)
             for part, tensor in to_stored(self.packed_weight.matrix()).items():
                 destination[f"{prefix}weight_{part}"] = tensor
             if (factors := self.row_factors) is not None:
@@ -279,11 +289,11 @@ class PackedLayer(CompressedLayer):
         if key in state_dict:
             packed.rounds_input |= any_rounds([inputs])
             packed.assign(matrix.convert(packed.dtype, packed.data.device))
-            self._description, _LOADED[packed] = description, missing_keys
+            self._description, _VISITED.loaded[packed] = description, missing_keys
             self._factors.assign(None if factors is None else factors.to(packed.data.device))
             for name in STATE_KEYS:
                 state_dict.pop(prefix + name, None)
-        elif _LOADED.get(packed) is not missing_keys:
+        elif _VISITED.loaded.get(packed) is not missing_keys:
             missing_keys.append(key)
         placeholder = self._buffers.pop("weight")
         try:
