@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 _LARGEST = 3.4e38  # of float32, in which options are used
+_LONGEST = 2000  # characters of a message, which may quote any amount of a file
 
 
 @contextmanager
@@ -16,7 +17,10 @@ def located(where: str) -> Iterator[None]:
         yield
     except ValueError as error:
         message = str(error) if str(error).endswith((".", "?")) else f"{error}."
-        raise ValueError(f"{where or 'the model'}: {message}") from None
+        message = f"{where or 'the model'}: {message}"
+        if len(message) > _LONGEST:
+            message = f"{message[: _LONGEST // 2]} ... {message[-_LONGEST // 4 :]}"
+        raise ValueError(message) from None
 
 
 def and_more(items: Sized) -> str:
