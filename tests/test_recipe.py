@@ -66,6 +66,8 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
         ("", "at least one rule"),
         ("rules: [", "neither JSON nor YAML"),
         ("{version: 2, rules: []}", "version 2.*upgrade"),
+        ("{version: '1', rules: []}", "version must be a positive whole number, found '1'"),
+        ("- {type: prune., targets: a}", "needs a type.*found 'prune.'"),
         ("rule: []", "did you mean 'rules'"),
         ("- {targets: a}", r"rules\[0\]: a rule needs a type"),
         ("- {type: quantize, targets: a}", "'bits' is missing"),
@@ -89,6 +91,17 @@ def test_a_wrong_recipe_names_the_file_and_the_cause(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"recipe.yaml: .*{message}"):
         tsx.compress(models.mlp(), tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [('"bits": 4', "line 5, .*Expecting ','"), (r'"exclude": "\.",', "line 4, .*double each back")],
+)
+def test_a_slip_in_json_is_shown_where_it_is_and_not_where_yaml_gives_up(tmp_path, wrong, message):
+    text = f'[\n\t{{\n\t"type": "quantize",\n\t{wrong}\n\t"targets": "a"}}]'
+    (tmp_path / "recipe.json").write_text(text)
+    with pytest.raises(ValueError, match=f"not JSON at {message}"):
+        read_recipe(tmp_path / "recipe.json")
 
 
 def test_every_technique_has_a_recipe(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import yaml
 from torch import nn
 
-from .errors import located
+from .errors import check_count, located
 from .pruning import CRITERIA, STRUCTURED
 from .rules import KeepLayers, Prune, Quantize, QuantizeActivations, Rule
 from .schedule import Schedule
@@ -26,7 +26,7 @@ RULE_TYPES: dict[str, type[Rule]] = {
 }
 
 # Far above any real recipe. Values and their text are counted with YAML's aliases written out.
-MAX_BYTES, MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 1 << 20, 32, 1 << 18, 1 << 24
+MAX_BYTES, MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 1 << 20, 32, 1 << 16, 1 << 24
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, or contains itself; flatten it"
 
 
@@ -36,26 +36,33 @@ def read_recipe(source: Any) -> list[Rule]:
             return _rules(source)
     with located(os.fspath(source)):
         try:
-            return _rules(_parse(read_text(source, MAX_BYTES)))
+            is_json = os.fspath(source).lower().endswith(".json")
+            return _rules(_parse(read_text(source, MAX_BYTES), is_json))
         except RecursionError:
             raise ValueError(_TOO_DEEP) from None
 
 
-def _parse(text: str) -> Any:
-    """JSON is tried first, as YAML takes no tabs."""
+def _parse(text: str, is_json: bool) -> Any:
+    """JSON is tried first, as YAML takes no tabs. `is_json` only decides whose error is shown."""
     try:
         return json.loads(text, object_pairs_hook=without_duplicates)
-    except json.JSONDecodeError:
-        pass
-    _check_count(text.count(",") + text.count("\n"))  # PyYAML would take many seconds to get there
+    except json.JSONDecodeError as error:
+        hint = "; double each backslash" * ("escape" in error.msg)
+        as_json = f"not JSON {_at_line(text, error.lineno)}: {error.msg.removesuffix(' at')}{hint}"
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; put a regular expression in single quotes" * ("escape" in str(error.problem))
-        raise ValueError(f"neither JSON nor YAML at line {line}: {error.problem}{hint}") from None
+        as_yaml = f"neither JSON nor YAML {_at_line(text, line)}: {error.problem}{hint}"
     except (yaml.YAMLError, OverflowError) as error:  # the latter for \U past all characters
-        raise ValueError(f"neither JSON nor YAML: {str(error).splitlines()[0]}") from None
+        as_yaml = f"neither JSON nor YAML: {str(error).splitlines()[0]}"
+    raise ValueError(as_json if is_json else as_yaml)
+
+
+def _at_line(text: str, number: int) -> str:
+    line = "".join(text.split("\n")[number - 1 : number])
+    return f"at line {number}, {line.strip()[:80]!r}"
 
 
 def _check_extent(recipe: Any) -> None:
@@ -108,7 +115,18 @@ class _Loader(yaml.SafeLoader):
         if tag is None or tag.endswith((":null", ":str", ":seq", ":map"))
     }
 
-    _entries = 0
+    _entries = _values = _depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        """Stops at a limit, since PyYAML would take many seconds to read on to the end."""
+        self._values += index is not None  # a key has none
+        _check_count(self._values)
+        if self._depth > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
     def construct_bool(self, node: yaml.ScalarNode) -> bool:
         if (text := self.construct_scalar(node).lower()) not in self.bool_values:
@@ -145,9 +163,10 @@ def _rules(recipe: Any) -> list[Rule]:
     _check_extent(recipe)
     if isinstance(recipe, Mapping):
         fields = _known(recipe, ["version", "rules"])
-        if fields.get("version", RECIPE_VERSION) != RECIPE_VERSION:
+        if (version := fields.get("version", RECIPE_VERSION)) != RECIPE_VERSION:
+            check_count("version", version)
             raise ValueError(
-                f"version {fields['version']!r} is not one that this release reads "
+                f"version {version} is not one that this release reads "
                 f"({RECIPE_VERSION}); upgrade torchsparse-ext"
             )
         recipe = fields.get("rules")
@@ -164,9 +183,9 @@ def _rules(recipe: Any) -> list[Rule]:
 
 def _typed(what: str, types: Mapping[str, type], entry: Any) -> Any:
     fields = _lowered(entry) if isinstance(entry, Mapping) else {}
-    cls = types.get(str(fields.pop("type", "")).lower())
-    if cls is None:
-        raise ValueError(f"{what} needs a type, one of {', '.join(types)}; found {entry!r}")
+    if (cls := types.get(str(name := fields.pop("type", None)).lower())) is None:
+        found = entry if name is None else name
+        raise ValueError(f"{what} needs a type, one of {', '.join(types)}; found {found!r}")
     return _build(cls, fields)
 
 

@@ -26,7 +26,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int | None = None) -> str
 
 def parse_percentage(text: str) -> float | None:
     """0.9 for "90%", and None for what is no percentage."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", text)
+    found = re.fullmatch(r"\s*(\d+(\.\d*)?|\.\d+)\s*%\s*", text)
     return found and float(f"{found[1]}e-2")
 
 
