@@ -203,7 +203,41 @@ def test_save_refuses_what_load_would(path):
         tsx.save(tsx.PackedLinear.from_dense(model).half(), path)
     with pytest.raises(ValueError, match="float64"):
         tsx.save(model.double(), path)
+    tsx.compress(model := build(), [tsx.QuantizeActivations("2", static=True)])
+    model[2].activation_quantizer.range.fill_(torch.nan)
+    with pytest.raises(ValueError, match="2: the range of its input"):
+        tsx.save(model, path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.eye(2).to_sparse(), lambda: torch.ones(2).cdouble(), nn.UninitializedParameter],
+)
+def test_a_tensor_that_no_file_can_hold_is_named(path, make):
+    model = build()
+    model[2].odd = odd if isinstance(odd := make(), nn.Parameter) else nn.Buffer(odd)
+    with pytest.raises(ValueError, match=r"model\.safetensors: .*2\.odd"):
+        tsx.save(model, path)
+
+
+def test_a_models_own_odd_buffers_come_back(path):
+    def with_buffers(values):
+        model = build()
+        model.class_weight_description, model.negated = map(nn.Buffer, values)
+        return model
+
+    tsx.save(with_buffers([values := torch.ones(2), torch._neg_view(values)]), path)
+    loaded = tsx.load(with_buffers([torch.zeros(2), torch.zeros(2)]), path)
+    assert loaded.class_weight_description.tolist() == [1, 1] == (-loaded.negated).tolist()
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_save_does_not_replace_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="pipe: is a pipe or a device"):
+        tsx.save(build(), tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_packed_state_dict_is_not_taken_for_a_file_of_ours(path):

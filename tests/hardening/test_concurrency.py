@@ -1,5 +1,6 @@
 """One packed model, used from several threads or forked processes at once."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchsparse_ext as tsx
+from tests import models
 from tests.hardening.children import on_linux
 from tests.numerics import assert_outputs_close
 
@@ -53,6 +55,26 @@ def test_threads_get_what_each_would_alone(model, set_threads, inner_threads):
             assert torch.equal(y[:-1], expected[index][:-1])
             assert_outputs_close(y[-1], expected[index][-1])  # BLAS
         torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_tied_model_is_saved_from_several_threads_while_it_runs(tmp_path):
+    model = models.one_shot(models.gpt2()).pack()
+    expected, interval = models.logits(model), sys.getswitchinterval()
+    tsx.save(model, tmp_path / "alone")
+
+    def work(number):
+        tsx.save(model, path := tmp_path / str(number))
+        return path.read_bytes(), models.logits(model)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(work, range(24)))
+    finally:
+        sys.setswitchinterval(interval)
+    for saved, logits in results:
+        assert saved == (tmp_path / "alone").read_bytes()
+        assert_outputs_close(logits, expected)
 
 
 @on_linux

@@ -18,6 +18,7 @@ from tests import models
 from tests.hardening.damage import damage_bytes, damage_json, damage_tensors, rngs
 from tests.numerics import assert_identical
 from tests.test_stored_versions import Techniques, build
+from torchsparse_ext.checkpoint import read_contents
 from torchsparse_ext.formats import parse_layout
 from torchsparse_ext.nn import PackedLayer, SparseLayer
 from torchsparse_ext.transform import json_from_tensor
@@ -223,6 +224,14 @@ def test_a_tensor_in_two_shards_is_refused(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"x": "a", "y": "b"}}')
     with pytest.raises(ValueError, match="a and b both hold"):
         tsx.load(build(), tmp_path)
+
+
+def test_a_file_replaced_after_its_header_was_read_is_not_blended_with_it(tmp_path):
+    (path := tmp_path / "m").write_bytes((STORED / "packed.safetensors").read_bytes())
+    contents = read_contents(path)
+    tsx.save(build(), path)
+    with pytest.raises(ValueError, match="replaced while it was being read"):
+        contents.read(["floats.bias"])
 
 
 def test_nothing_is_unpickled(tmp_path):

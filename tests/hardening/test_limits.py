@@ -12,7 +12,7 @@ import torchsparse_ext as tsx
 from tests import models
 from tests.hardening.children import exit_code_of, on_linux, status_bytes
 from torchsparse_ext import recipe
-from torchsparse_ext.checkpoint import contents, manifest
+from torchsparse_ext.checkpoint import contents, limits
 from torchsparse_ext.compat import deepspeed
 from torchsparse_ext.formats import MAX_SIDE
 
@@ -21,8 +21,9 @@ EMPTY = {"format_version": 1, "layers": [], "aliases": {}}
 
 def assert_refused_under_caps(action, message):
     def attempt():
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(ValueError, match=message) as refusal:
             action()
+        assert len(str(refusal.value)) <= 2000
 
     assert exit_code_of(attempt, DATA=status_bytes("VmData") + (512 << 20), CPU=20) == 0
 
@@ -51,18 +52,38 @@ def with_a_vast_header(path):
     return with_holes(path, 1 << 33)
 
 
-def with_a_vast_index(path):
+def with_index(path, text, size=None):
     path.mkdir()
-    return with_holes(path / contents.INDEX_NAME, 1 << 33).parent
+    (path / contents.INDEX_NAME).write_text(text)
+    return with_holes(path / contents.INDEX_NAME, size or len(text)).parent
+
+
+def with_manifest(**fields):
+    return lambda path: write_header(path, json.dumps(EMPTY | {k: f() for k, f in fields.items()}))
+
+
+def many_faults():
+    """Listing all of these would take more memory than the cap allows."""
+    return dict.fromkeys(map(str, range(limits.MANIFEST.values // 3)), 0)
 
 
 FILES = {
-    "manifest bytes": (lambda p: write_header(p, " " * (manifest.MAX_BYTES + 1)), "33,554,432"),
-    "manifest values": (lambda p: write_header(p, with_layers(f"[{'[],' * 2**22}0]")), "2,097,152"),
+    "manifest bytes": (lambda p: write_header(p, " " * (2**25 + 1)), "33,554,432 bytes"),
+    "manifest values": (
+        lambda p: write_header(p, with_layers(f"[{'0,' * 2**21}0]")),
+        "2,097,152 val",
+    ),
+    "manifest objects": (with_manifest(layers=lambda: [{}] * 2**19), "524,288 objects"),
     "manifest depth": (lambda p: write_header(p, with_layers("[" * 10**6)), "is damaged"),
     "wrong values": (lambda p: write_header(p, with_layers(f"[{'0,' * 2**20}0]")), "at layers.0"),
-    "header": (with_a_vast_header, "not a safetensors file"),
-    "index": (with_a_vast_index, "index.json is damaged"),
+    "wrong aliases": (with_manifest(aliases=many_faults), "at aliases.0: "),
+    "wrong fields": (with_manifest(layers=lambda: [many_faults()]), "layers.0: it has too many"),
+    "wrong indices": (with_manifest(resized=lambda: {"0": {"a": [""] * 2**20}}), "at resized.0.a"),
+    "header bytes": (with_a_vast_header, "not a safetensors file.* 100,000,000 bytes"),
+    "header values": (lambda p: write_header(p, "{}", [0] * 2**22), "header is.* 4,194,304 values"),
+    "index bytes": (lambda p: with_index(p, "", 1 << 33), "index.json: .* 100,000,000 bytes"),
+    "index values": (lambda p: with_index(p, f"[{'[],' * 2**23}0]"), "1,048,576 values"),
+    "dimensions": (lambda p: write_header(p, "{}", [0] * 2**20), "in 64 dimensions"),
     "tensor": (lambda p: write_header(p, json.dumps(EMPTY), [2**36 + 1]), "68,719,476,736 elem"),
     "empty tensor": (lambda p: write_header(p, json.dumps(EMPTY), [0, 2**62]), "68,719,476,736"),
     "memory": (lambda p: write_header(p, json.dumps(EMPTY), [2**33]), "cannot map|the model has"),
@@ -86,10 +107,12 @@ def doubling(link, first="{k: 1}", times=25):
 RECIPES = {
     "json depth": (lambda: "[" * 10**5, "nested more than 32"),
     "yaml depth": (lambda: "- " * 10**4, "nested more than 32"),
-    "values": (lambda: "a," * 500_000, "more than 262,144 values"),
-    "aliases": (lambda: doubling("[_, _]"), "more than 262,144 values"),
+    "values": (lambda: "-\n" * 500_000, "more than 65,536 values"),
+    "brackets": (lambda: f"a: [{('[' * 150 + ']' * 150 + ',') * 3000}]", "nested more than 32"),
+    "digits": (lambda: f"- {{type: quantize, targets: a, bits: '{'1' * 10**6}'}}", "bits"),
+    "aliases": (lambda: doubling("[_, _]"), "more than 65,536 values"),
     # Newer releases of PyYAML copy each entry only once, and get as far as the keys.
-    "merges": (lambda: doubling("{<<: [_, _]}"), "(more than 262,144 values|unknown key)"),
+    "merges": (lambda: doubling("{<<: [_, _]}"), "(more than 65,536 values|unknown key)"),
     "aliases of text": (lambda: doubling("[_, _]", "x" * 10**5, 15), "16,777,216 characters"),
     "base 60": (lambda: "- !!int 1" + ":1" * 10**5, "invalid literal"),
 }
@@ -130,17 +153,29 @@ def test_vast_settings_in_a_state_dict_are_not_parsed():
 
 def test_save_keeps_to_the_limits_of_load(tmp_path, monkeypatch):
     model = tsx.compress(models.mlp(), [tsx.Prune("0", 0.5)]).pack()
-    monkeypatch.setattr(manifest, "MAX_VALUES", 10)
-    with pytest.raises(ValueError, match="past the limit"):
-        tsx.save(model, tmp_path / "m")
-    model.register_buffer("vast", torch.zeros(1).expand(contents.MAX_ELEMENTS + 1))
+    for name in ("HEADER", "MANIFEST"):
+        monkeypatch.setattr(limits, name, getattr(limits, name)._replace(values=10))
+        with pytest.raises(ValueError, match=f"m: its {name.lower()} is past the limit"):
+            tsx.save(model, tmp_path / "m")
+    model.register_buffer("vast", torch.zeros(1).expand(limits.MAX_ELEMENTS + 1))
     with pytest.raises(ValueError, match=r"vast is \[68719476737\]"):
         tsx.save(model, tmp_path / "m")
     assert not list(tmp_path.iterdir())
 
 
+def test_a_trillion_parameters_are_within_the_limits(tmp_path):
+    """61 blocks of 384 experts with three layers each, in one file. Its text is repeated."""
+    name = "model_layers_60_mlp_experts_383_down_proj"
+    model = nn.ModuleDict({name: nn.Linear(256, 64, bias=False)})
+    rules = [tsx.Prune(name, 0.9), tsx.Quantize(name, 4, symmetric=False)]
+    tsx.save(tsx.compress(model, rules).pack(), tmp_path / "m")
+    manifest = contents.read_contents(tmp_path / "m").manifest_text
+    limits.MANIFEST.check("manifest", manifest * 61 * 384 * 3)
+    limits.HEADER.check("header", contents.header_text(tmp_path / "m") * 61 * 384 * 3)
+
+
 def test_the_documented_limits_are_the_real_ones():
     page = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text("utf-8")
-    limits = [MAX_SIDE, contents.MAX_ELEMENTS, contents.MAX_INDEX_BYTES]
-    limits += [v for m in (recipe, manifest) for k, v in vars(m).items() if k.startswith("MAX_")]
-    assert [limit for limit in limits if f" {limit:,} " not in page] == []
+    real = [MAX_SIDE, *limits.MANIFEST, *limits.HEADER, *limits.INDEX]
+    real += [v for m in (recipe, limits) for k, v in vars(m).items() if k.startswith("MAX_")]
+    assert [limit for limit in real if f" {limit:,} " not in page] == []

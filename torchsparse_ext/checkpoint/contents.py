@@ -1,11 +1,11 @@
 """What a saved file or folder holds, read from its headers alone."""
 
 import json
-import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,14 +15,13 @@ from torch import Tensor
 from ..errors import located
 from ..nn.packed import DESCRIPTION_KEY
 from ..text import read_text
+from . import limits
 
 if TYPE_CHECKING:
     from .manifest import Manifest
 
 WEIGHTS_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
-
-MAX_INDEX_BYTES = 100_000_000  # what safetensors allows a header
-MAX_ELEMENTS = 1 << 36
+METADATA_KEY = "torchsparse_ext"
 
 
 class StoredTensor(NamedTuple):
@@ -38,25 +37,48 @@ class Contents:
 
     manifest: "Manifest"
     tensors: dict[str, StoredTensor]
+    manifest_text: str | None = field(repr=False)
 
     def keys(self) -> set[str]:
         return {*self.tensors, *self.manifest.aliases}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """An alias gives the very tensor that its key does."""
-        stored = {key: self.manifest.aliases.get(key, key) for key in keys}
-        found: dict[str, Tensor] = {}
-        wanted = {key: self.tensors[key].file for key in stored.values()}
-        for path in set(wanted.values()):
-            try:
-                with _opened(path, "pt") as file:
-                    found |= {key: file.get_tensor(key) for key in wanted if wanted[key] == path}
-            except (RuntimeError, MemoryError) as error:
-                raise ValueError(
-                    f"torch cannot map the {path.stat().st_size:,} bytes of {path.name} ({error}); "
-                    "check that it is the right file, and that there is memory for it"
-                ) from None
-        return {key: found[source] for key, source in stored.items()}
+        with self.open() as tensors:
+            return {key: tensors[key] for key in keys}
+
+    @contextmanager
+    def open(self) -> Iterator[Mapping[str, Tensor]]:
+        """Each is read when first asked for. An alias gives the very tensor that its key does."""
+        with ExitStack() as files:
+            yield _Tensors(self, files)
+
+
+class _Tensors(Mapping[str, Tensor]):
+    def __init__(self, contents: Contents, stack: ExitStack) -> None:
+        self._contents, self._stack = contents, stack
+        self._files: dict[Path, Any] = {}
+        self._read: dict[str, Tensor] = {}
+
+    def __getitem__(self, key: str) -> Tensor:
+        key = self._contents.manifest.aliases.get(key, key)
+        if key not in self._read:
+            with _reading(path := self._contents.tensors[key].file):
+                self._read[key] = self._file(path).get_tensor(key)
+        return self._read[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self._contents.tensors, self._contents.manifest.aliases)
+
+    def __len__(self) -> int:
+        return len(self._contents.tensors) + len(self._contents.manifest.aliases)
+
+    def _file(self, path: Path) -> Any:
+        if path not in self._files:
+            file = self._stack.enter_context(safe_open(path, "pt"))
+            if (file.metadata() or {}).get(METADATA_KEY) != self._contents.manifest_text:
+                raise ValueError(f"{path.name} was replaced while it was being read; try again")
+            self._files[path] = file
+        return self._files[path]
 
 
 def read_contents(path: str | os.PathLike[str]) -> Contents:
@@ -67,43 +89,47 @@ def read_contents(path: str | os.PathLike[str]) -> Contents:
 
 def contents_of(files: Sequence[Path]) -> Contents:
     """Of one file, or of all the shards of one."""
-    from .manifest import METADATA_KEY, Manifest  # pydantic is slower to import than all of us
+    from .manifest import Manifest  # pydantic is slower to import than all of us
 
-    headers = [_header(path) for path in files]
-    tensors = {key: tensor for _, held in headers for key, tensor in held.items()}
-    if any(key.endswith(DESCRIPTION_KEY) for key in tensors):
-        raise ValueError(
-            "it is the bare state dict of a packed model; load it with load_state_dict into a "
-            "model that is packed already, or write packed models with torchsparse_ext.save"
-        )
-    manifest = Manifest.from_metadata(headers[0][0])
-    for path, (metadata, _) in zip(files, headers, strict=True):
-        if metadata.get(METADATA_KEY) != headers[0][0][METADATA_KEY]:
+    text, tensors = _header(files[0])
+    for path in files[1:]:  # one at a time, as each carries the whole manifest
+        other, held = _header(path)
+        if other != text:
             raise ValueError(
                 f"{path.name} and {files[0].name} are shards of different models; save or copy "
                 "the folder again"
             )
-    for path, (_, held) in zip(files, headers, strict=True):
-        if key := next((key for key in held if tensors[key].file != path), None):
+        if key := next((key for key in held if key in tensors), None):
             raise ValueError(
-                f"{path.name} and {tensors[key].file.name} both hold {key}; save or copy the "
+                f"{tensors[key].file.name} and {path.name} both hold {key}; save or copy the "
                 "folder again"
             )
+        tensors |= held
+    if text is None and any(key.endswith(DESCRIPTION_KEY) for key in tensors):
+        raise ValueError(
+            "it is the bare state dict of a packed model; load it with load_state_dict into a "
+            "model that is packed already, or write packed models with torchsparse_ext.save"
+        )
+    manifest = Manifest.from_text(text)
     for alias, key in manifest.aliases.items():
         if key not in tensors:
             raise ValueError(f"its manifest says that {alias} is {key}, which it does not hold")
         if alias in tensors:
             raise ValueError(f"its manifest says that {alias} is {key}, and yet it holds both")
-    return Contents(manifest, tensors)
+    return Contents(manifest, tensors, text)
 
 
-def check_size(key: str, shape: Sequence[int]) -> None:
-    """An empty tensor takes no bytes, and so could claim any other sides."""
-    if len(shape) > 64 or math.prod(max(side, 1) for side in shape) > MAX_ELEMENTS:
-        raise ValueError(
-            f"{key} is {list(shape[:65])}, and a stored tensor may have {MAX_ELEMENTS:,} elements "
-            "in 64 dimensions; split it"
-        )
+def header_text(path: Path) -> str:
+    """Within the limits, and otherwise unchecked."""
+    with open(path, "rb") as file:
+        if (nbytes := int.from_bytes(file.read(8), "little")) > limits.HEADER.nbytes:
+            raise ValueError(
+                f"{path.name} is not a safetensors file, or its header is past the limit of "
+                f"{limits.HEADER.nbytes:,} bytes; check that it is the right file"
+            )
+        text = file.read(nbytes).decode(errors="replace")
+    limits.HEADER.check("its header", text)
+    return text
 
 
 def _files_at(path: Path) -> list[Path]:
@@ -115,38 +141,52 @@ def _files_at(path: Path) -> list[Path]:
         return [path / WEIGHTS_NAME]
     if not (path / INDEX_NAME).is_file():
         raise FileNotFoundError(f"{path}: the folder has no {WEIGHTS_NAME} or {INDEX_NAME}.")
+    names = _shard_names(path / INDEX_NAME)
+    if missing := names - {entry.name for entry in path.iterdir() if entry.is_file()}:
+        raise FileNotFoundError(
+            f"{path / min(missing)}: this shard is missing; copy the folder again."
+        )
+    return [path / name for name in sorted(names)]
+
+
+def _shard_names(index: Path) -> set[str]:
+    with located(index.name):
+        limits.INDEX.check("it", text := read_text(index, limits.INDEX.nbytes))
     try:
-        names = json.loads(read_text(path / INDEX_NAME, MAX_INDEX_BYTES))["weight_map"].values()
-        shards = sorted({path / Path(name).name for name in set(names)})
+        names = set(map(os.path.basename, json.loads(text)["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        shards = []
-    if not shards:
+        names = set()
+    if not names:
         raise ValueError(f"its {INDEX_NAME} is damaged; save or copy the folder again")
-    for shard in shards:
-        if not shard.is_file():
-            raise FileNotFoundError(f"{shard}: this shard is missing; copy the folder again.")
-    return shards
+    return names
 
 
-def _header(path: Path) -> tuple[dict[str, str], dict[str, StoredTensor]]:
+def _header(path: Path) -> tuple[str | None, dict[str, StoredTensor]]:
+    """The file's manifest, and its tensors."""
+    text = header_text(path)
     # safetensors checks the header, but does not give out the sizes that are in it. For NumPy it
     # maps the file read-only, which commits no memory however large that claims to be.
-    with _opened(path, "np"), open(path, "rb") as file:
-        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    with _reading(path), safe_open(path, "np"):
+        pass
+    entries = json.loads(text)
     metadata, tensors = entries.pop("__metadata__", None) or {}, {}
     for key, entry in entries.items():
-        check_size(key, entry["shape"])
+        limits.check_shape(key, entry["shape"])
         start, end = entry["data_offsets"]
         tensors[key] = StoredTensor(entry["dtype"], tuple(entry["shape"]), end - start, path)
-    return metadata, tensors
+    return metadata.get(METADATA_KEY), tensors
 
 
 @contextmanager
-def _opened(path: Path, framework: str) -> Iterator[Any]:
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework) as file:
-            yield file
+        yield
     except SafetensorError as error:
         raise ValueError(
             f"{path.name} is truncated or not a safetensors file ({error}); save or copy it again"
+        ) from None
+    except (RuntimeError, MemoryError) as error:
+        raise ValueError(
+            f"torch cannot map the {path.stat().st_size:,} bytes of {path.name} ({error}); "
+            "check that it is the right file, and that there is memory for it"
         ) from None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import progress
 from ..compressor import GOVERNED
 from ..distributed.wrappers import has_shards
-from ..errors import located
+from ..errors import and_more, located
 from ..formats import dtype_name
 from ..memory import release_freed_memory
 from ..nn import PackedLayer
@@ -27,7 +27,7 @@ from ..nn.packed import (
     read_weight,
 )
 from ..nn.projection import Projection
-from ..nn.sparse import MASKS, TRANSFORMS, entries_under
+from ..nn.sparse import MASKS, TRANSFORMS
 from ..ops._packed_weight import PackedWeight
 from ..pretrained import guard_save_pretrained
 from ..quantization import InputGrid
@@ -53,14 +53,14 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     `path` may also be a folder that `save_pretrained` wrote for a packed or shrunk model.
     """
     contents = read_contents(path)
-    with located(os.fspath(path)):
+    with located(os.fspath(path)), contents.open() as tensors:
         if has_shards(unwrap(model)):
             raise ValueError(
                 "the model is sharded; load it before fully_shard or parallelize_module"
             )
-        manifest, tensors = contents.manifest, contents.read(contents.keys())
+        manifest = contents.manifest
         with undone_on_error(unwrap(model)):
-            reduce_like_(model, {name: dict(stack) for name, stack in manifest.stacks.items()})
+            reduce_like_(model, {name: vars(stack) for name, stack in manifest.stacks.items()})
             resize_(model, manifest.resized)
             loader = _Loader(model, manifest, tensors)
             loader.prepare()
@@ -82,8 +82,9 @@ def read_packed(
 
 
 class _Loader:
-    def __init__(self, model: nn.Module, manifest: "Manifest", saved: dict[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module, manifest: "Manifest", saved: Mapping[str, Tensor]) -> None:
         self.model, self.manifest, self.saved = unwrap(model), manifest, saved
+        self.keys = set(saved)  # less those of the packed weights, as they are read
         # The state dict as it will be after the swaps, less the packed weights.
         self.expected = self._plain_state(self.model)
         self.modules = dict(walk(self.model))
@@ -98,7 +99,7 @@ class _Loader:
                     entry, tie
                 )
         tracked = {
-            n: m for n, m in self.modules.items() if prefix_of(n) + progress.STEP in self.saved
+            n: m for n, m in self.modules.items() if prefix_of(n) + progress.STEP in self.keys
         }
         for name, module in tracked.items():
             if next(module.parameters(), None) is None:
@@ -118,9 +119,8 @@ class _Loader:
         update_fused_paths(self.model)
         guard_save_pretrained(self.model)
         # Not strict, as the packed weights are in place already and all else has been checked.
-        self.model.load_state_dict(
-            {self._own_key(k): v for k, v in self.saved.items()}, strict=False
-        )
+        state = {self._own_key(key): self.saved[key] for key in self.expected}
+        self.model.load_state_dict(state, strict=False)
 
     @staticmethod
     def _plain_state(model: nn.Module) -> dict[str, Any]:
@@ -157,8 +157,7 @@ class _Loader:
             partial(make_packed, tie.layers, packed, list(map(grids.get, tie.layers)))
         )
 
-        for key in STATE_KEYS:
-            self.saved.pop(prefix + key, None)
+        self.keys -= {prefix + key for key in STATE_KEYS}
         for name, member in tie.members.items():
             prefix = prefix_of(name)
             owned = [
@@ -210,17 +209,19 @@ class _Loader:
         for name, member in tie.members.items():
             if member is layers[0]:
                 prefix = f"{prefix_of(name)}{slot}."
-                transform.check_state(entries_under(self.saved, prefix))
-                self.expected |= transform.state_dict(prefix=prefix, keep_vars=True)
+                own = transform.state_dict(prefix=prefix, keep_vars=True)
+                transform.check_state(
+                    {key.removeprefix(prefix): self.saved[key] for key in own if key in self.keys}
+                )
+                self.expected |= own
 
     def _check_tensors(self) -> None:
         for problem, keys in {
-            "the model has {} and the file does not": self.expected.keys() - self.saved.keys(),
-            "the file has {} and the model does not": self.saved.keys() - self.expected.keys(),
+            "the model has {} and the file does not": self.expected.keys() - self.keys,
+            "the file has {} and the model does not": self.keys - self.expected.keys(),
         }.items():
             if keys:
-                more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
-                raise ValueError(f"{problem.format(min(keys) + more)}; {_REBUILD}")
+                raise ValueError(f"{problem.format(min(keys) + and_more(keys))}; {_REBUILD}")
         first_keys: dict[int, str] = {}
         for key, own in self.expected.items():
             saved, first = self.saved[key], first_keys.setdefault(id(own), key)

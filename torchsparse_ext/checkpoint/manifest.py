@@ -2,19 +2,45 @@
 
 import json
 from collections import Counter
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from itertools import islice
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
-METADATA_KEY = "torchsparse_ext"
+from . import limits
+
 FORMAT_VERSION = 1
 
-# A layer takes about 200 bytes and 12 values. Values are counted before any is parsed.
-MAX_BYTES, MAX_VALUES = 1 << 25, 1 << 21
+Item = TypeVar("Item")
+
+# Left to itself pydantic lists every fault, which for a million of them takes gigabytes. Lists have
+# `fail_fast`. Mappings are shown to it this many entries at a time, and models no more than that.
+_AT_A_TIME = 64
+
+
+def _in_portions(mapping: Any, validate: Callable[[Any], Any]) -> Any:
+    if not isinstance(mapping, dict) or len(mapping) <= _AT_A_TIME:
+        return validate(mapping)
+    entries, checked = iter(mapping.items()), {}
+    while portion := dict(islice(entries, _AT_A_TIME)):
+        checked |= validate(portion)
+    return checked
+
+
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Named = Annotated[dict[str, Item], WrapValidator(_in_portions)]
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_length(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and len(fields) > _AT_A_TIME:
+            raise ValueError("it has too many fields")
+        return fields
 
 
 class MadeElsewhere(_Strict):
@@ -35,7 +61,7 @@ class PruningSettings(_Strict):
     scope: Literal["layer", "row", "global"]
     pool: int
     units: int | None = None
-    dependents: list[Dependent] = []
+    dependents: Items[Dependent] = []
 
 
 class QuantizationSettings(_Strict):
@@ -56,14 +82,14 @@ class ActivationSettings(_Strict):
 class Layer(_Strict):
     """One weight: packed, or in training with any of the transforms."""
 
-    kinds: dict[str, str]  # of every layer that shares the weight, by name; the first holds it
+    kinds: Named[str]  # of every layer that shares the weight, by name; the first holds it
     packed: dict[str, Any] | None = None
-    inputs: dict[str, dict[str, Any]] = {}  # how packed layers round theirs, by name
+    inputs: Named[dict[str, Any]] = {}  # how packed layers round theirs, by name
     pruning: PruningSettings | MadeElsewhere | None = None
     output_pruning: PruningSettings | MadeElsewhere | None = None
     input_pruning: PruningSettings | MadeElsewhere | None = None
     quantization: QuantizationSettings | MadeElsewhere | None = None
-    activation_quantizers: dict[str, ActivationSettings | MadeElsewhere] = {}
+    activation_quantizers: Named[ActivationSettings | MadeElsewhere] = {}
 
     @property
     def name(self) -> str:
@@ -72,27 +98,28 @@ class Layer(_Strict):
 
 class Stack(_Strict):
     of: int
-    kept: Annotated[list[int], Field(min_length=1)]
+    kept: Annotated[Items[int], Field(min_length=1)]
 
 
 class Manifest(_Strict):
     format_version: int
-    layers: Annotated[list[Layer], Field(fail_fast=True)]
-    aliases: dict[str, str]  # keys whose tensor is stored under another key
-    stacks: dict[str, Stack] = {}
-    resized: dict[str, dict[str, Annotated[list[int], Field(min_length=2, max_length=2)]]] = {}
+    layers: Items[Layer]
+    aliases: Named[str]  # keys whose tensor is stored under another key
+    stacks: Named[Stack] = {}
+    resized: Named[Named[Annotated[Items[int], Field(min_length=2, max_length=2)]]] = {}
 
-    def to_metadata(self) -> dict[str, str]:
-        fields = self.model_dump(exclude_defaults=True)
-        return {METADATA_KEY: _within_limits(json.dumps(fields, separators=(",", ":")))}
+    def to_text(self) -> str:
+        text = json.dumps(self.model_dump(exclude_defaults=True), separators=(",", ":"))
+        limits.MANIFEST.check("its manifest", text)
+        return text
 
     @staticmethod
-    def from_metadata(metadata: dict[str, str] | None) -> "Manifest":
-        if not metadata or METADATA_KEY not in metadata:
+    def from_text(text: str | None) -> "Manifest":
+        if text is None:
             raise ValueError(
                 "it has no torchsparse_ext manifest; load a plain checkpoint with load_state_dict"
             )
-        text = _within_limits(metadata[METADATA_KEY])
+        limits.MANIFEST.check("its manifest", text)
         try:
             fields = json.loads(text)
             version = fields["format_version"]
@@ -108,17 +135,9 @@ class Manifest(_Strict):
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             place = ".".join(map(str, first["loc"]))
-            raise ValueError(f"its manifest is wrong at {place}: {first['msg']}") from None
+            cause = first["msg"].removeprefix("Value error, ")
+            raise ValueError(f"its manifest is wrong at {place or 'the top'}: {cause}") from None
         names = Counter(name for layer in manifest.layers for name in layer.kinds)
         if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"its manifest lists {twice[0]} twice; save or copy the file again")
         return manifest
-
-
-def _within_limits(text: str) -> str:
-    if len(text) > MAX_BYTES or sum(map(text.count, ",[{")) > MAX_VALUES:
-        raise ValueError(
-            f"its manifest is past the limit of {MAX_BYTES:,} bytes and {MAX_VALUES:,} values; "
-            "save so large a model in parts"
-        )
-    return text

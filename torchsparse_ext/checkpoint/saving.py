@@ -4,11 +4,13 @@ import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save as to_bytes
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -22,7 +24,8 @@ from ..structure.depth import reduced_stacks
 from ..structure.shrinking import resized_modules
 from ..survey import Tie, first_names, plain_key, prefix_of, survey, unwrap
 from ..undo import remember
-from .contents import check_size
+from .contents import METADATA_KEY, header_text
+from .limits import check_shape
 from .transforms import describe
 
 
@@ -44,7 +47,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def _save(model: nn.Module, path: str | os.PathLike[str], state: Mapping[str, Any] | None) -> None:
     with located(os.fspath(path)):
         tensors, metadata = serialize(model, state)
-    write_atomically(Path(path), tensors, metadata)
+        write_atomically(Path(path), tensors, metadata)
 
 
 def serialize(
@@ -53,8 +56,12 @@ def serialize(
     """The tensors and the metadata of the model's file. `state_dict` stands in for its own."""
     from .manifest import FORMAT_VERSION, Manifest  # pydantic is slower to import than all of us
 
+    if lazy := [n for n, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
+        raise ValueError(f"{lazy[0]} has no values yet; run the model once before saving it")
     ties = [t for t in survey(model) if any(isinstance(m, CompressedLayer) for m in t.layers)]
-    layers, names, restore = [], first_names(model), remember(model)
+    # Only these change meanwhile. Other threads may be running the rest.
+    training = nn.ModuleList(m for tie in ties for m in tie.layers if isinstance(m, SparseLayer))
+    layers, names, restore = [], first_names(model), remember(training)
     try:
         for tie in ties:
             with located(tie.name):
@@ -69,7 +76,7 @@ def serialize(
     tensors, aliases = _stored_once(state)
     fields = {"format_version": FORMAT_VERSION, "layers": layers, "aliases": aliases}
     fields |= {"stacks": reduced_stacks(model), "resized": resized_modules(model)}
-    return tensors, Manifest.model_validate(fields).to_metadata()
+    return tensors, {METADATA_KEY: Manifest.model_validate(fields).to_text()}
 
 
 def _describe(tie: Tie, names: Mapping[nn.Module, str]) -> dict[str, Any]:
@@ -92,9 +99,13 @@ def _describe(tie: Tie, names: Mapping[nn.Module, str]) -> dict[str, Any]:
                     raise ValueError("it shrinks with a layer outside this module; save the model")
                 continue
             set_child(layer, slot, transform := transform.for_file())
-            if transform is not None and slot == "activation_quantizer":
+            if transform is None:
+                continue
+            if not transform.is_meta:
+                transform.check_state(transform.state_dict())
+            if slot == "activation_quantizer":
                 entry["activation_quantizers"][names[layer]] = describe(transform, names)
-            elif transform is not None:
+            else:
                 entry[slot] = describe(transform, names)
     return entry
 
@@ -115,15 +126,12 @@ def _stored_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str,
     """Contiguous CPU tensors that share no memory, and the keys that only repeat one of them."""
     tensors, aliases, storages = {}, {}, set()
     first_keys: dict[tuple[Any, ...], str] = {}
-    for key, tensor in state.items():
-        if not isinstance(tensor, Tensor):
-            raise ValueError(f"{key} is a {type(tensor).__name__}, and only tensors can be saved")
-        if tensor.is_meta:
-            raise ValueError(f"{key} is on the meta device, so it has no values to save")
-        check_size(key, tensor.shape)
-        storage = (tensor.device, tensor.untyped_storage().data_ptr())
-        view = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-        if first_keys.setdefault(view, key) != key:
+    for key, value in state.items():
+        _check_storable(key, value)
+        tensor = value.resolve_conj().resolve_neg()  # safetensors writes the memory as it is
+        storage = (value.device, value.untyped_storage().data_ptr())
+        view = (storage, value.storage_offset(), value.shape, value.stride(), value.dtype)
+        if tensor is value and first_keys.setdefault(view, key) != key:
             aliases[key] = first_keys[view]
         else:
             tensors[key] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
@@ -131,10 +139,34 @@ def _stored_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str,
     return tensors, aliases
 
 
+def _check_storable(key: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{key} is a {type(tensor).__name__}, and only tensors can be saved")
+    if tensor.is_meta:
+        raise ValueError(f"{key} is on the meta device, so it has no values to save")
+    if tensor.layout is not torch.strided or tensor.is_nested or not _has_name(tensor.dtype):
+        raise ValueError(
+            f"safetensors cannot hold {key} ({tensor.layout}, {tensor.dtype}); convert it, or "
+            "register it with persistent=False"
+        )
+    check_shape(key, tensor.shape)
+
+
+@cache
+def _has_name(dtype: torch.dtype) -> bool:
+    """In the installed release of safetensors."""
+    try:
+        return bool(to_bytes({"": torch.empty(1, dtype=dtype, device="cpu")}))
+    except (KeyError, RuntimeError, SafetensorError):
+        return False
+
+
 def write_atomically(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     target = path.resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path}: is a folder; name a file, such as model.safetensors.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"{path}: is a pipe or a device, which saving would replace; name a file.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{path}: the folder {target.parent} does not exist; create it.")
     temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
@@ -142,6 +174,7 @@ def write_atomically(path: Path, tensors: dict[str, Tensor], metadata: dict[str,
         temporary.touch()
         mode = (target if target.exists() else temporary).stat().st_mode
         save_file(tensors, temporary, metadata)
+        header_text(temporary)
         temporary.chmod(mode)  # safetensors may make its files private
         with open(temporary, "r+b") as file:
             os.fsync(file.fileno())
