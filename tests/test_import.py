@@ -38,6 +38,16 @@ try:
     from torchsparse_ext import plots
 except ImportError as error:
     found["plots"] = str(error)
+
+del sys.modules["typer"], sys.modules["transformers"]
+import transformers
+transformers.__version__ = "5.0.0"
+try:
+    import torchsparse_ext.integrations.transformers
+except ImportError as error:
+    found["old"] = str(error)
+with contextlib.redirect_stderr(io.StringIO()) as said:
+    found["old cli"] = main(["compress", "model", "--out", "folder"]), said.getvalue()
 print(json.dumps(found))
 """
 
@@ -57,6 +67,12 @@ def test_a_missing_extra_gets_its_remedy(found):
     line = "torchsparse-ext: error: this needs typer: pip install 'torchsparse-ext[cli]'\n"
     assert found["cli"] == [1, line]
     assert "pip install 'torchsparse-ext[plots]'" in found["plots"]
+
+
+def test_an_old_transformers_is_refused_by_name(found):
+    assert "needs transformers 5.17 or later, found 5.0.0" in found["old"]
+    status, line = found["old cli"]
+    assert status == 1 and "needs a later transformers: pip install" in line
 
 
 def test_every_public_name_is_there_and_listed():

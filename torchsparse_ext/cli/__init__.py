@@ -17,10 +17,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             return _run(list(sys.argv[1:] if arguments is None else arguments))
-        except ModuleNotFoundError as error:
+        except ImportError as error:
             if error.name not in ("typer", "transformers"):
                 raise
-            _say("error", f"this needs {error.name}: pip install 'torchsparse-ext[cli]'")
+            later = "" if isinstance(error, ModuleNotFoundError) else "a later "
+            _say("error", f"this needs {later}{error.name}: pip install 'torchsparse-ext[cli]'")
         except BrokenPipeError:  # the reader, such as `head`, has had enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
