@@ -233,6 +233,7 @@ def recipe(rule):
         ("in", lambda: Path("out/x").mkdir(parents=True), "out: is not empty.*--overwrite"),
         ("in --out in/. --overwrite", None, "holds the original model"),
         ("in --out text/out", None, "cannot be written"),
+        ("in", lambda: os.symlink("nowhere", "out"), "out: cannot be written"),
         ("in --calibration none", None, "none: No such file"),
         ("in --calibration text", lambda: Path("text").write_text("\n"), "text: it is empty"),
         ("in --calibration text", lambda: Path("text").write_text("a"), "text: it is too short"),

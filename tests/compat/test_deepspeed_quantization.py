@@ -50,6 +50,13 @@ def test_ternary_and_binary_refuse_a_range():
         ds.TernaryQuantizer.apply(torch.ones(4), 2, torch.tensor(0.0), torch.tensor(1.0))
 
 
+def test_no_bits_and_no_groups_are_refused():
+    with pytest.raises(AssertionError, match="needs 1 bit or more"):
+        ds.SymQuantizer.apply(torch.ones(4), 0)
+    with pytest.raises(AssertionError, match=r"quantize_groups \(0\)"):
+        ds.Quantizer(q_groups=0).quantize([[moq_weight(8, 1)]])
+
+
 def test_a_convolution_runs_unquantized_before_its_offset_and_a_quantized_model_can_be_copied():
     model, x = ConvNet().eval(), torch.randn(2, 2, 4, 4)
     dense, scheduler = model(x), start(model, config(weights("conv", schedule_offset=1)))

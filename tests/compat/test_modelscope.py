@@ -93,6 +93,11 @@ def test_compress_module_may_name_a_linear_itself(tmp_path):
     assert [int((layer.weight == 0).sum()) for layer in model.children()] == [0, 96, 0]
 
 
+def test_a_null_compress_module_is_the_whole_model(tmp_path):
+    pst_trainer(model := MLP(), tmp_path, compress_module=None).call("before_run")
+    assert all(isinstance(layer, ms.SparseLinear) for layer in model.children())
+
+
 def test_a_wrong_name_method_or_second_start_gets_a_clear_error(tmp_path):
     snapshot = Snapshot(MLP())
     with pytest.raises(ValueError, match="compress_module names 'fc9'"):
@@ -115,6 +120,8 @@ def test_the_ramp_is_modelscopes_to_the_last_bit_so_that_counts_agree():
     found = [ms.schedule_sparsity_ratio(step, 20, 2, 0.1, 0.3, 0.1, 0.9) for step in range(3, 15)]
     assert found == [0.9 + (0.1 - 0.9) * (1 - u // 2 * 2 / 12) ** 3 for u in range(1, 13)]
     assert (ms.SparseBinarizer.apply(torch.randn(120), found[0]) == 0).sum() == 11
+    with pytest.raises(ValueError, match="frequency must be above zero"):
+        ms.schedule_sparsity_ratio(3, 20, 0, 0.1, 0.3, 0.1, 0.9)
 
 
 def test_a_schedule_that_stops_short_is_merged_at_its_final_sparsity(tmp_path):

@@ -42,7 +42,7 @@ def staged(out: Path, source: str, overwrite: bool) -> Iterator[Path]:
     It is made first, so that a place that cannot be written to is found before the long work.
     """
     _check(out, source, overwrite)
-    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    nearest = next(folder for folder in (out, *out.absolute().parents) if os.path.lexists(folder))
     try:
         temporary = tempfile.TemporaryDirectory(prefix=_STAGING, dir=nearest)
     except OSError as error:

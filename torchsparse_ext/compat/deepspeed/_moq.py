@@ -104,7 +104,7 @@ def check_widths(where: str, start: int, target: int, symmetric: bool, nearest: 
 
 def check_groups(where: str, weight: Tensor, groups: int) -> None:
     require(
-        weight.numel() % groups == 0,
+        groups > 0 and weight.numel() % groups == 0,
         f"{where}: quantize_groups ({groups}) must divide the {weight.numel()} values of a weight "
         f"of shape {list(weight.shape)}.",
     )

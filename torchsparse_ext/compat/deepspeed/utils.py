@@ -39,6 +39,8 @@ class TopKBinarizer(torch.autograd.Function):
 
 def _quantize(scheme: Scheme, x: Tensor, bits: int, low: Any, high: Any, groups: int) -> Tensor:
     where = f"The {scheme} quantizer"
+    if scheme.endswith("symmetric"):
+        require(bits >= 1, f"{where} needs 1 bit or more, found {bits}.")
     if low is not None or high is not None:
         require(scheme.endswith("symmetric"), f"{where} takes no range.")
         require(low is not None and high is not None, f"{where} needs both ends of a range.")

@@ -14,7 +14,7 @@ from ...nn.kinds import LINEAR, remove_attributes, set_child, shallow_copy
 from ...pruning import PST, Pruning, parse_pattern
 from ...schedule import Timeline
 from ...survey import survey, walk
-from .._shared import Refreshing, Unsaved, highest, rank_
+from .._shared import Refreshing, Unsaved, highest, rank_, require
 
 # The factors of our criterion, by the names that they have on ModelScope's layer.
 FACTORS = {"u": "weight_U", "v": "weight_V"} | {
@@ -252,6 +252,7 @@ def schedule_sparsity_ratio(
     final_sparsity: float,
 ) -> float:
     """A cubic ramp between the two warm-ups, which are shares of `total_step` and not rounded."""
+    require(frequency > 0, f"frequency must be above zero, found {frequency!r}.")
     start, end = initial_warmup * total_step, total_step - final_warmup * total_step
     if step <= start or step > end:
         return initial_sparsity if step <= start else final_sparsity

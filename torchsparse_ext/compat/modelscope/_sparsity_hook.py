@@ -61,7 +61,7 @@ class SparsityHook(Hook):
         modules = dict(walk(model))
         roots = [
             name if name in modules else name.removeprefix("module.")
-            for name in self.compress_module
+            for name in self.compress_module or ()
         ]
         for name in roots:
             if name not in modules:
