@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import located
-from ..nn.packed import DESCRIPTION_KEY
+from ..nn.packed_state import DESCRIPTION_KEY
 from ..text import read_text
 from . import limits
 

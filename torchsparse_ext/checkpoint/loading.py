@@ -17,15 +17,8 @@ from ..memory import release_freed_memory
 from ..nn import PackedLayer
 from ..nn.convert import add_transform, make_packed, make_sparse, update_fused_paths
 from ..nn.kinds import Kind, kind_of
-from ..nn.packed import (
-    INPUT_KEY,
-    STATE_KEYS,
-    Description,
-    Packed,
-    RowFactors,
-    any_rounds,
-    read_weight,
-)
+from ..nn.packed_state import INPUT_KEY, STATE_KEYS, Description, read_weight
+from ..nn.packing import Packed, RowFactors, any_rounds
 from ..nn.projection import Projection
 from ..nn.sparse import MASKS, TRANSFORMS
 from ..ops._packed_weight import PackedWeight

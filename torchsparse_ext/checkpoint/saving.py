@@ -18,7 +18,7 @@ from ..distributed.wrappers import at_rest, gather_state, has_shards, ranks_of
 from ..errors import located
 from ..nn import PackedLayer, SparseLayer
 from ..nn.kinds import CompressedLayer, set_child
-from ..nn.packed import DESCRIPTION_KEY, INPUT_KEY
+from ..nn.packed_state import DESCRIPTION_KEY, INPUT_KEY
 from ..nn.sparse import TRANSFORMS, check_finite
 from ..structure.depth import reduced_stacks
 from ..structure.shrinking import resized_modules

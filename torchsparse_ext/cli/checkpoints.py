@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..checkpoint import Contents, read_contents
 from ..errors import located
-from ..nn.packed import STATE_KEYS, Description
+from ..nn.packed_state import STATE_KEYS, Description
 from ..nn.sparse import MASKS, TRANSFORMS
 from ..progress import COUNTERS
 from ..reporting.table import Table, width

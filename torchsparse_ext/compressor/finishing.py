@@ -13,7 +13,7 @@ from ..errors import and_more, located
 from ..memory import release_freed_memory
 from ..nn import SparseLayer
 from ..nn.convert import make_packed, make_plain, settle, update_fused_paths
-from ..nn.packed import input_grid, pack_weight
+from ..nn.packing import input_grid, pack_weight
 from ..nn.sharded import gathered
 from ..nn.sparse import check_finite
 from ..pretrained import guard_save_pretrained

@@ -17,7 +17,8 @@ from .conv import PackedConv2d, SparseConv2d
 from .embedding import PackedEmbedding, SparseEmbedding
 from .kinds import CompressedLayer, kind_of, set_child
 from .linear import PackedLinear, SparseConv1D, SparseLinear, SparseProjection
-from .packed import Packed, PackedLayer
+from .packed import PackedLayer
+from .packing import Packed
 from .projection import Projection
 from .sparse import SparseLayer
 

@@ -1,34 +1,33 @@
 """What all packed layers share: a packed weight, and its portable form in the state dict."""
 
 import threading
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from dataclasses import asdict, replace
+from typing import Any, ClassVar, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import located
-from ..formats import DTYPES, Encoding, Matrix, dtype_name
-from ..formats.stored import PARTS, from_stored, to_stored
-from ..ops._fake_quantize import check_grid
+from ..formats.stored import to_stored
 from ..ops._packed_weight import PackedWeight
-from ..quantization import Encoded, InputGrid, Kept
+from ..quantization import InputGrid
 from ..transform import json_from_tensor, json_to_tensor
 from .kinds import CompressedLayer, Kind, kind_of, remove_attributes, set_child, shallow_copy
 from .lazy import LazyTensor
+from .packed_state import (
+    DESCRIPTION_KEY,
+    FACTORS_KEY,
+    INPUT_KEY,
+    STATE_KEYS,
+    Description,
+    read_weight,
+)
+from .packing import Packed, RowFactors, any_rounds, input_grid, pack_weight
 from .projection import Projection
 from .sparse import SparseLayer, check_finite
 
 Self = TypeVar("Self", bound="PackedLayer")
-
-DESCRIPTION_KEY = "weight_description"
-INPUT_KEY = "input_description"
-_FACTORS_KEY = "weight_row_factors"
-STATE_KEYS = (DESCRIPTION_KEY, _FACTORS_KEY, *(f"weight_{part}" for part in PARTS))
-
-ALL_KEPT = Kept()
 
 
 class _Visited(threading.local):
@@ -44,118 +43,6 @@ class _Visited(threading.local):
 
 
 _VISITED = _Visited()
-
-
-@dataclass(frozen=True)
-class Description:
-    """All that is recorded about a packed weight beside its tensors."""
-
-    encoding: Encoding
-    pattern: str | None  # None if no rule pruned it
-    pruned: int  # by the mask; rounding may have made more zeros
-
-    def to_json(self) -> dict[str, Any]:
-        encoding = asdict(self.encoding) | {"dtype": dtype_name(self.encoding.dtype)}
-        return encoding | {"pattern": self.pattern, "pruned": self.pruned}
-
-    @staticmethod
-    def from_json(fields: Mapping[str, Any]) -> "Description":
-        try:
-            rest: dict[str, Any] = dict(fields, dtype=DTYPES[fields["dtype"]])
-            pattern, pruned = rest.pop("pattern"), rest.pop("pruned")
-            e = Encoding(**rest)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"its description has a missing or unknown field ({error})") from None
-        check_grid("its description", 8 if e.bits is None else e.bits, e.group_size, e.symmetric)
-        if (
-            any(type(n) is not int for n in (e.rows, e.cols, e.group_size, pruned))
-            or not (e.group_size <= e.cols and 0 <= pruned <= e.rows * e.cols)
-            or not isinstance(pattern, str | None)
-            or (e.bits is None and (e.group_size != e.cols or not e.symmetric))
-        ):
-            raise ValueError(f"its description contradicts itself: {dict(fields)}")
-        return Description(e, pattern, pruned)
-
-
-class RowFactors(nn.Module):
-    """One for each tie. `bits` is float32 seen as int32, which `half()` leaves alone."""
-
-    bits: Tensor | None
-
-    def __init__(self, factors: Tensor | None) -> None:
-        super().__init__()
-        self.assign(factors)
-
-    def assign(self, factors: Tensor | None) -> None:
-        bits = None if factors is None else factors.view(torch.int32)
-        self.register_buffer("bits", bits, persistent=False)
-
-
-class Packed(NamedTuple):
-    """All that the layers of a tie share."""
-
-    weight: PackedWeight
-    description: Description
-    factors: RowFactors
-
-
-def pack_weight(
-    layer: nn.Module, inputs: Iterable[InputGrid | None], kept: Kept = ALL_KEPT
-) -> Packed:
-    """The effective weight of a training layer, or a plain layer's with whatever zeros it has."""
-    if isinstance(layer, SparseLayer):
-        (matrix, factors), mask = layer.encode(kept), kept.of(layer.combined_mask())
-    else:
-        weight = cast(Kind, kind_of(layer)).to_matrix(cast(Tensor, layer.weight).detach())
-        matrix, factors, mask = Matrix.of_floats(weight), None, None
-    packed, e = PackedWeight(matrix, any_rounds(inputs)), matrix.encoding
-    if mask is None:
-        pattern, pruned = None, 0 if e.bits else e.rows * e.cols - packed.nonzeros
-    else:
-        pruned = mask.numel() - int(mask.count_nonzero())
-        pattern = _pattern_left(cast(SparseLayer, layer), kept)
-    return Packed(packed, Description(e, pattern, pruned), RowFactors(factors))
-
-
-def _pattern_left(layer: SparseLayer, kept: Kept) -> str | None:
-    """Shrinking that cuts through blocks or runs leaves their zeros without a pattern."""
-    if not (prunings := layer.prunings()):
-        return None
-    pattern = prunings[0].pattern
-    for marks, period in zip(kept, pattern.period, strict=True):
-        if marks is not None and (marks.view(-1, period).sum(1) % period).any():
-            return "unstructured"
-    return str(pattern)
-
-
-def read_weight(
-    description: Description, shape: tuple[int, ...], state: Mapping[str, Any], prefix: str
-) -> Encoded:
-    """The checked weight of a layer whose matrix has `shape`, from a state dict."""
-    found = (description.encoding.rows, description.encoding.cols)
-    if found != shape:
-        raise ValueError(
-            f"the saved weight is {found[0]} x {found[1]} and this layer's "
-            f"{shape[0]} x {shape[1]}; build the model with the sizes that it was saved with"
-        )
-    for name in STATE_KEYS:
-        if (saved := state.get(prefix + name)) is not None and not _has_own_memory(saved):
-            raise ValueError(f"its {name} should be a plain tensor with values")
-    keys = {part: f"{prefix}weight_{part}" for part in PARTS}
-    parts = {part: state[key] for part, key in keys.items() if state.get(key) is not None}
-    factors = state.get(prefix + _FACTORS_KEY)
-    if factors is not None and not (
-        factors.dtype == torch.float32 and factors.shape == shape[:1] and factors.isfinite().all()
-    ):
-        raise ValueError(f"its tensor 'row_factors' should be {shape[0]} finite float32 values")
-    matrix = from_stored(description.encoding, parts)
-    return Encoded(matrix, None if factors is None else factors.clone())
-
-
-def _has_own_memory(saved: Any) -> bool:
-    """Whether its address is that of its values, as the kernels that pack it will take it."""
-    is_plain = type(saved) in (Tensor, nn.Parameter) and saved.layout is torch.strided
-    return is_plain and not (saved.is_meta or saved.is_nested or saved.is_neg())
 
 
 class PackedLayer(CompressedLayer):
@@ -262,7 +149,7 @@ class PackedLayer(CompressedLayer):
             for part, tensor in to_stored(self.packed_weight.matrix()).items():
                 destination[f"{prefix}weight_{part}"] = tensor
             if (factors := self.row_factors) is not None:
-                destination[prefix + _FACTORS_KEY] = factors
+                destination[prefix + FACTORS_KEY] = factors
         if self.activation_quantizer is not None:
             destination[prefix + INPUT_KEY] = json_to_tensor(asdict(self.activation_quantizer))
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -308,22 +195,6 @@ class PackedLayer(CompressedLayer):
         grid = f", bits={e.bits}, group_size={e.group_size}" if e.bits else ""
         sparsity = self._description.pruned / (e.rows * e.cols)
         return f"weight={list(self.weight_shape)}, sparsity={sparsity:.3g}{grid}"
-
-
-def input_grid(layer: nn.Module) -> InputGrid | None:
-    """How the packed form of `layer` rounds its input."""
-    quantizer = layer.activation_quantizer if isinstance(layer, SparseLayer) else None
-    if quantizer is not None and quantizer.enabled and quantizer.bits and quantizer.lacks_range:
-        raise ValueError(
-            "its input has a static range, and has seen no data; train first, or pass some batches "
-            "to compressor.calibrate()"
-        )
-    return None if quantizer is None else quantizer.fixed()
-
-
-def any_rounds(inputs: Iterable[InputGrid | None]) -> bool:
-    """Whether any layer of a tie could multiply in integers."""
-    return any(grid is not None and grid.rounding is not None for grid in inputs)
 
 
 def _with_own_bias(layer: nn.Module, trainable: bool) -> nn.Module:

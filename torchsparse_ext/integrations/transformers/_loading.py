@@ -26,7 +26,7 @@ from ...errors import located
 from ...memory import release_freed_memory
 from ...nn.convert import make_packed, update_fused_paths
 from ...nn.kinds import Kind, kind_of, why_unsupported
-from ...nn.packed import STATE_KEYS
+from ...nn.packed_state import STATE_KEYS
 from ...structure.depth import reduce_like_
 from ...structure.shrinking import resize_
 from ...survey import prefix_of, walk
