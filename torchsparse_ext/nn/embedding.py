@@ -10,7 +10,7 @@ from ..ops._packed_lookup import packed_lookup
 from . import sharded
 from .kinds import EMBEDDING
 from .packed import PackedLayer
-from .sparse import SparseLayer
+from .sparse import SparseLayer, if_enabled
 
 
 class SparseEmbedding(SparseLayer, nn.Embedding):
@@ -32,9 +32,7 @@ class SparseEmbedding(SparseLayer, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         self._note_call()
-        quantization = (
-            self.quantization if self.quantization and self.quantization.enabled else None
-        )
+        quantization = if_enabled(self.quantization)
         if (
             self.is_sharded
             or self.needs_dense_gradient

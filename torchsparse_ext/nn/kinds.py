@@ -128,9 +128,8 @@ def _own_method(module: nn.Module) -> str | None:
     assert found is not None
     for subclass in classes[: classes.index(found[0])]:
         for name, member in vars(subclass).items():
-            if (
-                isfunction(member) or isinstance(member, property)
-            ) and name not in _HARMLESS_METHODS:
+            is_method = isfunction(member) or isinstance(member, property)
+            if is_method and name not in _HARMLESS_METHODS:
                 return name
     return None
 

@@ -33,7 +33,7 @@ def check_finite(weight: Tensor, what: str = "its weight") -> None:
         )
 
 
-def _if_enabled(transform: Slot | None) -> Slot | None:
+def if_enabled(transform: Slot | None) -> Slot | None:
     return transform if transform is not None and transform.enabled else None
 
 
@@ -121,7 +121,7 @@ class SparseLayer(sharded.Shardable):
 
     def effective_bias(self) -> Tensor | None:
         """The bias that the layer computes with: zero for a pruned row or channel."""
-        bias, rows = bias_of(self), _if_enabled(self.output_pruning)
+        bias, rows = bias_of(self), if_enabled(self.output_pruning)
         if bias is None or rows is None:
             return bias
         return sharded.masked_bias(self) if self.is_sharded else rows.masked_bias(bias)
@@ -193,17 +193,17 @@ class SparseLayer(sharded.Shardable):
         """Whether the layer computes with just `matrix()`, `pruning.mask` and its raw bias."""
         prunings = self.prunings()
         masks = len(prunings) == 1 and prunings[0] is self.pruning
-        return masks and _if_enabled(self.quantization) is None and not self.needs_dense_gradient
+        return masks and if_enabled(self.quantization) is None and not self.needs_dense_gradient
 
     @property
     def current_bits(self) -> int | None:
-        quantization = _if_enabled(self.quantization)
+        quantization = if_enabled(self.quantization)
         return None if quantization is None else int(quantization.bits) or None
 
     @torch.no_grad()
     def encode(self, kept: Kept) -> Encoded:
         """The `kept` part of the effective weight as codes and scales, or else as floats."""
-        quantization = _if_enabled(self.quantization)
+        quantization = if_enabled(self.quantization)
         if quantization is not None and not quantization.is_blending:
             cut = self._range_cut
             if cut is None or not cut.dependents or kept.cols is not None:
@@ -221,7 +221,7 @@ class SparseLayer(sharded.Shardable):
 
     def rounding_period(self) -> tuple[int, int]:
         """The size of the tiles of the matrix that are each rounded without the others."""
-        if (quantization := _if_enabled(self.quantization)) is None:
+        if (quantization := if_enabled(self.quantization)) is None:
             return 1, 1
         rows, cols = sharded.matrix_layout(self).shape
         height, width = quantization.grid.period(rows, cols)
@@ -258,22 +258,20 @@ class SparseLayer(sharded.Shardable):
     @property
     def _pruned_source(self) -> Structure | None:
         """The pruned rows or channels of the layer whose output this one reads."""
-        cut = _if_enabled(self.input_pruning)
+        cut = if_enabled(self.input_pruning)
         return cut if cut is not None and cut.side == "outputs" else None
 
     @property
     def _range_cut(self) -> Structure | None:
         """The structure whose pruned columns the grid leaves out of its groups."""
         sees_mask = self.quantization is not None and self.quantization.grid.sees_mask
-        return _if_enabled(self.input_pruning) if sees_mask else None
+        return if_enabled(self.input_pruning) if sees_mask else None
 
     def _transformed(self) -> Tensor:
         """The effective weight as [outputs, inputs], but for columns whose input is zero anyway."""
-        weight, pruning = self.updated_matrix(), _if_enabled(self.pruning)
-        mask, quantization = (
-            None if pruning is None else pruning.mask,
-            _if_enabled(self.quantization),
-        )
+        weight, pruning = self.updated_matrix(), if_enabled(self.pruning)
+        mask = None if pruning is None else pruning.mask
+        quantization = if_enabled(self.quantization)
         if quantization is not None and quantization.grid.sees_mask:
             unmasked, matrix = weight, self._quantize_kept(quantization, weight, mask)
         else:
@@ -299,7 +297,7 @@ class SparseLayer(sharded.Shardable):
     def _prepared(self, input: Tensor) -> Tensor:
         """The input, zero where the layer before is pruned, and quantized."""
         self._note_call()
-        cut, quantizer = _if_enabled(self.input_pruning), _if_enabled(self.activation_quantizer)
+        cut, quantizer = if_enabled(self.input_pruning), if_enabled(self.activation_quantizer)
         if cut is None:
             return input if quantizer is None else self.kind.by_token(quantizer.quantize, input)
         kept, is_own = self.kind.along_features(cut.kept, input), cut.side == "inputs"

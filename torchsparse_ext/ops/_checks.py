@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import DTYPES, dtype_name
+from ..formats import DTYPES, Layout, dtype_name
 
 KERNEL_DTYPES = tuple(DTYPES.values())
 ANY_FLOAT = (*KERNEL_DTYPES, torch.float64)
@@ -64,6 +64,17 @@ def check_features(op: str, x: Tensor, in_features: int) -> None:
             f"{op}: the input's last dimension must be in_features = {in_features}, "
             f"found shape {list(x.shape)}."
         )
+
+
+def check_buffer(op: str, data: Tensor, layout: Layout, x: Tensor) -> None:
+    """What the buffer holds is trusted: only `PackedWeight` makes one, and no checkpoint has it."""
+    check_device(op, "the packed weight", data, x)
+    if (
+        data.dtype != torch.uint8
+        or not data.is_contiguous()
+        or data.numel() < layout.offsets["end"]
+    ):
+        raise ValueError(f"{op}: the buffer does not hold a weight laid out as '{layout.key}'.")
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

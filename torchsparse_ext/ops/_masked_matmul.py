@@ -83,16 +83,17 @@ def _run(name: str, first: Tensor, *others: Tensor | None) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[4:]
+    ctx.options = inputs[4:]  # `dense_gradient`, which only the pruned product has
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, mask = ctx.saved_tensors
     needs_x, needs_weight, _, needs_bias = ctx.needs_input_grad[:4]
-    matmul, outer = (_pruned_op, _pruned_outer_op) if ctx.options else (_masked_op, _outer_op)
+    is_pruned, dense_gradient = bool(ctx.options), any(ctx.options)
+    matmul, outer = (_pruned_op, _pruned_outer_op) if is_pruned else (_masked_op, _outer_op)
     rows, grad_weight = as_rows(grad), None
     if needs_weight:
-        grad_weight = rows.T @ as_rows(x) if any(ctx.options) else outer(rows, as_rows(x), mask)
+        grad_weight = rows.T @ as_rows(x) if dense_gradient else outer(rows, as_rows(x), mask)
     grad_x = matmul(grad, weight.T, mask.T, None, *ctx.options) if needs_x else None
     grad_bias = rows.sum(0) if needs_bias else None
     return grad_x, grad_weight, None, grad_bias, *(None for _ in ctx.options)

@@ -13,6 +13,7 @@ from ..formats import Layout, Rounding, parse_layout
 from ._checks import (
     KERNEL_DTYPES,
     autocast_dtype,
+    check_buffer,
     check_companion,
     check_dtype,
     check_features,
@@ -20,7 +21,7 @@ from ._checks import (
 )
 from ._fake_quantize import check_rounding
 from ._library import define, needs_torch_ops
-from ._packed_lookup import check_buffer, decode
+from ._packed_lookup import decode
 from ._packed_weight import PackedWeight
 
 
@@ -65,9 +66,9 @@ def try_rounded_linear(
     # A program is exported to run inference, whether or not gradients were on at the time.
     if (learns and torch.is_grad_enabled() and not is_exporting()) or needs_torch_ops():
         return None
-    if not x.is_cpu or x.is_nested or x.dtype != weight.dtype or autocast_dtype(x):
+    if not x.is_cpu or x.is_nested or autocast_dtype(x):
         return None
-    if x.dtype is torch.float64:
+    if x.dtype != weight.dtype or x.dtype is torch.float64:
         return None
     return _rounded_op(x, data, weight.layout, bias, *rounding)
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..formats import Layout, parse_layout
-from ._checks import check_device, check_dtype
+from ..formats import parse_layout
+from ._checks import check_buffer, check_dtype
 from ._library import define
 
 
@@ -17,17 +17,6 @@ def packed_lookup(indices: Tensor, data: Tensor, layout: str) -> Tensor:
 def decode(data: Tensor, layout: str, rows: int) -> Tensor:
     """The whole weight, as a new tensor."""
     return _op(torch.arange(rows, device=data.device), data, layout)
-
-
-def check_buffer(op: str, data: Tensor, layout: Layout, x: Tensor) -> None:
-    """What the buffer holds is trusted: only `PackedWeight` makes one, and no checkpoint has it."""
-    check_device(op, "the packed weight", data, x)
-    if (
-        data.dtype != torch.uint8
-        or not data.is_contiguous()
-        or data.numel() < layout.offsets["end"]
-    ):
-        raise ValueError(f"{op}: the buffer does not hold a weight laid out as '{layout.key}'.")
 
 
 def _fake(indices: Tensor, data: Tensor, layout: str) -> Tensor:

@@ -29,11 +29,8 @@ class PackedWeight(nn.Module):
         self.assign(matrix)
 
     def assign(self, matrix: Matrix) -> None:
-        device, dtype, nonzeros = (
-            matrix.values.device,
-            matrix.encoding.dtype,
-            matrix.count_nonzero(),
-        )
+        device, dtype = matrix.values.device, matrix.encoding.dtype
+        nonzeros = matrix.count_nonzero()
         if dtype is torch.float64:  # only by conversion, so float32 holds every value
             matrix = matrix.convert(torch.float32, device)
         layout = choose_layout(matrix, nonzeros, self.rounds_input, has_byte_products())
@@ -100,8 +97,5 @@ def _unpickle(
     rounds_input: bool,
     dtype: torch.dtype,
 ) -> PackedWeight:
-    return (
-        PackedWeight(from_stored(Encoding(**encoding), parts), rounds_input)
-        .to(dtype)
-        .train(training)
-    )
+    weight = PackedWeight(from_stored(Encoding(**encoding), parts), rounds_input)
+    return weight.to(dtype).train(training)

@@ -9,7 +9,7 @@ from typing import Any
 import torch  # first, so that the extension binds to the OpenMP runtime that torch brings
 from torch import Tensor
 
-from ..errors import Unsupported
+from ..errors import require_kernel_dtype
 
 ISA_VARIABLE = "TORCHSPARSE_EXT_ISA"
 ISA_RANKS = {
@@ -67,8 +67,7 @@ def has_byte_products() -> bool:
 
 
 def dtype_code(dtype: torch.dtype) -> int:
-    if dtype not in DTYPE_CODES:
-        raise Unsupported(f"its kernels take float32, bfloat16 and float16, not {dtype}.")
+    require_kernel_dtype(dtype)
     return DTYPE_CODES[dtype]
 
 

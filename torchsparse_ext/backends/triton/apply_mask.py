@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats.bits import ceil_div
-from .launch import as_bytes, card, check_dtype, launch
+from ..errors import require_kernel_dtype
+from .launch import as_bytes, card, launch
 
 # One 16-byte load of x for each thread. With more, the mask's widest load covers other
 # elements than x's, and Triton brings the two together through shared memory.
@@ -24,7 +25,7 @@ def _apply_mask(
 
 def apply_mask(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
     """`out`, if given, is contiguous and may be `x`."""
-    check_dtype(x.dtype)
+    require_kernel_dtype(x.dtype)
     out, count = x.new_empty(x.shape) if out is None else out, x.numel()
     block = WARPS * card(x.device).warp_size * THREAD_BYTES // x.itemsize
     launch(

@@ -7,7 +7,6 @@ import torch
 import triton
 from torch import Tensor
 
-from ...formats import DTYPES
 from ..errors import Unsupported
 from .configs import Config
 
@@ -59,11 +58,6 @@ def launch(
             kernel[grid](first, *args, **options)
     except triton.OutOfResources as error:
         raise Unsupported(f"its tiles do not fit this card ({error})") from None
-
-
-def check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in DTYPES.values():
-        raise Unsupported(f"its kernels take float32, bfloat16 and float16, not {dtype}.")
 
 
 def as_bytes(mask: Tensor) -> Tensor:

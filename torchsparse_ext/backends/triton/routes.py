@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ...formats import Panels
 from ..dispatch import requested
+from ..errors import require_kernel_dtype
 from . import cublas
 from . import masked_matmul as matmul_kernel
 from . import masked_outer as outer_kernel
 from . import packed_linear as packed_kernel
 from .census import live_share
 from .configs import Config, lookup
-from .launch import check_dtype
 
 # Below this many multiply-adds a product takes a few launches' time, and skipping cannot repay its
 # own. Fewer tokens than MEMORY_BOUND_TOKENS count as that many: reading the weight takes as long.
@@ -26,7 +26,7 @@ MEMORY_BOUND_TOKENS = 256
 
 def choose(kernel: str, x: Tensor, mask: Tensor | None = None) -> Config | None:
     """The row of the table to run, or None for cuBLAS."""
-    check_dtype(x.dtype)
+    require_kernel_dtype(x.dtype)
     tokens, by_name = len(x), requested() == "triton"
     if not by_name and x.dtype == torch.float32 and _allows_tf32():
         return None  # the kernels keep all of float32's bits, at a fraction of TF32's speed

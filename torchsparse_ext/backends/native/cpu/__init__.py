@@ -14,9 +14,11 @@ OPS: dict[str, Callable[..., Any]] = {
     "masked_outer": training.masked_outer,
     "pruned_matmul": training.pruned_matmul,
     "pruned_outer": training.pruned_outer,
+    "slices.pack": packed.pack_slices,
+    "blocks.pack": packed.pack_slices,
+    "panels.pack": packed.pack_panels,
 }
 for _name in ("slices", "blocks", "panels"):
-    OPS[f"{_name}.pack"] = packed.pack_panels if _name == "panels" else packed.pack_slices
     OPS[f"{_name}.linear"] = packed.linear
     OPS[f"{_name}.rounded_linear"] = packed.linear
     OPS[f"{_name}.lookup"] = packed.lookup

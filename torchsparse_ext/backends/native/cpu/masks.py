@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...errors import require_kernel_dtype
 from ..extension import address, contiguous, cpu_kernels, dtype_code
 from .outputs import empty
 
@@ -18,7 +19,7 @@ def topk_mask(scores: Tensor, k: int, absolute: bool, prefer: Tensor | None) -> 
 
 
 def apply_mask(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
-    dtype_code(x.dtype)
+    require_kernel_dtype(x.dtype)
     x, mask = x.contiguous(), mask.contiguous()
     out = empty(x, x.shape) if out is None else out
     cpu_kernels().apply_mask(

@@ -77,9 +77,8 @@ def product(key: str, rounding: Rounding | None, isa: str) -> Product:
         kernel = partial(kernels.integer_linear, geometry(key), native_rounding(rounding))
         rounding = None  # the kernel does it
     else:
-        kernel = partial(
-            kernels.panels_linear if is_dense else kernels.slices_linear, geometry(key)
-        )
+        in_floats = kernels.panels_linear if is_dense else kernels.slices_linear
+        kernel = partial(in_floats, geometry(key))
 
     def multiply(data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
         x = x.contiguous() if rounding is None else round_groups(x, cols, rounding, None)
@@ -104,7 +103,8 @@ def linear(
 def lookup(layout: Layout, data: Tensor, indices: Tensor) -> Tensor:
     indices, e, kernels = indices.contiguous(), layout.encoding, cpu_kernels()
     out = empty(data, (len(indices), e.cols), e.dtype)
-    (kernels.panels_lookup if type(layout) is Panels else kernels.slices_lookup)(
+    kernel = kernels.panels_lookup if type(layout) is Panels else kernels.slices_lookup
+    kernel(
         geometry(layout.key), address(data), address(indices), len(indices), address(out),
         torch.get_num_threads(),
     )  # fmt: skip

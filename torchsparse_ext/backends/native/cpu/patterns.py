@@ -74,6 +74,7 @@ def _make_pattern(bitmask: Tensor, rows: int, cols: int, transpose: bool) -> Pat
         cpu_kernels().transpose_bitmask(
             address(source), cols, rows, address(bitmask), torch.get_num_threads()
         )
+    # By way of its key, for the one instance whose edges and offsets are worked out already.
     layout = parse_layout(Slices(Encoding(rows, cols, torch.float32, None, cols)).key)
     assert isinstance(layout, Slices)
     return Pattern(layout, *fill_slices(layout, bitmask, None))

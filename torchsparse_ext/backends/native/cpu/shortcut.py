@@ -1,4 +1,4 @@
-"""The way of an ordinary inference call into a packed kernel, around torch's dispatcher.
+"""The way of an ordinary inference call into a kernel, around torch's dispatcher.
 
 The dispatcher and the op's checks take several times as long as a small layer's kernel. They matter
 only to a call that is watched, differentiated, autocast or wrong, and this turns those away.

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....formats.slices import SLICE_ROWS
+from ...errors import require_kernel_dtype
 from ..extension import address, cpu_kernels, dtype_code
 from .masks import apply_mask
 from .outputs import empty
@@ -60,5 +61,5 @@ def _sparse_outer(pattern: Pattern, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _dense_outer(grad: Tensor, x: Tensor) -> Tensor:
-    dtype_code(x.dtype)
+    require_kernel_dtype(x.dtype)
     return torch.mm(grad.T, x, out=empty(x, (grad.shape[1], x.shape[1])))
