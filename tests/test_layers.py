@@ -1,5 +1,7 @@
 """The layers on their own."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ import torchsparse_ext as tsx
 from tests import models
 from tests.numerics import DTYPES, assert_identical, assert_outputs_close, assert_product_close
 from tests.test_resume import through_pickle
+from torchsparse_ext.quantization.deepspeed_grid import DeepSpeedGrid
 
 
 def test_the_constructor_is_that_of_linear():
@@ -159,6 +162,44 @@ def test_a_packed_state_dict_is_portable_and_adopted():
         target.load_state_dict(nn.Linear(40, 9).state_dict())
     with pytest.raises(ValueError, match="saved weight is 9 x 40 and this layer's 9 x 41"):
         tsx.PackedLinear.from_dense(nn.Linear(41, 9)).load_state_dict(source.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("layer", "x"),
+    [
+        (tsx.SparseConv2d(4, 6, 1, sparsity=0.5), torch.randn(2, 4, 3, 3)),
+        (tsx.SparseEmbedding(6, 4, sparsity=0.5), torch.tensor([1])),
+    ],
+    ids=["conv2d", "embedding"],
+)
+def test_a_weight_that_outgrew_its_mask_is_pointed_out(layer, x):
+    layer.weight = nn.Parameter(torch.cat([layer.weight, layer.weight]))
+    with pytest.raises(RuntimeError, match=r"resize a model's layers before compress\(\)"):
+        layer(x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_type_converts_a_training_model_as_to_does(dtype):
+    model, x = models.mlp(), torch.randn(5, 48)
+    rules = [
+        tsx.Prune(nn.Linear, 0.5, criterion="movement"),
+        tsx.Quantize(nn.Linear, 4),
+        tsx.QuantizeActivations(nn.Linear, static=True),
+    ]
+    compressor = tsx.compress(model, rules)
+    model(x)
+    compressor.step()
+    expected = copy.deepcopy(model.eval()).to(dtype)(x.to(dtype))
+    assert_identical(model.type(dtype)(x.to(dtype)), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_type_leaves_row_factors_as_they_are(dtype):
+    rule = tsx.Quantize("", 4, grid=DeepSpeedGrid(None, symmetric=True))
+    packed, x = tsx.compress(nn.Linear(16, 8), [rule]).pack(), torch.randn(3, 16).to(dtype)
+    assert packed.row_factors is not None
+    expected = copy.deepcopy(packed).to(dtype)(x)
+    assert_identical(packed.type(dtype)(x), expected)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,17 @@ def _seen_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     )
 
 
+def sparing_integers(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`fn` for a module's `_apply`. `Module.type`, unlike `to`, would cast masks and counts too."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        converted = fn(tensor)
+        is_fine = tensor.is_floating_point() or converted.dtype == tensor.dtype
+        return converted if is_fine else tensor.to(converted.device)
+
+    return convert
+
+
 def count_from_tensor(name: str, tensor: Any) -> int:
     """A checkpoint's step count or width, which may have been cast to floats on its way."""
     value = tensor.item() if isinstance(tensor, Tensor) and tensor.numel() == 1 else tensor
@@ -160,7 +171,7 @@ class Transform(InStep):
         floats = [n for n, b in buffers.items() if b is not None and b.dtype == torch.float32]
         buffers.update({name: _seen_as(buffers[name], torch.int32) for name in floats})
         try:
-            super()._apply(fn, recurse)
+            super()._apply(sparing_integers(fn), recurse)
         finally:
             buffers.update({name: _seen_as(buffers[name], torch.float32) for name in floats})
         if was_meta and not self.is_meta:

@@ -33,8 +33,9 @@ class SparseConv2d(SparseLayer, nn.Conv2d):
                 f"{self!r} was called with a sharded weight, which only linear layers and "
                 "embeddings can be; shard it with fully_shard, and call the wrapped module."
             )
+        input = self._prepared(input)
         weight = self.kind.from_matrix(self._transformed(), self.weight.shape)
-        return self._conv_forward(self._prepared(input), weight, self.effective_bias())
+        return self._conv_forward(input, weight, self.effective_bias())
 
 
 class PackedConv2d(PackedProduct, nn.Conv2d):  # type: ignore[override]

@@ -1,6 +1,6 @@
 """From a training or plain layer to what its packed form holds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..formats import Matrix
 from ..ops._packed_weight import PackedWeight
 from ..quantization import InputGrid, Kept
+from ..transform import sparing_integers
 from .kinds import Kind, kind_of
 from .packed_state import Description
 from .sparse import SparseLayer
@@ -28,6 +29,9 @@ class RowFactors(nn.Module):
     def assign(self, factors: Tensor | None) -> None:
         bits = None if factors is None else factors.view(torch.int32)
         self.register_buffer("bits", bits, persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RowFactors":
+        return super()._apply(sparing_integers(fn), recurse)
 
 
 class Packed(NamedTuple):

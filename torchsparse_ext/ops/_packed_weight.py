@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .. import backends
 from ..backends.native.extension import has_byte_products
-from ..formats import Encoding, Matrix, choose_layout, parse_layout
+from ..formats import Encoding, Matrix, choose_layout, dtype_name, parse_layout
 from ..formats.stored import from_stored, to_stored
-from ._checks import ANY_FLOAT, check_dtype
+from ._checks import ANY_FLOAT
 from ._packed_lookup import decode
 
 
@@ -62,7 +62,11 @@ class PackedWeight(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
         target = fn(self.data.new_empty(0, dtype=self.dtype))
-        check_dtype("A packed layer", "its dtype", target, ANY_FLOAT)
+        if target.dtype not in ANY_FLOAT:
+            raise TypeError(
+                f"A packed layer cannot be converted to {dtype_name(target.dtype)}; choose from "
+                f"{', '.join(map(dtype_name, ANY_FLOAT))}."
+            )
         moves = target.device.type != self.data.device.type and not target.is_meta
         if moves or target.dtype != self.dtype:
             self.assign(self.matrix().convert(target.dtype, target.device))
