@@ -3,9 +3,10 @@
     python examples/text_classifier.py MODEL --train train.tsv --dev dev.tsv --out packed/
     python examples/text_classifier.py packed/ --dev dev.tsv
 
-MODEL is a hub name or a folder. Data files are tab-separated, with the columns `sentence` and
-`label` (a class number). The first form refits, distils from the dense model, rounds to 4 bits and
-packs; with `--steps 0` it only refits and packs. It ends by running the second, which evaluates.
+MODEL is a hub name or a folder. Data files are tab-separated and quoted as spreadsheets do it, with
+the columns `sentence` and `label` (a class number). The first form refits, distils from the dense
+model, rounds to 4 bits and packs; with `--steps 0` it only refits and packs. It ends by running the
+second, which evaluates.
 """
 
 import argparse
@@ -46,14 +47,19 @@ def read_examples(path: Path, classes: int) -> Examples:
         file = io.StringIO(content.decode(json.detect_encoding(content)), newline=None)
     except (OSError, UnicodeError) as error:
         sys.exit(f"{path}: cannot be read as UTF-8 or UTF-16 text ({error}).")
-    header = file.readline().strip().lower().split("\t")
-    rows = list(csv.DictReader(file, header, delimiter="\t", quoting=csv.QUOTE_NONE))
-    if not rows or not {"sentence", "label"} <= rows[0].keys():
-        sys.exit(f"{path}: needs a tab-separated header with 'sentence' and 'label', then rows.")
-    for number, row in enumerate(rows, start=1):
-        if row["label"] not in labels or row["sentence"] is None:
-            sys.exit(f"{path}, row {number}: needs a sentence and a label from 0 to {classes - 1}.")
-    return [(row["sentence"], labels[row["label"]]) for row in rows]
+    reader, examples = csv.reader(file, "excel-tab", strict=True), []
+    try:
+        header = [name.strip().lower() for name in next(reader, [])]
+        if not {"sentence", "label"} <= set(header):
+            raise csv.Error(f"needs 'sentence' and 'label' between tabs, found {header}")
+        for cells in (cells for cells in reader if "".join(cells).strip()):
+            row = dict(zip(header, map(str.strip, cells), strict=False))
+            if not row.get("sentence") or row.get("label") not in labels:
+                raise csv.Error(f"needs a sentence and a label from 0 to {classes - 1}: {row}")
+            examples.append((row["sentence"], labels[row["label"]]))
+    except csv.Error as error:
+        sys.exit(f"{path}, line {reader.line_num}: {error}.")
+    return examples or sys.exit(f"{path}: has no rows below its header.")
 
 
 def batches_of(tokenizer: Any, examples: Examples) -> list[Batch]:

@@ -71,13 +71,16 @@ def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch,
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_the_classifier_reads_files_as_people_save_them(encoding, tmp_path):
-    read_examples = runpy.run_path(ROOT / "examples" / "text_classifier.py")["read_examples"]
-    (tmp_path / "data.tsv").write_bytes("Sentence\tLabel\r\ncafé\t1\r\n\r\n".encode(encoding))
-    assert read_examples(tmp_path / "data.tsv", 2) == [("café", 1)]
+    read_examples = runpy.run_path(str(ROOT / "examples" / "text_classifier.py"))["read_examples"]
+    text = '\tSentence \t"Label"\r\n0\tcafé\t1 \r\n\r\n1\t"a ""b"", c"\t0\r\n\t\t\r\n'
+    (tmp_path / "data.tsv").write_bytes(text.encode(encoding))
+    assert read_examples(tmp_path / "data.tsv", 2) == [("café", 1), ('a "b", c', 0)]
 
 
 def test_the_classifier_names_a_bad_row(classifier, tmp_path, monkeypatch):
     (tmp_path / "data.tsv").write_text("sentence\tlabel\ngood\t1\nbad\tnegative\n")
-    with pytest.raises(SystemExit, match=r"data\.tsv, row 2: needs a sentence and a label"):
+    with pytest.raises(
+        SystemExit, match=r"data\.tsv, line 3: needs a sentence and a label.*negative"
+    ):
         run_main(classifier, monkeypatch)
     assert not (tmp_path / "out").exists()
