@@ -65,6 +65,7 @@ def test_a_short_last_group_trains_packs_and_reloads(tmp_path, in_features, grou
     model, x = models.mlp(in_features), torch.randn(5, in_features)
     compressor = tsx.compress(model, [tsx.Quantize("0", 4, group_size=group_size)])
     model(x).square().sum().backward()
+    assert model[0].weight.grad.any(0).all()
     torch.optim.SGD(model.parameters(), 0.1).step()
     expected = model(x)
     tsx.save(compressor.pack(), tmp_path / "m")

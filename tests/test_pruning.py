@@ -59,8 +59,11 @@ def test_a_ramp_to_n_of_m_prunes_the_lowest_candidates_first(scope):
 def test_pruned_weights_are_zero_on_every_grid_in_either_order(prune_first, symmetric):
     layer = nn.Linear(64, 8)
     layer.weight.data += 1
-    rules = [tsx.Prune(nn.Linear, pattern="2:4"), tsx.Quantize(nn.Linear, 3, symmetric=symmetric)]
+    first, second = map(tsx.Schedule, (0, 1) if prune_first else (1, 0))
+    rules = [tsx.Prune(nn.Linear, pattern="2:4", schedule=first)]
+    rules += [tsx.Quantize(nn.Linear, 3, symmetric=symmetric, schedule=second)]
     compressor = tsx.compress(layer, rules if prune_first else rules[::-1])
+    compressor.step()
     mask = layer.mask
     assert (mask.view(-1, 4).sum(1) == 2).all()
     assert torch.equal(layer.effective_weight() != 0, mask)

@@ -18,11 +18,13 @@ from torchsparse_ext.pruning import ranking
 RAMP = [tsx.Prune(nn.Linear, 0.5, schedule=tsx.Schedule(end=4))]
 
 
-def test_accumulation_counts_optimizer_steps_and_matches_one_large_batch():
+@pytest.mark.parametrize("criterion", ["magnitude", "snip_momentum", "movement"])
+def test_accumulation_counts_optimizer_steps_and_matches_one_large_batch(criterion):
+    rules = [tsx.Prune(nn.Linear, 0.5, criterion=criterion, schedule=tsx.Schedule(end=4))]
     whole, x = models.mlp(), torch.randn(5, 8, 48)
     split = copy.deepcopy(whole)
     for model, pieces in ((whole, 1), (split, 4)):
-        compressor, optimizer = tsx.compress(model, RAMP), torch.optim.SGD(model.parameters(), 0.1)
+        compressor, optimizer = tsx.compress(model, rules), torch.optim.SGD(model.parameters(), 0.1)
         compressor.attach(optimizer)
         for batch in x:
             for piece in batch.chunk(pieces):
@@ -96,7 +98,9 @@ def test_finishing_early_warns_and_keeps_the_current_state():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_gives_the_same_gradients(reentrant, autocast):
     plain = models.gpt2(use_cache=False)
-    tsx.compress(plain, [tsx.Prune(r"\.h\.", 0.6), tsx.Quantize("mlp|wte", 4)])
+    rules = [tsx.Prune("mlp", 0.6), tsx.Prune("attn", 0.6, criterion="movement")]
+    rules += [tsx.Quantize("c_fc|wte", 4), tsx.Quantize("c_proj", 4, rounding="stochastic")]
+    tsx.compress(plain, rules)
     recomputed = copy.deepcopy(plain)
     recomputed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for model in (plain, recomputed):
