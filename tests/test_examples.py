@@ -24,7 +24,7 @@ def test_the_readme_example(tmp_path, monkeypatch):
 
 def test_the_digits_demo(capsys):
     pytest.importorskip("sklearn")
-    main = runpy.run_path(ROOT / "examples" / "digits.py")["main"]
+    main = runpy.run_path(str(ROOT / "examples" / "digits.py"))["main"]
     main.__globals__.update(STEPS=150, WIDTH=128)
     main()
     accuracies = re.search(r"Test accuracy\D+([\d.]+)%\D+([\d.]+)%", capsys.readouterr().out)

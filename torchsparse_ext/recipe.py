@@ -117,7 +117,7 @@ class _Loader(yaml.SafeLoader):
 
     _entries = _values = _depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         """Stops at a limit, since PyYAML would take many seconds to read on to the end."""
         self._values += index is not None  # a key has none
         _check_count(self._values)

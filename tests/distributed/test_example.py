@@ -14,7 +14,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "sharded.py"
 
 @pytest.mark.ranks(2, 3)
 def test_the_example_stops_on_two_ranks_and_finishes_on_three(world):
-    train, folder = runpy.run_path(EXAMPLE)["train"], world.folder / "example"
+    train, folder = runpy.run_path(str(EXAMPLE))["train"], world.folder / "example"
     train.__globals__.update(STEPS=10, WIDTH=16)
     with redirect_stdout(io.StringIO()) as printed:
         if not (folder / "checkpoint").exists():

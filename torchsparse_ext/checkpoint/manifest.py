@@ -22,7 +22,8 @@ _AT_A_TIME = 64
 def _in_portions(mapping: Any, validate: Callable[[Any], Any]) -> Any:
     if not isinstance(mapping, dict) or len(mapping) <= _AT_A_TIME:
         return validate(mapping)
-    entries, checked = iter(mapping.items()), {}
+    entries = iter(mapping.items())
+    checked: dict[str, Any] = {}
     while portion := dict(islice(entries, _AT_A_TIME)):
         checked |= validate(portion)
     return checked

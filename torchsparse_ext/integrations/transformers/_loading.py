@@ -179,6 +179,8 @@ class _Loader:
     def _layers_of(self, entry: "Layer") -> dict[str, nn.Module]:
         """The entry's layers, and those tied to them that the folder has no weight for."""
         kinds = {n: kind for n, kind in self._renamed(entry.kinds).items() if n in self.modules}
+        if not kinds:
+            return {}
         for name, kind in kinds.items():
             found = kind_of(self.modules[name])
             if found is None or found.name != kind:
