@@ -1,5 +1,4 @@
-// The ways to multiply a vector of words, one a row, by the same columns of one token. All are
-// exact.
+// The exact ways to multiply a vector of words, one a row, by the same columns of one token.
 //
 // A method splits a word into `kParts` operands: as it is, or its even and then its odd columns. A
 // token is stored to match, as `Element`s that fill one 32-bit broadcast for each part.

@@ -68,6 +68,9 @@ inline void* scratch_bytes(size_t nbytes) {
   };
   thread_local std::unique_ptr<Line[]> lines;
   thread_local size_t capacity = 0;
+#ifdef __SANITIZE_ADDRESS__
+  capacity = 0;  // or the room left by a larger call would hide an overrun
+#endif
   if (nbytes > capacity) {
     lines.reset(new Line[ceil_div(nbytes, sizeof(Line))]);
     capacity = nbytes;

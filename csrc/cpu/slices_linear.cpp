@@ -166,7 +166,8 @@ void few_tokens(const Slices& layout, const SlicesView& weight, const T* x, cons
   });
   parallel_for(layout.panels, threads, [&](int64_t begin, int64_t end) {
     const int64_t stride = round_up(cols, kLanes) + kTileColumns;  // a table is always read whole
-    float* const activations = scratch<float>(tokens * stride);
+    // The lanes that run past the last slice take any byte for a column, before they are dropped.
+    float* const activations = scratch<float>(tokens * stride + 256 - kTileColumns);
     for (int64_t token = 0; token < tokens; ++token) {
       for_each_vector(cols, [&](int64_t at, int64_t count) TSX_LAMBDA {
         store(activations + token * stride + at, load_floats(x + token * cols + at, count));

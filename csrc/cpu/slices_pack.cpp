@@ -206,6 +206,7 @@ void fill_slices(const Slices& layout, const uint8_t* bits, const void* values,
       }
     });
   };
+  // A weight of nothing but zeros has no `values` either, and still has its scales.
   if (!values && next_value.back() > 0) return fill(NoValue{});
   with_value_type(encoding, fill);
 }

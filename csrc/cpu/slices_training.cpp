@@ -1,5 +1,4 @@
-// Sparse training: a pattern, made once for each mask, meets a dense weight that changes every
-// step.
+// Sparse training: a pattern, made once for each mask, meets a dense weight that keeps changing.
 //
 // The forward product and the input gradient gather the weight's values into sorted slices and run
 // slices_linear. The weight gradient is computed at the pattern's entries alone: the lanes are

@@ -34,6 +34,15 @@ def test_packing_and_product(device, dtype, rows, cols, grid):
         assert_product_close(ops.packed_linear(x, weight, bias), x, matrix.decode().T, bias)
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_values_that_follow_an_odd_last_slice_do_no_harm_as_columns(device, tokens):
+    """16 lanes read one step too many. `make test-sanitized` sees where 255 then points."""
+    matrix = quantize(torch.ones(8, 1), 8, None, True, None)
+    assert (matrix.values > 250).all()
+    weight, x = packed_as(Blocks, matrix, device), torch.randn(tokens, 1)
+    assert_product_close(ops.packed_linear(x, weight), x, matrix.decode().T)
+
+
 def test_every_width_of_token_block(device):
     matrix = block_matrix(68, 150, GRIDS[0])
     weight = packed_as(Blocks, matrix, device)
