@@ -193,6 +193,15 @@ def test_type_converts_a_training_model_as_to_does(dtype):
     assert_identical(model.type(dtype)(x.to(dtype)), expected)
 
 
+def test_steps_are_still_counted_after_type():
+    model = nn.Linear(4, 4)
+    compressor = tsx.compress(model, [tsx.Prune("", 0.5)])
+    model.type(torch.bfloat16)(torch.ones(4).bfloat16())
+    for _ in range(259):
+        compressor.step()
+    assert compressor.steps == 259
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_type_leaves_row_factors_as_they_are(dtype):
     rule = tsx.Quantize("", 4, grid=DeepSpeedGrid(None, symmetric=True))

@@ -83,8 +83,9 @@ def read(model: nn.Module) -> tuple[int, int | None]:
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
     if _HELD in vars(model):
         vars(model)[_HELD] = (step, total_steps or 0)
-    model.get_buffer(STEP).fill_(step)
-    model.get_buffer(TOTAL_STEPS).fill_(total_steps or 0)
+    for name, count in zip(COUNTERS, (step, total_steps or 0), strict=True):
+        # `Module.type` may have cast it, and bfloat16 stops counting at 256.
+        model._buffers[name] = model.get_buffer(name).long().fill_(count)
     vars(model)[_TOTAL] = total_steps
     vars(model).pop(_LOADED, None)
 
