@@ -87,7 +87,11 @@ def _forget_removed_parameters(module: Any) -> None:
     for group in groups:
         if len(group.modules) > 1:
             present.update(part for member in group.modules for part in member.modules())
-        group.fsdp_params[:] = [p for p in group.fsdp_params if p._module_info.module in present]
+        kept = [p for p in group.fsdp_params if p._module_info.module in present]
+        if len(kept) < len(group.fsdp_params):
+            group.fsdp_params[:] = kept
+            if state._is_root is not None:  # it has run, and holds what it derived from that list
+                group.lazy_init()
 
 
 def gather_state(model: nn.Module, keep: bool) -> dict[str, Any]:
