@@ -40,6 +40,26 @@ def test_masks_are_not_broadcast_with_each_batch(world):
 
 
 @pytest.mark.ranks(2)
+def test_masks_made_inside_a_wrapper_are_not_broadcast_either(world):
+    wrapper = runs.ddp(Net(), world)
+    run = runs.attached(wrapper, tsx.compress(wrapper.module, runs.RECIPES["snip"]), world.share)
+    runs.assert_same_run(run.train().model, start("snip").train().model)
+    assert not wrapper.named_module_buffers
+
+
+@pytest.mark.ranks(2)
+def test_rules_that_need_all_ranks_warn_inside_a_wrapper_and_wait_for_none(world):
+    for rules in (runs.RECIPES["movement"], [STATIC], CALIBRATED["sparsegpt"]):
+        wrapper = runs.ddp(Net(), world)
+        with pytest.warns(UserWarning, match="inside a DistributedDataParallel") as caught:
+            compressor = tsx.compress(wrapper.module, rules)
+        assert caught[0].filename == __file__
+    with runs.traffic() as calls:
+        compressor.calibrate(batches(world))
+    assert not calls
+
+
+@pytest.mark.ranks(2)
 def test_one_rank_may_evaluate_through_the_wrapper(world):
     """As it may with a dense model that has no buffers."""
     run = start([*runs.RECIPES["magnitude"], STATIC], world, "ddp").train()

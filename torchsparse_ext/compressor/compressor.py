@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from .. import progress
 from ..batches import Forward
 from ..calibration import calibrate
-from ..distributed.replicas import join_wrappers
 from ..distributed.wrappers import at_rest, reshard_
 from ..errors import located
 from ..nn import SparseLayer
@@ -29,7 +28,7 @@ from .attachment import Attachment, add_parameters, remove_parameters, unwrap_op
 from .deferral import Deferral
 from .doubts import final_doubts, warn_of_lost_zeros
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
-from .ranks import check_wrappers, commit_ranges_
+from .ranks import check_wrappers, commit_ranges_, join_ranks
 from .watching import FirstStepWatch, GradientWatch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -121,7 +120,7 @@ class Compressor:
             and (not step or not assignment.rule.stands_at(assignment.owners, value))
         ]
         self._apply(due, step, total_steps)
-        join_wrappers(model)
+        join_ranks(model, needs_exchange=self.needs_calibration or bool(self._scores()))
 
     @property
     def steps(self) -> int:

@@ -1,5 +1,6 @@
 """What a compressor does to keep in step with those of the other ranks."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed import Layout
 from ..distributed.collectives import Group, max_
-from ..distributed.replicas import replica_groups
+from ..distributed.replicas import join_wrappers, replica_groups, wrappers_around
 from ..distributed.wrappers import is_under_fsdp
 from ..nn import SparseLayer
 from ..plan import Assignment
@@ -27,6 +28,19 @@ def check_wrappers(model: nn.Module, assignments: Sequence[Assignment]) -> None:
                     f"{tie.name or 'the model'}: {assignment.rule} adds scores to train, whose "
                     f"gradients {wrapper} would not average; call compress() before it."
                 )
+
+
+def join_ranks(model: nn.Module, needs_exchange: bool) -> None:
+    """One rank may be working on `wrapper.module` alone, so that must never wait for the others."""
+    outer = wrappers_around(model)
+    join_wrappers([*model.modules(), *([] if needs_exchange else outer)])
+    if outer and needs_exchange:
+        warnings.warn(
+            "The model is inside a DistributedDataParallel that compress() was not given, so this "
+            "rank will calibrate and train scores alone, and the ranks will drift apart; to train "
+            "on under DDP, call compress() before wrapping.",
+            stacklevel=5,
+        )
 
 
 def commit_ranges_(layers: Sequence[SparseLayer]) -> None:

@@ -5,6 +5,7 @@ it is learned from each DDP wrapper, as that takes its module.
 """
 
 import functools
+import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -55,9 +56,17 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
                 broadcast_(buffer, [parent.process_group])
 
 
-def join_wrappers(model: nn.Module) -> None:
+def wrappers_around(model: nn.Module) -> list[nn.Module]:
+    """A module has no link to its parents, so they are sought among all objects."""
+    if not dist.is_available() or not dist.is_initialized():
+        return []
+    wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+    return [w for w in wrappers if w is not model and any(m is model for m in w.modules())]
+
+
+def join_wrappers(modules: Iterable[nn.Module]) -> None:
     """For a model that was wrapped before it was compressed. Its ranks are equal already."""
-    for module in model.modules():
+    for module in modules:
         if isinstance(module, DistributedDataParallel):
             _join(module, module.module)
 
