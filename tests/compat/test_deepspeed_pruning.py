@@ -395,7 +395,22 @@ def test_the_helpers_do_the_whole_job_a_module_at_a_time():
     assert_outputs_close(tsx.pack(model)(x), whole(x))
 
 
+def test_parameters_given_by_hand_get_their_defaults():
+    model, given = MLP(), config(pruning("sparse", "fc1", 0.25))
+    ds.module_replacement(model, "fc1", {"sparse_pruning": {"enabled": True, "dense_ratio": 0.25}})
+    ds.compression_scheduler(model, given["compression_training"]).step(step_zero_check=True)
+    assert model.fc1.mask.float().mean() == 0.25
+
+
 def test_the_helpers_name_what_is_wrong():
+    for options, why in [
+        ({"dense_ratio": 0.5}, "enabled is missing"),
+        ({"enabled": True}, "dense_ratio is missing"),
+        ({"enabled": True, "dense_ratio": 0.5}, "num_heads is missing"),
+        ({"enabled": True, "dense_ratio": 50, "num_heads": 2}, "dense_ratio must be a number"),
+    ]:
+        with pytest.raises(ValueError, match=f"head_pruning: {why}"):
+            ds.module_replacement(MLP(), "fc1", {"head_pruning": options})
     with pytest.raises(NotImplementedError, match="no technique 'folding'"):
         ds.module_replacement(MLP(), "fc1", {"folding": {"enabled": True}})
     with pytest.raises(AttributeError, match="fc9"):

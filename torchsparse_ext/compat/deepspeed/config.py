@@ -47,6 +47,11 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 TECHNIQUES = tuple(_SHARED)
 
+# A group's own parameters.
+_NEEDED: dict[str, tuple[str, ...]] = dict.fromkeys(TECHNIQUES, ("dense_ratio",))
+_NEEDED |= {WEIGHTS: ("start_bits", "target_bits"), ACTIVATIONS: ("bits",)}
+_GROUP_DEFAULTS = {WEIGHTS: {"quantization_period": 1}}
+
 _SNIP = {
     "block_pattern": "4x1",
     "dense_ratio": 0.1,
@@ -116,6 +121,28 @@ def get_compression_config(param_dict: Config) -> dict[str, Any]:
     return config | {
         "layer_reduction": reduction if reduction.get("enabled") else {"enabled": False}
     }
+
+
+def is_parsed(config: Any) -> bool:
+    """Whether it came from `get_compression_config`, and so has every default."""
+    try:
+        return all(
+            config[technique]["shared_parameters"].keys() >= {"enabled", *defaults}
+            and "different_groups" in config[technique]
+            for technique, defaults in _SHARED.items()
+        )
+    except (KeyError, TypeError, AttributeError):
+        return False
+
+
+def completed(technique: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's parameters and the shared ones, given by hand in one dict."""
+    needed = [*_NEEDED[technique], *["num_heads"] * (technique == HEADS)]
+    for key in ("enabled", *(needed if options.get("enabled") else ())):
+        require(key in options, f"{technique}: {key} is missing.")
+    whole = _shared(technique, {}) | _GROUP_DEFAULTS.get(technique, {}) | dict(options)
+    _check_values(technique, whole)
+    return whole
 
 
 def as_patterns(patterns: Any) -> list[str]:
@@ -212,10 +239,7 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
 
 def _group(technique: str, where: str, given: Any) -> dict[str, Any]:
     given = _section(given, where, ("params", "modules", "related_modules"))
-    needed = {WEIGHTS: ["start_bits", "target_bits"], ACTIVATIONS: ["bits"]}.get(
-        technique, ["dense_ratio"]
-    )
-    defaults = {"quantization_period": 1} if technique == WEIGHTS else {}
+    needed, defaults = _NEEDED[technique], _GROUP_DEFAULTS.get(technique, {})
     params = defaults | _section(given.get("params"), f"{where}.params", [*needed, *defaults])
     for key in needed:
         require(key in params, f"{where}.params: {key} is missing.")

@@ -28,6 +28,7 @@ from .config import (
     SPARSE,
     TECHNIQUES,
     WEIGHTS,
+    completed,
     get_compression_config,
     is_snip,
 )
@@ -200,6 +201,7 @@ def _check_known(technique: str) -> None:
 def _selections(name_lists: Any, related_lists: Any, techniques: Techniques) -> list[Selection]:
     for technique in techniques:
         _check_known(technique)
+    techniques = {name: completed(name, options) for name, options in techniques.items()}
     return [
         Selection(
             technique, dict(options), list(names), list(related_lists[i]) if related_lists else []

@@ -17,6 +17,7 @@ from ._snip import Pruner
 from ._switches import Clock, switch_on
 from .config import (
     ACTIVATIONS,
+    BLOCK,
     CHANNELS,
     HEADS,
     ROWS,
@@ -24,6 +25,7 @@ from .config import (
     TECHNIQUES,
     WEIGHTS,
     get_compression_config,
+    is_parsed,
 )
 
 __all__ = ["compression_scheduler"]
@@ -36,10 +38,10 @@ class compression_scheduler:
     """
 
     def __init__(self, model: nn.Module, compression_config: Any) -> None:
-        is_parsed = isinstance(compression_config, Mapping) and all(
-            technique in compression_config for technique in TECHNIQUES
-        )
-        config = compression_config if is_parsed else get_compression_config(compression_config)
+        config = compression_config
+        if not is_parsed(config):
+            is_block = isinstance(config, Mapping) and not config.keys().isdisjoint(TECHNIQUES)
+            config = get_compression_config({BLOCK: config} if is_block else config)
         self.model, self.compression_config = model, config
         self._root, self._steps, self._has_quantized = inner_model(model), 0, False
         self._layers: dict[str, list[nn.Module]] = {technique: [] for technique in TECHNIQUES}
