@@ -79,10 +79,12 @@ def epochs_of(tokenizer: Any, examples: Examples) -> Iterator[Batch]:
 
 
 @torch.inference_mode()
-def describe_accuracy(model: Any, tokenizer: Any, examples: Examples) -> str:
-    batches = batches_of(tokenizer, examples)
-    right = sum(int((model(**b).logits.argmax(1) == b["labels"]).sum()) for b in batches)
-    return f"{right} of {len(examples)} right, {right / len(examples):.2%}"
+def score(name: str, model: Any, batches: list[Batch]) -> torch.Tensor:
+    """Prints the model's accuracy, and returns its answers."""
+    answers = torch.cat([model(**batch).logits.argmax(1) for batch in batches])
+    right = int((answers == torch.cat([batch["labels"] for batch in batches])).sum())
+    print(f"{name + ':':9} {right} of {len(answers)} right, {right / len(answers):.2%}", flush=True)
+    return answers
 
 
 @torch.inference_mode()
@@ -123,7 +125,7 @@ def compress(options: argparse.Namespace) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     teacher = AutoModelForSequenceClassification.from_pretrained(options.model)
     train, dev = (read_examples(p, teacher.config.num_labels) for p in (options.train, options.dev))
-    print(f"Dense:    {describe_accuracy(teacher, tokenizer, dev)}", flush=True)
+    dense_answers = score("Dense", teacher, batches_of(tokenizer, dev))
 
     start = time.perf_counter()
     sample = batches_of(tokenizer, random.sample(train, min(len(train), CALIBRATION_SENTENCES)))
@@ -136,7 +138,8 @@ def compress(options: argparse.Namespace) -> None:
     compressor.pack().save_pretrained(options.out)
     tokenizer.save_pretrained(options.out)
     print(f"Took {time.perf_counter() - start:.0f} s")
-    print(f"Packed:   {describe_accuracy(model, tokenizer, dev)}", flush=True)
+    changed = score("Packed", model, batches_of(tokenizer, dev)) != dense_answers
+    print(f"Changed:  {int(changed.sum())} answers", flush=True)
     subprocess.run([sys.executable, __file__, options.out, "--dev", options.dev], check=True)
 
 
@@ -146,7 +149,7 @@ def evaluate(options: argparse.Namespace) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForSequenceClassification.from_pretrained(options.model)
     dev = read_examples(options.dev, model.config.num_labels)
-    print(f"Reloaded: {describe_accuracy(model, tokenizer, dev)}")
+    score("Reloaded", model, batches_of(tokenizer, dev))
     print(tsx.report(model))
 
     dense = AutoModelForSequenceClassification.from_config(model.config).eval()

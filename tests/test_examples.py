@@ -67,6 +67,7 @@ def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch,
     printed = capfd.readouterr().out
     scores = [re.search(rf"{name}: +(.*)", printed)[1] for name in ("Dense", "Packed", "Reloaded")]
     assert scores == ["3 of 3 right, 100.00%"] * 3
+    assert "Changed:  0 answers" in printed
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
