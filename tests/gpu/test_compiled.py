@@ -12,7 +12,9 @@ import pytest
 
 from torchsparse_ext.backends.triton.configs import table
 
-pytest.importorskip("triton")
+from .machine import TRITON
+
+pytestmark = pytest.mark.skipif(not TRITON["available"], reason=str(TRITON["reason"]))
 
 TENSOR_CORES = {"sm_80": r"mma\.sync.*f16", "sm_90": r"wgmma\.mma_async.*f16", "gfx942": "v_mfma"}
 # 16 bytes a thread. A product's loads must also be asynchronous, where the card has such.

@@ -107,13 +107,18 @@ def test_a_fact_is_freed_with_its_tensor():
 
 
 @pytest.mark.parametrize(
-    ("prelude", "remedy"),
-    [("", "TRITON_INTERPRET=1"), ("import sys; sys.modules['triton'] = None", "[triton]")],
+    ("prelude", "interpret", "remedy"),
+    [
+        ("", "0", "TRITON_INTERPRET=1"),
+        ("import sys; sys.modules['triton'] = None", "0", "[triton]"),
+        ("import triton; triton.__version__ = '3.5.1'", "1", "3.5.1 is older than 3.6; upgrade"),
+        ("import sys; sys.modules['triton.runtime'] = None", "1", "Triton failed to load"),
+    ],
 )
-def test_asking_for_triton_where_it_cannot_run_names_the_remedy(prelude, remedy):
+def test_asking_for_triton_where_it_cannot_run_names_the_remedy(prelude, interpret, remedy):
     script = (
         f"{prelude}\nimport torchsparse_ext as tsx\n"
         "try:\n    tsx.use_backend('triton').__enter__()\n"
         "except RuntimeError as error:\n    print(error)"
     )
-    assert remedy in run_python(script, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="").stdout
+    assert remedy in run_python(script, TRITON_INTERPRET=interpret, CUDA_VISIBLE_DEVICES="").stdout

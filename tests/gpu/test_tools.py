@@ -20,6 +20,7 @@ from tools import gpu_check, gpu_tune
 ROW = Config("masked_matmul", 2, 16, 16, 64, 64, 4, 3, automatic=False)
 
 
+@needs_triton
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU they run at full size")
 def test_the_benchmarks_agree_with_their_peers_and_time_nothing(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "benchmarks/gpu", "--benchmark-disable"]

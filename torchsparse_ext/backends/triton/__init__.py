@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from ..errors import Unsupported
 
@@ -21,6 +22,9 @@ _OPS = {
     "panels.linear": ("routes", "packed_linear"),
     "panels.lookup": ("packed_lookup", "packed_lookup"),
 }
+
+# What older compilers make of the kernels overflows shared memory and divides inexactly.
+_OLDEST = "3.6"
 
 _NOT_INSTALLED = "Triton is not installed; install torchsparse-ext[triton]."
 _NEEDS_GPU = "it needs a GPU, or TRITON_INTERPRET=1 in the environment before Python starts."
@@ -35,11 +39,23 @@ def find(op: str, device: torch.device) -> Callable[..., Any] | None:
 
 
 def describe() -> dict[str, Any]:
-    if importlib.util.find_spec("triton") is None:
-        return {"available": False, "reason": _NOT_INSTALLED}
-    if not _interpreted() and torch.cuda.device_count() == 0:
-        return {"available": False, "reason": _NEEDS_GPU}
+    if (reason := _why_unavailable()) is not None:
+        return {"available": False, "reason": reason}
     return {"available": True, "reason": None, "interpreted": _interpreted()}
+
+
+def _why_unavailable() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return _NOT_INSTALLED
+    if not _interpreted() and torch.cuda.device_count() == 0:
+        return _NEEDS_GPU
+    try:
+        version = importlib.import_module("triton").__version__  # its wheels go by several names
+    except Exception as error:
+        return f"Triton failed to load ({error}); install the release that torch asks for."
+    if TorchVersion(version) < _OLDEST:
+        return f"Triton {version} is older than {_OLDEST}; upgrade to torch 2.10, which brings it."
+    return None
 
 
 def _interpreted() -> bool:
@@ -57,9 +73,9 @@ def _obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, if they cannot. For a GPU it is said once."""
     if device.type != "cuda":
         if device.type == "cpu" and _interpreted():
-            return describe()["reason"]
+            return _why_unavailable()
         return f"the tensors are on {device}, and {_NEEDS_GPU}"
-    obstacle = describe()["reason"] or _probe(device)
+    obstacle = _why_unavailable() or _probe(device)
     if obstacle is not None:
         warnings.warn(f"torchsparse_ext is on its slow PyTorch fallback: {obstacle}", stacklevel=2)
     return obstacle
