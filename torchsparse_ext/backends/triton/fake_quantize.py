@@ -155,7 +155,8 @@ def _fake_quantize(
         bits = tl.load(bits).to(tl.int32)
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
     column = group % row_groups * group_size
-    width = tl.where(group < count, tl.minimum(cols - column, group_size), 0).to(tl.int32)
+    # A product, for Triton 3.9 forgets across a select that 16 divides this, and loads one by one.
+    width = tl.minimum(cols - column, group_size).to(tl.int32) * (group < count)
     groups = (x_ptr, mask_ptr, group // row_groups * cols + column, width)
     first = _load(groups, 0, BLOCK)
 

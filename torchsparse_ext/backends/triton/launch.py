@@ -53,6 +53,7 @@ def launch(
 ) -> None:
     if 0 in grid:
         return
+    options.setdefault("enable_fp_fusion", True)  # Triton's own default ends with 3.9
     try:
         with torch.cuda.device(first.get_device()):  # does nothing for the CPU's -1
             kernel[grid](first, *args, **options)
