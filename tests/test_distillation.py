@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import torchsparse_ext as tsx
 
@@ -92,7 +93,7 @@ def test_plain_tensors_and_a_single_output_work():
         student(x)
 
 
-def test_checkpointing_gives_the_same_gradients_or_is_refused():
+def test_checkpointing_gives_the_same_gradients():
     student, teacher = pair(models.bert)
     distill, weight = (
         tsx.Distillation(student, teacher),
@@ -102,9 +103,16 @@ def test_checkpointing_gives_the_same_gradients_or_is_refused():
     student.gradient_checkpointing_enable({"use_reentrant": False})
     with distill.attach():
         torch.testing.assert_close(torch.autograd.grad(student(**batch()).loss, weight), expected)
-    student.gradient_checkpointing_enable({"use_reentrant": True})
-    with pytest.raises(ValueError, match=r"layer\.0 runs without gradients.*use_reentrant=False"):
-        distill(**batch())
+
+
+def test_a_layer_inside_a_reentrant_checkpoint_is_refused():
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=True)
+
+    student, teacher = (Checkpointed(models.mlp()) for _ in range(2))
+    with pytest.raises(ValueError, match=r"0 runs without gradients.*use_reentrant=False"):
+        tsx.Distillation(student, teacher, layers=["0"])(torch.ones(9, 48, requires_grad=True))
 
 
 @pytest.mark.parametrize("role", ["student", "teacher"])

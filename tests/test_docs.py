@@ -226,7 +226,7 @@ def test_every_public_name_is_in_the_api_page_or_the_page_that_it_points_to():
     assert pages.keys() == {"plots"} | {
         f"{package}.{module.name}"
         for package in ("integrations", "compat")
-        for module in pkgutil.iter_modules([ROOT / "torchsparse_ext" / package])
+        for module in pkgutil.iter_modules([str(ROOT / "torchsparse_ext" / package)])
         if not module.name.startswith("_")
     }
     for module, page in pages.items():

@@ -160,6 +160,8 @@ def test_a_folder_with_wrong_fields_or_tensors(tmp_path, rng):
         model = from_pretrained(tmp_path)
     except ValueError as error:
         assert str(error).startswith(str(tmp_path))
+    except RuntimeError as error:  # transformers 5.27 refuses a dense tensor's shape before we do
+        assert "ignore_mismatched_sizes" in str(error)
     else:
         assert_layers_work(model)
 

@@ -2,7 +2,8 @@
 
 Triton's interpreter holds bfloat16 as integers: it misrounds conversions, and does arithmetic on
 the bits. So under it, and only there, bfloat16 is converted by hand and computed in float32.
-Its fused multiply-add is not fused, so that is done in float64.
+Its fused multiply-add is not fused, so that is done in float64. In 3.9 a comparison of scalars
+spoils any mask that it joins, so the kernels give such a scalar an axis first.
 """
 
 import triton

@@ -38,13 +38,13 @@ def _find_live(
     k = (tile % row_tiles).to(tl.int64) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     inside = (n < N) & (k < K)
     mask = tl.load(mask_ptr + n * mask_strides[0] + k * mask_strides[1], inside, 0)
-    live = tl.max(mask) != 0
-    tl.store(live_ptr + tile, live)
+    peak = tl.max(mask)
+    tl.store(live_ptr + tile, peak != 0)
     if weight_ptr is not None:
-        at = n * weight_strides[0] + k * weight_strides[1]
-        weight = tl.load(weight_ptr + at, inside & live)
+        wanted = inside & (peak[None, None] != 0)
+        weight = tl.load(weight_ptr + n * weight_strides[0] + k * weight_strides[1], wanted)
         masked = tl.where(mask != 0, weight, tl.zeros_like(weight))
-        tl.store(masked_ptr + n * K + k, masked, inside & live)
+        tl.store(masked_ptr + n * K + k, masked, wanted)
 
 
 @triton.jit

@@ -41,7 +41,7 @@ def store_part(
     """Writes `total`, which is [n, m], to out[part, m, n]. The first part brings the bias."""
     part = tl.program_id(1)
     if bias_ptr is not None:
-        total += widen(tl.load(bias_ptr + n, n < tl.where(part == 0, N, 0), 0.0))[:, None]
+        total += widen(tl.load(bias_ptr + n, (n < N) & (part[None] == 0), 0.0))[:, None]
     at = (part.to(tl.int64) * M + m)[None, :] * N + n[:, None]
     inside = (m < M)[None, :] & (n < N)[:, None]
     tl.store(out_ptr + at, narrow(total, out_ptr.dtype.element_ty), inside)
