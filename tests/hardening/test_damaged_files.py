@@ -1,7 +1,9 @@
 """A damaged file is refused by name and changes nothing, or else gives a model that works."""
 
 import copy
+import itertools
 import json
+import os
 import pickle
 from functools import partial
 from pathlib import Path
@@ -18,7 +20,7 @@ from tests import models
 from tests.hardening.damage import damage_bytes, damage_json, damage_tensors, rngs
 from tests.numerics import assert_identical
 from tests.test_stored_versions import Techniques, build
-from torchsparse_ext.checkpoint import read_contents
+from torchsparse_ext.checkpoint import loading, read_contents
 from torchsparse_ext.formats import parse_layout
 from torchsparse_ext.nn import PackedLayer, SparseLayer
 from torchsparse_ext.transform import json_from_tensor
@@ -228,12 +230,52 @@ def test_a_tensor_in_two_shards_is_refused(tmp_path):
         tsx.load(build(), tmp_path)
 
 
-def test_a_file_replaced_after_its_header_was_read_is_not_blended_with_it(tmp_path):
+def test_a_file_replaced_after_its_header_was_read_must_be_alike(tmp_path):
     (path := tmp_path / "m").write_bytes((STORED / "packed.safetensors").read_bytes())
     contents = read_contents(path)
+    os.utime(path, (0, 0))
+    with contents.open() as tensors:
+        assert torch.equal(tensors["floats.bias"], read(path)[0]["floats.bias"])
     tsx.save(build(), path)
-    with pytest.raises(ValueError, match="replaced while it was being read"):
-        contents.read(["floats.bias"])
+    with contents.open() as tensors, pytest.raises(ValueError, match="replaced while it was"):
+        tensors["floats.bias"]
+
+
+@pytest.mark.parametrize("reader", ["load", "from_pretrained"])
+@pytest.mark.parametrize("shard_bytes", [4000, 10**9])
+def test_a_folder_saved_over_while_it_loads_gives_no_blend(
+    tmp_path, monkeypatch, reader, shard_bytes
+):
+    from torchsparse_ext.integrations.transformers import _loading
+
+    earlier, later = (models.one_shot(models.gpt2()).pack() for _ in range(2))
+    later.transformer.h[-1].mlp.c_proj.bias.data += 1
+    earlier.save_pretrained(tmp_path, max_shard_size=shard_bytes)
+    for path in tmp_path.iterdir():
+        os.utime(path, (0, 0))
+    calls, read_packed = itertools.count(), loading.read_packed
+
+    def read_while_another_saves(*args):
+        if next(calls) == 1:
+            later.save_pretrained(tmp_path, max_shard_size=shard_bytes)
+        return read_packed(*args)
+
+    for module in (loading, _loading):
+        monkeypatch.setattr(module, "read_packed", read_while_another_saves)
+    load = partial(tsx.load, models.gpt2()) if reader == "load" else from_pretrained
+    if reader == "load" and shard_bytes == 10**9:  # it holds its one file open
+        assert torch.equal(models.logits(load(tmp_path)), models.logits(earlier))
+    else:
+        with pytest.raises(ValueError, match="replaced while it was being read"):
+            load(tmp_path)
+
+
+def test_a_missing_shard_is_named_briefly(tmp_path):
+    index = {"weight_map": {"x": "\x1b" + "a" * 10**6}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(FileNotFoundError, match="this shard is missing") as caught:
+        tsx.load(build(), tmp_path)
+    assert len(str(caught.value)) < 2000 and str(caught.value).isprintable()
 
 
 def test_nothing_is_unpickled(tmp_path):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import located
 from ..nn.packed_state import DESCRIPTION_KEY
-from ..text import read_text
+from ..text import printable, read_text
 from . import limits
 
 if TYPE_CHECKING:
@@ -38,24 +38,31 @@ class Contents:
     manifest: "Manifest"
     tensors: dict[str, StoredTensor]
     manifest_text: str | None = field(repr=False)
+    stamps: dict[Path, tuple[int, int]]  # of each file, from before its header was read
 
     def keys(self) -> set[str]:
         return {*self.tensors, *self.manifest.aliases}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        with self.open() as tensors:
+        with ExitStack() as files:
+            tensors = _Tensors(self, files, is_whole=False)
             return {key: tensors[key] for key in keys}
 
     @contextmanager
     def open(self) -> Iterator[Mapping[str, Tensor]]:
-        """Each is read when first asked for. An alias gives the very tensor that its key does."""
+        """For all of a model's tensors, of which each is read when first asked for.
+
+        An alias gives the very tensor that its key does.
+        """
         with ExitStack() as files:
-            yield _Tensors(self, files)
+            yield _Tensors(self, files, is_whole=len(self.stamps) == 1)
 
 
 class _Tensors(Mapping[str, Tensor]):
-    def __init__(self, contents: Contents, stack: ExitStack) -> None:
-        self._contents, self._stack = contents, stack
+    """If one open file gives the whole model, a like one may replace it: all ranks may save it."""
+
+    def __init__(self, contents: Contents, stack: ExitStack, is_whole: bool) -> None:
+        self._contents, self._stack, self._is_whole = contents, stack, is_whole
         self._files: dict[Path, Any] = {}
         self._read: dict[str, Tensor] = {}
 
@@ -75,7 +82,8 @@ class _Tensors(Mapping[str, Tensor]):
     def _file(self, path: Path) -> Any:
         if path not in self._files:
             file = self._stack.enter_context(safe_open(path, "pt"))
-            if (file.metadata() or {}).get(METADATA_KEY) != self._contents.manifest_text:
+            is_alike = (file.metadata() or {}).get(METADATA_KEY) == self._contents.manifest_text
+            if not is_alike or not (self._is_whole or _stamp(path) == self._contents.stamps[path]):
                 raise ValueError(f"{path.name} was replaced while it was being read; try again")
             self._files[path] = file
         return self._files[path]
@@ -91,6 +99,7 @@ def contents_of(files: Sequence[Path]) -> Contents:
     """Of one file, or of all the shards of one."""
     from .manifest import Manifest  # pydantic is slower to import than all of us
 
+    stamps = {path: _stamp(path) for path in files}
     text, tensors = _header(files[0])
     for path in files[1:]:  # one at a time, as each carries the whole manifest
         other, held = _header(path)
@@ -116,7 +125,13 @@ def contents_of(files: Sequence[Path]) -> Contents:
             raise ValueError(f"its manifest says that {alias} is {key}, which it does not hold")
         if alias in tensors:
             raise ValueError(f"its manifest says that {alias} is {key}, and yet it holds both")
-    return Contents(manifest, tensors, text)
+    return Contents(manifest, tensors, text, stamps)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    """Two saves of one run have the same header. Some mounts give a file ever new inodes."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def header_text(path: Path) -> str:
@@ -144,7 +159,7 @@ def _files_at(path: Path) -> list[Path]:
     names = _shard_names(path / INDEX_NAME)
     if missing := names - {entry.name for entry in path.iterdir() if entry.is_file()}:
         raise FileNotFoundError(
-            f"{path / min(missing)}: this shard is missing; copy the folder again."
+            f"{path / printable(min(missing)[:255])}: this shard is missing; copy the folder again."
         )
     return [path / name for name in sorted(names)]
 
