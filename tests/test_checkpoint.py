@@ -243,3 +243,9 @@ def test_save_does_not_replace_a_pipe(tmp_path):
 def test_a_packed_state_dict_is_not_taken_for_a_file_of_ours(path):
     save_file(tsx.load(build(), path).state_dict(), path)
     assert_refused(build(), path, "bare state dict.*torchsparse_ext.save")
+
+
+@pytest.mark.parametrize("lazy", [nn.LazyLinear(4), nn.LazyBatchNorm1d(affine=False)])
+def test_a_lazy_module_is_named(tmp_path, lazy):
+    with pytest.raises(ValueError, match=r"0\.\w+ has no values yet; run the model"):
+        tsx.save(nn.Sequential(lazy), tmp_path / "m")

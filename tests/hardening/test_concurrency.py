@@ -13,6 +13,7 @@ import torchsparse_ext as tsx
 from tests import models
 from tests.hardening.children import on_linux
 from tests.numerics import assert_outputs_close
+from torchsparse_ext.checkpoint import read_contents
 
 WIDTH = 256
 TOKENS = (1, 3, 16, 70, 1, 130, 2, 48)
@@ -57,14 +58,26 @@ def test_threads_get_what_each_would_alone(model, set_threads, inner_threads):
         torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
 
 
-def test_a_tied_model_is_saved_from_several_threads_while_it_runs(tmp_path):
+def save(model, path):
+    tsx.save(model, path)
+    return path.read_bytes()
+
+
+def save_pretrained(model, path):
+    import torchsparse_ext.integrations.transformers  # noqa: F401
+
+    model.save_pretrained(path)
+    return read_contents(path).manifest, (path / "config.json").read_text()
+
+
+@pytest.mark.parametrize("saver", [save, save_pretrained])
+def test_a_tied_model_is_saved_from_several_threads_while_it_runs(tmp_path, saver):
     model = models.one_shot(models.gpt2()).pack()
     expected, interval = models.logits(model), sys.getswitchinterval()
-    tsx.save(model, tmp_path / "alone")
+    alone = saver(model, tmp_path / "alone")
 
     def work(number):
-        tsx.save(model, path := tmp_path / str(number))
-        return path.read_bytes(), models.logits(model)
+        return saver(model, tmp_path / str(number)), models.logits(model)
 
     sys.setswitchinterval(1e-6)
     try:
@@ -73,7 +86,7 @@ def test_a_tied_model_is_saved_from_several_threads_while_it_runs(tmp_path):
     finally:
         sys.setswitchinterval(interval)
     for saved, logits in results:
-        assert saved == (tmp_path / "alone").read_bytes()
+        assert saved == alone
         assert_outputs_close(logits, expected)
 
 

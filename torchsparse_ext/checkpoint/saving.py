@@ -56,7 +56,8 @@ def serialize(
     """The tensors and the metadata of the model's file. `state_dict` stands in for its own."""
     from .manifest import FORMAT_VERSION, Manifest  # pydantic is slower to import than all of us
 
-    if lazy := [n for n, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
+    named = [*model.named_parameters(), *model.named_buffers()]
+    if lazy := [name for name, tensor in named if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} has no values yet; run the model once before saving it")
     ties = [t for t in survey(model) if any(isinstance(m, CompressedLayer) for m in t.layers)]
     # Only these change meanwhile. Other threads may be running the rest.

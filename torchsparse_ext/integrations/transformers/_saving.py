@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from ...checkpoint.saving import serialize
 from ...errors import located
 from ...nn import SparseLayer
+from ...nn.kinds import shallow_copy
 from ...pretrained import has_packed_layers
 from ...structure.shrinking import resized_modules
 from ._quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
@@ -75,18 +76,15 @@ def _save(
             raise ValueError("a compressed model cannot be saved with distributed_checkpoint=True")
         if getattr(model, "hf_quantizer", None) is not None:
             raise ValueError("another method has quantized this model too; save a model with one")
-        writer = _Writer(*serialize(model, state_dict))
+        marked = shallow_copy(model)  # other threads may be saving the model itself
+        vars(marked)["hf_quantizer"] = _Writer(*serialize(model, state_dict))
     if folder.is_file():
         raise NotADirectoryError(f"{folder}: is a file; name a folder.")
     options["save_original_format"] = False  # the manifest speaks of the modules as they are named
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=folder) as staging:
-            vars(model)["hf_quantizer"] = writer
-            try:
-                plain(model, staging, **options)
-            finally:
-                del vars(model)["hf_quantizer"]
+            plain(marked, staging, **options)
             if (config := Path(staging, _CONFIG_NAME)).exists():  # else another process saves
                 fields = json.loads(config.read_bytes()) | CONFIG_FIELDS
                 config.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
