@@ -193,13 +193,31 @@ def test_type_converts_a_training_model_as_to_does(dtype):
     assert_identical(model.type(dtype)(x.to(dtype)), expected)
 
 
-def test_steps_are_still_counted_after_type():
-    model = nn.Linear(4, 4)
-    compressor = tsx.compress(model, [tsx.Prune("", 0.5)])
-    model.type(torch.bfloat16)(torch.ones(4).bfloat16())
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_steps_are_still_counted_saved_and_loaded_after_type(dtype, tmp_path):
+    def start():
+        return tsx.compress(
+            nn.Sequential(nn.Linear(4, 4)), tsx.Prune("0", 0.5), total_steps=100_001
+        )
+
+    compressor, resumed = start(), start()
     for _ in range(259):
         compressor.step()
-    assert compressor.steps == 259
+    tsx.save(compressor.model.type(dtype), tmp_path / "m")
+    loaded = tsx.load(nn.Sequential(nn.Linear(4, 4)).to(dtype), tmp_path / "m")
+    resumed.model.type(dtype).load_state_dict(loaded.type(dtype).state_dict())
+    for run in (compressor, resumed):
+        run.model.type(dtype)
+        run.step()
+        assert (run.steps, run.total_steps) == (260, 100_001)
+
+
+def test_a_packed_layer_refuses_an_integer_dtype_and_stays_whole():
+    layer, x = tsx.PackedLinear.from_dense(nn.Linear(8, 4)), torch.randn(3, 8)
+    expected = layer(x)
+    with pytest.raises(TypeError, match=r"cannot be converted to int8.*load the model again"):
+        layer.type(torch.int8)
+    assert_identical(layer(x), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -22,6 +22,7 @@ COUNTERS = (STEP, TOTAL_STEPS)
 _HOOKS, _ATTRIBUTES = "_compression_hooks", "_compression_attributes"
 _LOADED = "_compression_was_loaded"
 _TOTAL = "_compression_total"  # a copy: torch.distributed.checkpoint loads straight into buffers
+_LAST = "_compression_last_counts"  # a copy, for when `Module.type` has cast the buffers
 _HELD = "_compression_counts"  # while the model is on the meta device, where buffers have no values
 
 
@@ -42,20 +43,35 @@ def start_tracking(model: nn.Module) -> None:
     keep_in_step(model, COUNTERS)  # or DDP would make an exchange of every forward pass
     hooks = [
         model.register_load_state_dict_pre_hook(check_checkpoint),
+        model.register_load_state_dict_post_hook(_note_counts),
         model.register_load_state_dict_post_hook(_rerank_pools),
+        model.register_state_dict_pre_hook(_restore_counts),
     ]
+    vars(model)[_LAST] = (0, 0)
     if any(parameter.is_meta for parameter in model.parameters()):
         vars(model)[_HELD] = (0, 0)
-        hooks.append(model.register_state_dict_pre_hook(_release_counts))
-    on_stop(model, hooks, [_HELD, _TOTAL, IN_STEP])
+    on_stop(model, hooks, [_HELD, _LAST, _TOTAL, IN_STEP])
 
 
-def _release_counts(model: nn.Module, *_: Any) -> None:
-    """Into the buffers, once `to_empty` or a checkpoint has given the model memory."""
-    if _HELD in vars(model) and not any(parameter.is_meta for parameter in model.parameters()):
-        counters = initial_state(next(model.parameters()).device)
-        for name, count in zip(COUNTERS, vars(model).pop(_HELD), strict=True):
-            model._buffers[name] = counters[name].fill_(count)
+def _restore_counts(model: nn.Module, *_: Any) -> None:
+    """Into the buffers, once they have memory, or after a cast: bfloat16 stops counting at 256."""
+    if _HELD in vars(model):
+        if not any(parameter.is_meta for parameter in model.parameters()):
+            _new_counters(model, vars(model).pop(_HELD), next(model.parameters()).device)
+    elif (step := model.get_buffer(STEP)).dtype != torch.int64:
+        _new_counters(model, vars(model)[_LAST], step.device)
+
+
+def _new_counters(model: nn.Module, counts: tuple[int, int], device: torch.device) -> None:
+    for (name, counter), count in zip(initial_state(device).items(), counts, strict=True):
+        model._buffers[name] = counter.fill_(count)
+
+
+def _note_counts(model: nn.Module, _: Any) -> None:
+    if _HELD in vars(model):
+        vars(model)[_LAST] = vars(model)[_HELD]
+    elif not model.get_buffer(STEP).is_meta:
+        vars(model)[_LAST] = tuple(int(model.get_buffer(name)) for name in COUNTERS)
 
 
 def on_stop(model: nn.Module, hooks: Sequence[RemovableHandle], names: Sequence[str] = ()) -> None:
@@ -75,17 +91,18 @@ def read(model: nn.Module) -> tuple[int, int | None]:
     """The finished steps, and `total_steps`."""
     if not is_tracked(model):
         return 0, None
-    _release_counts(model)
+    _restore_counts(model)
     step, total_steps = vars(model).get(_HELD) or (int(model.get_buffer(n)) for n in COUNTERS)
     return step, total_steps or None
 
 
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
+    _restore_counts(model)
+    counts = vars(model)[_LAST] = (step, total_steps or 0)
     if _HELD in vars(model):
-        vars(model)[_HELD] = (step, total_steps or 0)
-    for name, count in zip(COUNTERS, (step, total_steps or 0), strict=True):
-        # `Module.type` may have cast it, and bfloat16 stops counting at 256.
-        model._buffers[name] = model.get_buffer(name).long().fill_(count)
+        vars(model)[_HELD] = counts
+    for name, count in zip(COUNTERS, counts, strict=True):
+        model.get_buffer(name).fill_(count)
     vars(model)[_TOTAL] = total_steps
     vars(model).pop(_LOADED, None)
 
@@ -113,7 +130,7 @@ def check_counters(state_dict: Mapping[str, Any], prefix: str) -> None:
 def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Refuses a checkpoint of another run before any of it is loaded, and admits a dense one."""
     was_held, resumes = _HELD in vars(model), False
-    _release_counts(model)
+    _restore_counts(model)
     for name, layer in model.named_modules(prefix=prefix.rstrip(".")):
         if isinstance(layer, SparseLayer):
             own = f"{name}." if name else ""

@@ -65,7 +65,8 @@ class PackedWeight(nn.Module):
         if target.dtype not in ANY_FLOAT:
             raise TypeError(
                 f"A packed layer cannot be converted to {dtype_name(target.dtype)}; choose from "
-                f"{', '.join(map(dtype_name, ANY_FLOAT))}."
+                f"{', '.join(map(dtype_name, ANY_FLOAT))}. torch has converted the modules before "
+                "it already, so load the model again."
             )
         moves = target.device.type != self.data.device.type and not target.is_meta
         if moves or target.dtype != self.dtype:

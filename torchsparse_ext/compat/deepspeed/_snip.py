@@ -110,17 +110,17 @@ class Pruner:
 
     @property
     def global_step(self) -> int:
-        return int(self.model.get_buffer(COUNTERS)[0]) if self.layers else 0
+        return int(self._counters[0]) if self.layers else 0
 
     @property
     def is_finished(self) -> bool:
-        return not self.layers or int(self.model.get_buffer(COUNTERS)[1]) >= self._timeline.end
+        return not self.layers or int(self._counters[1]) >= self._timeline.end
 
     @torch.no_grad()
     def on_step_begin(self, local_step: int = 0) -> None:
         if not self.layers:
             return
-        counters = self.model.get_buffer(COUNTERS)
+        counters = self._counters
         step, handled = counters.tolist()
         if step != handled and self._timeline.updates_at(step):
             final = self.target if self.start == self.end else min(self.target, _LAYER_LIMIT)
@@ -140,7 +140,7 @@ class Pruner:
     def on_after_optimizer_step(self) -> None:
         if self.layers:
             self._zero_weights()
-            self.model.get_buffer(COUNTERS)[0] += 1
+            self._counters[0] += 1
 
     @property
     def layers(self) -> dict[str, Any]:
@@ -148,6 +148,12 @@ class Pruner:
         return {
             name: m for name, m in self.modules.items() if getattr(m, "pruning", None) is not None
         }
+
+    @property
+    def _counters(self) -> Tensor:
+        """`Module.type` may have cast them, and bfloat16 stops counting at 256."""
+        counters = self.model._buffers[COUNTERS] = self.model.get_buffer(COUNTERS).long()
+        return counters
 
     @property
     def _timeline(self) -> Timeline:
