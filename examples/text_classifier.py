@@ -3,18 +3,17 @@
     python examples/text_classifier.py MODEL --train train.tsv --dev dev.tsv --out packed/
     python examples/text_classifier.py packed/ --dev dev.tsv
 
-MODEL is a hub name or a folder. Data files are tab-separated and quoted as spreadsheets do it, with
-the columns `sentence` and `label` (a class number). The first form refits, distils from the dense
+MODEL is a hub name or a folder. Data files are tab-separated, one example to a line, with the
+columns `sentence` and `label` (a class number). The first form refits, distils from the dense
 model, rounds to 4 bits and packs; with `--steps 0` it only refits and packs. It ends by running the
 second, which evaluates.
 """
 
 import argparse
 import copy
-import csv
-import io
 import json
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -40,25 +39,28 @@ Batch = dict[str, torch.Tensor]
 Examples = list[tuple[str, int]]
 
 
+def cells_of(line: str) -> list[str]:
+    """Without the quotes that a spreadsheet adds. Any others belong to the text."""
+    cells = [cell.strip() for cell in line.split("\t")]
+    return [c[1:-1].replace('""', '"') if re.fullmatch('"([^"]|"")*"', c) else c for c in cells]
+
+
 def read_examples(path: Path, classes: int) -> Examples:
-    labels = {str(label): label for label in range(classes)}
+    labels, examples = {str(label): label for label in range(classes)}, []
     try:
         content = path.read_bytes()
-        file = io.StringIO(content.decode(json.detect_encoding(content)), newline=None)
+        first, *lines = re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content)))
     except (OSError, UnicodeError) as error:
         sys.exit(f"{path}: cannot be read as UTF-8 or UTF-16 text ({error}).")
-    reader, examples = csv.reader(file, "excel-tab", strict=True), []
-    try:
-        header = [name.strip().lower() for name in next(reader, [])]
-        if not {"sentence", "label"} <= set(header):
-            raise csv.Error(f"needs 'sentence' and 'label' between tabs, found {header}")
-        for cells in (cells for cells in reader if "".join(cells).strip()):
-            row = dict(zip(header, map(str.strip, cells), strict=False))
-            if not row.get("sentence") or row.get("label") not in labels:
-                raise csv.Error(f"needs a sentence and a label from 0 to {classes - 1}: {row}")
+    if not {"sentence", "label"} <= set(header := cells_of(first.lower())):
+        sys.exit(f"{path}, line 1: needs 'sentence' and 'label' between tabs, found {header}.")
+    for number, line in enumerate(lines, 2):
+        row = dict(zip(header, cells_of(line), strict=False))
+        if row.get("sentence") and row.get("label") in labels:
             examples.append((row["sentence"], labels[row["label"]]))
-    except csv.Error as error:
-        sys.exit(f"{path}, line {reader.line_num}: {error}.")
+        elif line.strip():
+            needed = f"a sentence and a label from 0 to {classes - 1}"
+            sys.exit(f"{path}, line {number}: needs {needed}, found {row}.")
     return examples or sys.exit(f"{path}: has no rows below its header.")
 
 

@@ -74,8 +74,10 @@ def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch,
 def test_the_classifier_reads_files_as_people_save_them(encoding, tmp_path):
     read_examples = runpy.run_path(str(ROOT / "examples" / "text_classifier.py"))["read_examples"]
     text = '\tSentence \t"Label"\r\n0\tcafé\t1 \r\n\r\n1\t"a ""b"", c"\t0\r\n\t\t\r\n'
+    unquoted = [('"Jaws" bites', 1), ('"it opens', 1), ("between", 0), ('and ends"', 0)]
+    text += "".join(f"2\t{sentence}\t{label}\n" for sentence, label in unquoted)
     (tmp_path / "data.tsv").write_bytes(text.encode(encoding))
-    assert read_examples(tmp_path / "data.tsv", 2) == [("café", 1), ('a "b", c', 0)]
+    assert read_examples(tmp_path / "data.tsv", 2) == [("café", 1), ('a "b", c', 0), *unquoted]
 
 
 def test_the_classifier_names_a_bad_row(classifier, tmp_path, monkeypatch):
