@@ -1,6 +1,8 @@
 """DDP: every rank holds the same masks, weights and ranges, and no mask is sent with a batch."""
 
 import pickle
+import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tests import models
 from tests.distributed import runs
 from tests.distributed.runs import Net, start
 from tests.numerics import assert_outputs_close
+from torchsparse_ext.compat import deepspeed, modelscope
 from torchsparse_ext.distributed import replicas
 
 STATIC = tsx.QuantizeActivations("up|down", static=True)
@@ -41,10 +44,15 @@ def test_masks_are_not_broadcast_with_each_batch(world):
 
 @pytest.mark.ranks(2)
 def test_masks_made_inside_a_wrapper_are_not_broadcast_either(world):
-    wrapper = runs.ddp(Net(), world)
+    def build():
+        model = Net()
+        model.register_buffer("own", torch.zeros(1), persistent=False)  # or DDP looks for none
+        return model
+
+    wrapper = runs.ddp(build(), world)
     run = runs.attached(wrapper, tsx.compress(wrapper.module, runs.RECIPES["snip"]), world.share)
     runs.assert_same_run(run.train().model, start("snip").train().model)
-    assert not wrapper.named_module_buffers
+    assert set(wrapper.named_module_buffers) == {"own"}
 
 
 @pytest.mark.ranks(2)
@@ -54,9 +62,26 @@ def test_rules_that_need_all_ranks_warn_inside_a_wrapper_and_wait_for_none(world
         with pytest.warns(UserWarning, match="inside a DistributedDataParallel") as caught:
             compressor = tsx.compress(wrapper.module, rules)
         assert caught[0].filename == __file__
+    tsx.compress(wrapper.module.head, tsx.Prune(nn.Linear, 0.5))  # which needs no other rank
     with runs.traffic() as calls:
         compressor.calibrate(batches(world))
     assert not calls
+
+
+@pytest.mark.ranks(2)
+def test_compat_warns_of_scores_that_a_wrapper_will_not_average(world):
+    def prune(model, method):
+        shared, groups = {"enabled": True, "method": method}, {"params": {"dense_ratio": 0.5}}
+        technique = {"shared_parameters": shared, "different_groups": {"all": groups}}
+        deepspeed.init_compression(model, {"compression_training": {"sparse_pruning": technique}})
+
+    for add_scores in (partial(prune, method="topk"), modelscope.convert_sparse_network):
+        with pytest.warns(UserWarning, match="DistributedDataParallel will not average"):
+            add_scores(DistributedDataParallel(models.mlp()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*DistributedDataParallel")
+        prune(DistributedDataParallel(models.mlp()), "l1")
+        prune(models.mlp(), "topk")
 
 
 @pytest.mark.ranks(2)

@@ -2,12 +2,15 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from ..distributed.replicas import wrappers_around
 from ..nn import SparseLayer
 from ..ops import topk_mask
 from ..pruning import Pruning, choose_masks
@@ -29,6 +32,21 @@ def warn_of_unknown_keys(where: str, given: Iterable[Any], known: Iterable[str])
         close = difflib.get_close_matches(str(key).lower(), known, 1)
         remedy = f"did you mean '{close[0]}'?" if close else f"the keys are {', '.join(known)}."
         warnings.warn(f"{where}: the unknown key '{key}' is ignored; {remedy}", stacklevel=2)
+
+
+@contextmanager
+def adding_scores(model: nn.Module) -> Iterator[None]:
+    """Warns where `compress` refuses, since the originals go on."""
+    before = set(model.parameters())
+    yield
+    name = next((n for n, p in model.named_parameters() if p not in before), None)
+    is_replicated = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    if name is not None and (is_replicated or wrappers_around(model)):
+        warnings.warn(
+            f"{name} is new, so DistributedDataParallel will not average its gradient, and the "
+            "ranks will drift apart; prepare the model before wrapping it, or wrap it anew.",
+            stacklevel=5,
+        )
 
 
 def highest(scores: Tensor, count: int) -> Tensor:

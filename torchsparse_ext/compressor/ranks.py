@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed import Layout
 from ..distributed.collectives import Group, max_
-from ..distributed.replicas import join_wrappers, replica_groups, wrappers_around
+from ..distributed.replicas import join_wrappers, replica_groups, spare_buffers, wrappers_around
 from ..distributed.wrappers import is_under_fsdp
 from ..nn import SparseLayer
 from ..plan import Assignment
@@ -32,13 +32,16 @@ def check_wrappers(model: nn.Module, assignments: Sequence[Assignment]) -> None:
 
 def join_ranks(model: nn.Module, needs_exchange: bool) -> None:
     """One rank may be working on `wrapper.module` alone, so that must never wait for the others."""
+    join_wrappers(model)
     outer = wrappers_around(model)
-    join_wrappers([*model.modules(), *([] if needs_exchange else outer)])
-    if outer and needs_exchange:
+    if not needs_exchange:
+        for wrapper in outer:
+            spare_buffers(wrapper, model)
+    elif outer:
         warnings.warn(
             "The model is inside a DistributedDataParallel that compress() was not given, so this "
             "rank will calibrate and train scores alone, and the ranks will drift apart; to train "
-            "on under DDP, call compress() before wrapping.",
+            "on under DDP, call compress() before wrapping, or wrap the model anew.",
             stacklevel=5,
         )
 

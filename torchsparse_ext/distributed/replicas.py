@@ -56,27 +56,38 @@ def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
                 broadcast_(buffer, [parent.process_group])
 
 
-def wrappers_around(model: nn.Module) -> list[nn.Module]:
-    """A module has no link to its parents, so they are sought among all objects."""
+def wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
+    """A module has no link to its parents, so they are sought among all objects not frozen."""
     if not dist.is_available() or not dist.is_initialized():
         return []
     wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
     return [w for w in wrappers if w is not model and any(m is model for m in w.modules())]
 
 
-def join_wrappers(modules: Iterable[nn.Module]) -> None:
+def join_wrappers(model: nn.Module) -> None:
     """For a model that was wrapped before it was compressed. Its ranks are equal already."""
-    for module in modules:
+    for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             _join(module, module.module)
 
 
+def spare_buffers(wrapper: DistributedDataParallel, part: nn.Module) -> None:
+    """Stops the wrapper sending those of a part, which itself goes on exchanging nothing."""
+    _spare(wrapper, part, next(n for n, m in wrapper.module.named_modules() if m is part))
+
+
 def _join(wrapper: DistributedDataParallel, model: nn.Module) -> list[Tensor]:
-    """Returns the buffers that the wrapper will now leave alone."""
-    buffers: dict[str, Tensor] = {}
-    for name, module in model.named_modules():
+    for module in model.modules():
         if isinstance(module, InStep) and not module.drifts:
             _GROUPS[module] = wrapper.process_group
+    return _spare(wrapper, model)
+
+
+def _spare(wrapper: DistributedDataParallel, model: nn.Module, prefix: str = "") -> list[Tensor]:
+    """Returns the buffers that the wrapper will now leave alone."""
+    buffers: dict[str, Tensor] = {}
+    for name, module in model.named_modules(prefix=prefix):
+        if isinstance(module, InStep) and not module.drifts:
             buffers.update(module.named_buffers(name, recurse=False))
         for own in vars(module).get(IN_STEP, ()):
             buffers[f"{name}.{own}" if name else own] = module.get_buffer(own)

@@ -15,7 +15,7 @@ from ...quantization import DeepSpeedGrid
 from ...structure.dependents import Cut, CutFinder
 from ...survey import Tie, survey, walk
 from ...undo import undone_on_error
-from .._shared import Unsaved, require
+from .._shared import Unsaved, adding_scores, require
 from ._layers import prepared, wrap
 from ._moq import check_groups, check_widths
 from ._parallel import adopt_
@@ -44,7 +44,7 @@ _KINDS = {
 
 def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) -> None:
     """All or nothing. A module that a technique does not apply to is left out, with a warning."""
-    with undone_on_error(model):
+    with undone_on_error(model), adding_scores(model):
         named = {name for s in selections for names in (s.names, *s.related) for name in names}
         adopt_((module for name, module in walk(model) if name in named), mpu)
         ties = {name: tie for tie in survey(model) for name in tie.members}

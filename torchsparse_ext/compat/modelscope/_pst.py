@@ -14,7 +14,7 @@ from ...nn.kinds import LINEAR, remove_attributes, set_child, shallow_copy
 from ...pruning import PST, Pruning, parse_pattern
 from ...schedule import Timeline
 from ...survey import survey, walk
-from .._shared import Refreshing, Unsaved, highest, rank_, require
+from .._shared import Refreshing, Unsaved, adding_scores, highest, rank_, require
 
 # The factors of our criterion, by the names that they have on ModelScope's layer.
 FACTORS = {"u": "weight_U", "v": "weight_V"} | {
@@ -194,13 +194,14 @@ def wrap_layers(model: nn.Module, roots: Iterable[str], logger: Any = None, **op
             warnings.warn(f"{names[0]} stays dense and trainable: {reason}.", stacklevel=3)
         else:
             ties.append(tie)
-    for tie in ties:
-        with located(tie.name):
-            layer = SparseLinear(tie.layers[0], **options)  # type: ignore[arg-type]
-        for name in tie.members:
-            _put(modules, name, layer)
-        if logger is not None:
-            logger.info(f"{tie.name} is now a SparseLinear.")
+    with adding_scores(model):
+        for tie in ties:
+            with located(tie.name):
+                layer = SparseLinear(tie.layers[0], **options)  # type: ignore[arg-type]
+            for name in tie.members:
+                _put(modules, name, layer)
+            if logger is not None:
+                logger.info(f"{tie.name} is now a SparseLinear.")
     update_fused_paths(model)
 
 
