@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from tests.compat.helpers import MLP, activations, config, pruning, snip, start,
 from tests.models import Snapshot, training_layers
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.compat import deepspeed as ds
+from torchsparse_ext.compat.deepspeed.config import copied_modules
 
 
 def test_defaults_are_filled_in():
@@ -220,3 +222,9 @@ def test_a_wrapper_is_looked_through():
     start(wrapped, config(pruning("sparse", "^fc1$")))
     assert wrapped.module.fc1.sparse_pruning_enabled
     assert ds.redundancy_clean(wrapped, config(pruning("sparse", "^fc1$"))) is wrapped
+
+
+@pytest.mark.parametrize("layers", [(0, 2), range(0, 4, 2), np.arange(0, 4, 2)])
+def test_teacher_layers_come_in_any_sequence(layers):
+    reduction = {"module_name_prefix": "layers", "teacher_layer": layers}
+    assert copied_modules(reduction) == ("layers", [0, 2], [])

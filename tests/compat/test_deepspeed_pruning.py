@@ -27,6 +27,7 @@ from tests.test_compress import Doubled
 from tests.test_resume import through_pickle
 from torchsparse_ext.compat import deepspeed as ds
 from torchsparse_ext.compat import modelscope as ms
+from torchsparse_ext.compat.deepspeed.config import completed
 
 IMAGES = torch.randn(2, 2, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -75,6 +76,13 @@ def test_snip_momentum_gives_the_same_masks_however_it_is_driven():
             ds.rewrite_optimizer_step(optimizer)
         train(model, optimizer, scheduler, batches)
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_snip_momentum_counts_on_after_type():
+    (pruner,) = ds.init_compression(MLP(), config(snip())).type(torch.bfloat16).pruners
+    for _ in range(259):
+        pruner.on_after_optimizer_step()
+    assert pruner.global_step == 259
 
 
 def test_snip_momentum_stops_a_layer_at_98_percent_and_leaves_odd_shapes_dense():
@@ -402,12 +410,30 @@ def test_parameters_given_by_hand_get_their_defaults():
     assert model.fc1.mask.float().mean() == 0.25
 
 
+def test_a_blend_given_by_hand_may_be_nested_as_in_a_config():
+    options = {"enabled": True, "start_bits": 8, "target_bits": 4}
+    nested = {"fp16_mixed_quantize": {"enabled": False, "quantize_change_ratio": 0.5}}
+    flat = {"fp16_mixed_quantize": False, "quantize_change_ratio": 0.5}
+    assert completed("weight_quantization", options | nested) == completed(
+        "weight_quantization", options | flat
+    )
+
+
+def test_the_scheduler_ignores_a_technique_beside_the_block():
+    model, given = MLP(), config(pruning("sparse", "fc1", 0.25)) | {"weight_quantization": {}}
+    ds.compression_scheduler(ds.init_compression(model, given), given).step(step_zero_check=True)
+    assert model.fc1.mask.float().mean() == 0.25
+
+
 def test_the_helpers_name_what_is_wrong():
+    with pytest.raises(ValueError, match="row_pruning: enabled is missing"):
+        ds.fix_compression(MLP(), "fc1", {"row_pruning": {}})
     for options, why in [
         ({"dense_ratio": 0.5}, "enabled is missing"),
         ({"enabled": True}, "dense_ratio is missing"),
         ({"enabled": True, "dense_ratio": 0.5}, "num_heads is missing"),
         ({"enabled": True, "dense_ratio": 50, "num_heads": 2}, "dense_ratio must be a number"),
+        ({"enabled": False, "method": "L1"}, "method must be topk or l1"),
     ]:
         with pytest.raises(ValueError, match=f"head_pruning: {why}"):
             ds.module_replacement(MLP(), "fc1", {"head_pruning": options})

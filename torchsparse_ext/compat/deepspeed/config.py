@@ -5,7 +5,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
 from numbers import Integral, Real
 from typing import Any
 
@@ -141,6 +141,9 @@ def completed(technique: str, options: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("enabled", *(needed if options.get("enabled") else ())):
         require(key in options, f"{technique}: {key} is missing.")
     whole = _shared(technique, {}) | _GROUP_DEFAULTS.get(technique, {}) | dict(options)
+    _check_choices(technique, whole, _SHARED[technique])
+    if isinstance(blend := whole.get("fp16_mixed_quantize"), Mapping):  # as a config has it
+        whole |= _flat_blend(technique, blend)
     _check_values(technique, whole)
     return whole
 
@@ -173,7 +176,8 @@ def copied_modules(reduction: Mapping[str, Any]) -> tuple[str, list[int], list[s
 
 
 def _is_list_of(values: Any, kind: type) -> bool:
-    return isinstance(values, list | tuple | range) and all(isinstance(v, kind) for v in values)
+    is_listed = isinstance(values, Collection) and not isinstance(values, str | Mapping | Set)
+    return is_listed and all(isinstance(value, kind) for value in values)
 
 
 def _section(value: Any, where: str, known: Any = None) -> dict[str, Any]:
@@ -205,19 +209,10 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
         defaults |= copy.deepcopy(_SNIP) | {"schedule_offset_end": offset}
     shared = {key: given[key] for key in _OPTIONAL[technique] if key in given}
     for key, default in defaults.items():
-        choices = default if isinstance(default, tuple) else None
-        shared[key] = given.get(key, choices[0] if choices else default)
-        if choices and shared[key] not in choices:
-            raise ConfigError(
-                f"{where}: {key} must be {' or '.join(choices)}, found {shared[key]!r}."
-            )
+        shared[key] = given.get(key, default[0] if isinstance(default, tuple) else default)
+    _check_choices(where, shared, defaults)
     if technique == WEIGHTS:
-        blend = _BLEND | _section(
-            given.get("fp16_mixed_quantize"), f"{where}.fp16_mixed_quantize", _BLEND
-        )
-        _check_values(f"{where}.fp16_mixed_quantize", blend)
-        shared["fp16_mixed_quantize"] = blend["enabled"]
-        shared["quantize_change_ratio"] = blend["quantize_change_ratio"]
+        shared |= _flat_blend(where, given.get("fp16_mixed_quantize"))
     _check_values(where, shared)
     if technique == HEADS and shared["enabled"]:
         require("num_heads" in shared, f"{where}: num_heads is missing.")
@@ -237,6 +232,16 @@ def _shared(technique: str, given: Any) -> dict[str, Any]:
     return shared
 
 
+def _flat_blend(where: str, given: Any) -> dict[str, Any]:
+    where += ".fp16_mixed_quantize"
+    blend = _BLEND | _section(given, where, _BLEND)
+    _check_values(where, blend)
+    return {
+        "fp16_mixed_quantize": blend["enabled"],
+        "quantize_change_ratio": blend["quantize_change_ratio"],
+    }
+
+
 def _group(technique: str, where: str, given: Any) -> dict[str, Any]:
     given = _section(given, where, ("params", "modules", "related_modules"))
     needed, defaults = _NEEDED[technique], _GROUP_DEFAULTS.get(technique, {})
@@ -253,6 +258,14 @@ def _group(technique: str, where: str, given: Any) -> dict[str, Any]:
     for patterns in related or ():
         _check_patterns(f"{where}.related_modules", patterns)
     return {"params": params, "modules": modules, "related_modules": related}
+
+
+def _check_choices(where: str, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    for key, choices in defaults.items():
+        if isinstance(choices, tuple) and values[key] not in choices:
+            raise ConfigError(
+                f"{where}: {key} must be {' or '.join(choices)}, found {values[key]!r}."
+            )
 
 
 def _check_values(where: str, values: dict[str, Any]) -> None:

@@ -115,6 +115,7 @@ def fix_compression(
             side: Side = "outputs" if makes_units else "inputs"
             narrow_one(model, module_name, module, side, mask, heads=technique == HEADS)
             return mask
+        require("enabled" in options, f"{technique}: enabled is missing.")
         transform = prepared(module, technique)
         if transform is None or technique == ACTIVATIONS or not options["enabled"]:
             continue

@@ -40,7 +40,8 @@ class compression_scheduler:
     def __init__(self, model: nn.Module, compression_config: Any) -> None:
         config = compression_config
         if not is_parsed(config):
-            is_block = isinstance(config, Mapping) and not config.keys().isdisjoint(TECHNIQUES)
+            keys = config.keys() if isinstance(config, Mapping) else set()
+            is_block = BLOCK not in keys and not keys.isdisjoint(TECHNIQUES)
             config = get_compression_config({BLOCK: config} if is_block else config)
         self.model, self.compression_config = model, config
         self._root, self._steps, self._has_quantized = inner_model(model), 0, False
