@@ -22,6 +22,15 @@ def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="run the tests that need 10 GB of memory")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def fallback_warning():
+    """Given first, or it would fall to whichever test ran first, which may forbid warnings."""
+    from torchsparse_ext.backends.native import extension
+
+    if extension.FAILURE:
+        extension.warn_once()
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -121,6 +121,7 @@ def _one_rank(world, checks, run):
                 warnings.filterwarnings(
                     "error", category=UserWarning, module="torchsparse_ext|tests"
                 )
+                warnings.filterwarnings("ignore", "torchsparse_ext is on its slow PyTorch fallback")
                 getattr(importlib.import_module(module), name)(world, *arguments)
         except BaseException:
             report = run / f"{world.rank}.tmp"
