@@ -212,6 +212,23 @@ def test_steps_are_still_counted_saved_and_loaded_after_type(dtype, tmp_path):
         assert (run.steps, run.total_steps) == (260, 100_001)
 
 
+@pytest.mark.parametrize("casts", [[torch.float32], [torch.bfloat16, torch.float32], [torch.half]])
+def test_counts_loaded_in_place_outlast_type(casts):
+    compressor = tsx.compress(nn.Sequential(nn.Linear(4, 4)), tsx.Prune("0", 0.5))
+    state = compressor.model.state_dict()  # as torch.distributed.checkpoint fills it
+    state["compression_step"].fill_(259)
+    state["compression_total_steps"].fill_(100_001)
+    for dtype in casts:
+        compressor.model.type(dtype)
+    assert (compressor.steps, compressor.total_steps) == (259, 100_001)
+
+
+def test_a_count_written_after_type_is_the_one_that_holds():
+    compressor = tsx.compress(nn.Sequential(nn.Linear(4, 4)), tsx.Prune("0", 0.5))
+    compressor.model.type(torch.float32).compression_step.fill_(40)  # as DDP broadcasts it
+    assert compressor.steps == 40
+
+
 def test_a_packed_layer_refuses_an_integer_dtype_and_stays_whole():
     layer, x = tsx.PackedLinear.from_dense(nn.Linear(8, 4)), torch.randn(3, 8)
     expected = layer(x)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from .counters import EXACT, restore_counters, set_counter
 from .distributed.replicas import IN_STEP, keep_in_step
 from .nn import SparseLayer
 from .nn.kinds import remove_attributes
@@ -22,7 +23,6 @@ COUNTERS = (STEP, TOTAL_STEPS)
 _HOOKS, _ATTRIBUTES = "_compression_hooks", "_compression_attributes"
 _LOADED = "_compression_was_loaded"
 _TOTAL = "_compression_total"  # a copy: torch.distributed.checkpoint loads straight into buffers
-_LAST = "_compression_last_counts"  # a copy, for when `Module.type` has cast the buffers
 _HELD = "_compression_counts"  # while the model is on the meta device, where buffers have no values
 
 
@@ -39,7 +39,7 @@ def start_tracking(model: nn.Module) -> None:
     if is_tracked(model):
         return
     for name, counter in initial_state(next(model.parameters()).device).items():
-        model.register_buffer(name, counter)
+        set_counter(model, name, counter)
     keep_in_step(model, COUNTERS)  # or DDP would make an exchange of every forward pass
     hooks = [
         model.register_load_state_dict_pre_hook(check_checkpoint),
@@ -47,31 +47,22 @@ def start_tracking(model: nn.Module) -> None:
         model.register_load_state_dict_post_hook(_rerank_pools),
         model.register_state_dict_pre_hook(_restore_counts),
     ]
-    vars(model)[_LAST] = (0, 0)
     if any(parameter.is_meta for parameter in model.parameters()):
         vars(model)[_HELD] = (0, 0)
-    on_stop(model, hooks, [_HELD, _LAST, _TOTAL, IN_STEP])
+    on_stop(model, hooks, [_HELD, EXACT, _TOTAL, IN_STEP])
 
 
 def _restore_counts(model: nn.Module, *_: Any) -> None:
     """Into the buffers, once they have memory, or after a cast: bfloat16 stops counting at 256."""
-    if _HELD in vars(model):
-        if not any(parameter.is_meta for parameter in model.parameters()):
-            _new_counters(model, vars(model).pop(_HELD), next(model.parameters()).device)
-    elif (step := model.get_buffer(STEP)).dtype != torch.int64:
-        _new_counters(model, vars(model)[_LAST], step.device)
-
-
-def _new_counters(model: nn.Module, counts: tuple[int, int], device: torch.device) -> None:
-    for (name, counter), count in zip(initial_state(device).items(), counts, strict=True):
-        model._buffers[name] = counter.fill_(count)
+    if _HELD in vars(model) and not any(parameter.is_meta for parameter in model.parameters()):
+        counters = initial_state(next(model.parameters()).device)
+        for name, count in zip(COUNTERS, vars(model).pop(_HELD), strict=True):
+            set_counter(model, name, counters[name].fill_(count))
+    restore_counters(model)
 
 
 def _note_counts(model: nn.Module, _: Any) -> None:
-    if _HELD in vars(model):
-        vars(model)[_LAST] = vars(model)[_HELD]
-    elif not model.get_buffer(STEP).is_meta:
-        vars(model)[_LAST] = tuple(int(model.get_buffer(name)) for name in COUNTERS)
+    restore_counters(model)
 
 
 def on_stop(model: nn.Module, hooks: Sequence[RemovableHandle], names: Sequence[str] = ()) -> None:
@@ -98,7 +89,7 @@ def read(model: nn.Module) -> tuple[int, int | None]:
 
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
     _restore_counts(model)
-    counts = vars(model)[_LAST] = (step, total_steps or 0)
+    counts = (step, total_steps or 0)
     if _HELD in vars(model):
         vars(model)[_HELD] = counts
     for name, count in zip(COUNTERS, counts, strict=True):

@@ -78,11 +78,15 @@ def test_snip_momentum_gives_the_same_masks_however_it_is_driven():
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
-def test_snip_momentum_counts_on_after_type():
-    (pruner,) = ds.init_compression(MLP(), config(snip())).type(torch.bfloat16).pruners
+def test_snip_momentum_is_counted_saved_and_loaded_after_type(tmp_path):
+    first, second = (ds.init_compression(MLP(), config(snip())) for _ in range(2))
     for _ in range(259):
-        pruner.on_after_optimizer_step()
-    assert pruner.global_step == 259
+        first.pruners[0].on_after_optimizer_step()
+    tsx.save(first.type(torch.bfloat16), tmp_path / "m")
+    tsx.load(second.type(torch.bfloat16), tmp_path / "m")
+    for model in (first, second):
+        model.type(torch.bfloat16).pruners[0].on_after_optimizer_step()
+        assert model.pruners[0].global_step == 260
 
 
 def test_snip_momentum_stops_a_layer_at_98_percent_and_leaves_odd_shapes_dense():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...counters import restore_counters, set_counter
 from ...errors import and_more, located
 from ...gradients import straight_through
 from ...nn import SparseLayer
@@ -151,9 +152,8 @@ class Pruner:
 
     @property
     def _counters(self) -> Tensor:
-        """`Module.type` may have cast them, and bfloat16 stops counting at 256."""
-        counters = self.model._buffers[COUNTERS] = self.model.get_buffer(COUNTERS).long()
-        return counters
+        restore_counters(self.model)
+        return self.model.get_buffer(COUNTERS)
 
     @property
     def _timeline(self) -> Timeline:
@@ -201,7 +201,7 @@ class Pruner:
             warnings.warn("snip_momentum has no layer to prune.", stacklevel=4)
             return layers
         device = next(iter(layers.values())).weight.device
-        self.model.register_buffer(COUNTERS, torch.tensor([0, -1], device=device))
+        set_counter(self.model, COUNTERS, torch.tensor([0, -1], device=device))
         update_fused_paths(self.model)
         return layers
 
