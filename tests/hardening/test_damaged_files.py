@@ -270,6 +270,33 @@ def test_a_folder_saved_over_while_it_loads_gives_no_blend(
             load(tmp_path)
 
 
+@pytest.mark.parametrize("variant", [None, "small"])
+def test_a_folder_caught_between_two_renames_gives_no_blend(tmp_path, monkeypatch, variant):
+    from torchsparse_ext.integrations.transformers import _loading
+
+    model, replace = models.one_shot(models.gpt2()).pack(), Path.replace
+    save = partial(model.save_pretrained, tmp_path, max_shard_size=4000, variant=variant)
+    save()
+    assert torch.equal(
+        models.logits(type(model).from_pretrained(tmp_path, variant=variant)), models.logits(model)
+    )
+
+    def stop_at_the_second(source, target):
+        if "00002-of" in source.name:
+            raise KeyboardInterrupt
+        return replace(source, target)
+
+    def read_during_a_save(files, plain=_loading.contents_of):
+        with pytest.raises(KeyboardInterrupt):
+            save()
+        return plain(files)
+
+    monkeypatch.setattr(Path, "replace", stop_at_the_second)
+    monkeypatch.setattr(_loading, "contents_of", read_during_a_save)
+    with pytest.raises(ValueError, match="its index has gone"):
+        type(model).from_pretrained(tmp_path, variant=variant)
+
+
 def test_a_missing_shard_is_named_briefly(tmp_path):
     index = {"weight_map": {"x": "\x1b" + "a" * 10**6}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -100,6 +101,8 @@ def contents_of(files: Sequence[Path]) -> Contents:
     from .manifest import Manifest  # pydantic is slower to import than all of us
 
     stamps = {path: _stamp(path) for path in files}
+    if len(files) > 1:
+        _require_index(files[0])
     text, tensors = _header(files[0])
     for path in files[1:]:  # one at a time, as each carries the whole manifest
         other, held = _header(path)
@@ -132,6 +135,17 @@ def _stamp(path: Path) -> tuple[int, int]:
     """Two saves of one run have the same header. Some mounts give a file ever new inodes."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
+
+
+def _require_index(shard: Path) -> None:
+    """A save takes it away while it replaces the shards, so stamps from then are of two models."""
+    if named := re.fullmatch(r"model(\..+)?-\d+-of-\d+\.safetensors", shard.name):
+        ending = f".safetensors.index{named[1] or ''}.json"
+        if not any(name.endswith(ending) for name in os.listdir(shard.parent)):
+            raise ValueError(
+                "its index has gone, as it does while the folder is saved over; try again, or save "
+                "the folder again"
+            )
 
 
 def header_text(path: Path) -> str:
