@@ -55,12 +55,13 @@ def read_examples(path: Path, classes: int) -> Examples:
     if not {"sentence", "label"} <= set(header := cells_of(first.lower())):
         sys.exit(f"{path}, line 1: needs 'sentence' and 'label' between tabs, found {header}.")
     for number, line in enumerate(lines, 2):
-        row = dict(zip(header, cells_of(line), strict=False))
-        if row.get("sentence") and row.get("label") in labels:
+        row = dict(zip(header, cells := cells_of(line), strict=False))
+        if row.get("sentence") and row.get("label") in labels and not any(cells[len(header) :]):
             examples.append((row["sentence"], labels[row["label"]]))
         elif line.strip():
             needed = f"a sentence and a label from 0 to {classes - 1}"
-            sys.exit(f"{path}, line {number}: needs {needed}, found {row}.")
+            needed += ", with no tab or line break inside a cell"
+            sys.exit(f"{path}, line {number}: needs {needed}, found {cells}.")
     return examples or sys.exit(f"{path}: has no rows below its header.")
 
 

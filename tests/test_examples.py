@@ -80,6 +80,14 @@ def test_the_classifier_reads_files_as_people_save_them(encoding, tmp_path):
     assert read_examples(tmp_path / "data.tsv", 2) == [("café", 1), ('a "b", c', 0), *unquoted]
 
 
+@pytest.mark.parametrize("cell", ['"a\tb"', '"a\nb"'])
+def test_the_classifier_does_not_cut_a_sentence_short(cell, tmp_path):
+    read_examples = runpy.run_path(str(ROOT / "examples" / "text_classifier.py"))["read_examples"]
+    (tmp_path / "data.tsv").write_text(f"label\tsentence\n1\t{cell}\n")
+    with pytest.raises(SystemExit, match="no tab or line break inside a cell"):
+        read_examples(tmp_path / "data.tsv", 2)
+
+
 def test_the_classifier_names_a_bad_row(classifier, tmp_path, monkeypatch):
     (tmp_path / "data.tsv").write_text("sentence\tlabel\ngood\t1\nbad\tnegative\n")
     with pytest.raises(
