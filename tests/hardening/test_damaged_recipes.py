@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given, settings
 
 import torchsparse_ext as tsx
-from tests.hardening.damage import damage_bytes, damage_json, rngs
+from tests.hardening.damage import damage_bytes, damage_json, places, rngs
 from tests.hardening.test_damaged_files import STORED, assert_layers_work, fingerprint
 from tests.test_stored_versions import Techniques, build
 from torchsparse_ext.recipe import read_recipe
@@ -49,6 +49,19 @@ def test_a_recipe_with_wrong_values(tmp_path, rng):
     recipe, model = yaml.safe_load((STORED / sample).read_text()), SAMPLES[sample]()
     for _ in range(rng.choice([1, 1, 2])):
         damage_json(rng, recipe)
+    assert_refused_or_runs(recipe, model, tmp_path)
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_each_value_of_a_recipe_may_be_too_large_for_a_float(tmp_path, sample):
+    recipe = yaml.safe_load((STORED / sample).read_text())
+    for holder, key in places(recipe):
+        plain, holder[key] = holder[key], 10**400
+        assert_refused_or_runs(recipe, SAMPLES[sample](), tmp_path)
+        holder[key] = plain
+
+
+def assert_refused_or_runs(recipe, model, tmp_path):
     (tmp_path / "recipe.json").write_text(json.dumps(recipe))
     before = fingerprint(model)
     try:

@@ -143,7 +143,8 @@ def parse_pattern(pattern: Any) -> Pattern:
 
 def check_sparsity(name: str, sparsity: Any, pattern: Pattern) -> float:
     """`sparsity` as a float, if `pattern` can reach it."""
-    if isinstance(sparsity, bool) or not isinstance(sparsity, Real) or not 0 <= float(sparsity) < 1:
+    is_number = isinstance(sparsity, Real) and not isinstance(sparsity, bool)
+    if not is_number or not 0 <= sparsity < 1:
         raise ValueError(
             f"{name} is the share of zeros, from 0 up to but not including 1, found {sparsity!r}"
         )
