@@ -117,6 +117,8 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         (pruning("sparse", "fc", method="l2"), "method must be l1 or topk or snip_momentum"),
         (pruning("sparse", ["conv", "1"]), "conv1: sparse_pruning selects it twice"),
         (pruning("sparse", "("), "not a regular expression"),
+        (pruning("sparse", "a{99999999999}"), "not a regular expression"),
+        (pruning("sparse", "(" * 2000 + ")" * 2000), "not a regular expression"),
         (pruning("head", "fc"), "num_heads is missing"),
         (pruning("head", "fc", num_heads=3), "fc: its 4 inputs do not divide into 3"),
         (pruning("channel", "conv1", related=[["conv2"]]), "conv1: bn1 depends on it too"),

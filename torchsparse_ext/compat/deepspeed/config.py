@@ -294,7 +294,7 @@ def _check_patterns(where: str, patterns: Any) -> None:
     for pattern in as_patterns(patterns):
         try:
             re.compile(pattern)
-        except (re.error, TypeError) as error:
+        except (re.error, TypeError, OverflowError, RecursionError) as error:
             raise ConfigError(
                 f"{where}: {pattern!r} is not a regular expression ({error})."
             ) from None
