@@ -166,6 +166,8 @@ def test_a_compiled_model_follows_the_schedule_without_recompiling(build):
         torch.manual_seed(0)
         rules = [*models.scheduled_rules(), tsx.Prune("^head|wpe", 0.5)]
         model, optimizer, compressor = start_run(build, rules)
+        if build is models.gpt2:  # torch 2.8 cannot trace the cache of transformers 5.20
+            model.config.use_cache = False
         runs.append(train(wrap(model), optimizer, range(10)))
     assert counter.frame_count == 1
     assert runs[0] == pytest.approx(runs[1], rel=1e-3)
