@@ -43,7 +43,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 # Inline checks, and those of every pointer, make the unrolled kernels several times slower to compile.
 CHEAPLY := -O1 -g1 --param asan-instrumentation-with-call-threshold=0 \
 	-fno-sanitize=null,pointer-overflow,object-size,vptr -fno-sanitize-address-use-after-scope
-SANITIZED_TESTS ?= tests/ops tests/test_checkpoint.py tests/test_stored_versions.py \
+SANITIZED_TESTS ?= tests/ops tests/test_checkpoint.py tests/release \
 	$(addprefix tests/hardening/test_,properties.py damaged_files.py concurrency.py)
 test-sanitized: .venv/installed
 	CXXFLAGS="$(SANITIZERS) $(CHEAPLY)" LDFLAGS="$(SANITIZERS)" TORCHSPARSE_EXT_CUDA=0 \

@@ -19,7 +19,7 @@ import torchsparse_ext as tsx
 from tests import models
 from tests.hardening.damage import damage_bytes, damage_json, damage_tensors, rngs
 from tests.numerics import assert_identical
-from tests.test_stored_versions import Techniques, build
+from tests.release.test_files import Techniques, build
 from torchsparse_ext.checkpoint import loading, read_contents
 from torchsparse_ext.formats import parse_layout
 from torchsparse_ext.nn import PackedLayer, SparseLayer

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 import torchsparse_ext as tsx
 from tests.hardening.damage import damage_bytes, damage_json, places, rngs
 from tests.hardening.test_damaged_files import STORED, assert_layers_work, fingerprint
-from tests.test_stored_versions import Techniques, build
+from tests.release.test_files import Techniques, build
 from torchsparse_ext.recipe import read_recipe
 from torchsparse_ext.rules import Rule
 

@@ -17,7 +17,7 @@ from torch import nn
 import torchsparse_ext as tsx
 from tests.numerics import assert_outputs_close
 
-VERSIONS = sorted(Path(__file__).with_name("fixtures").glob("v*"))
+VERSIONS = sorted((Path(__file__).parents[1] / "fixtures").glob("v*"))
 every_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 
 
