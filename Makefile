@@ -43,7 +43,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 # Inline checks, and those of every pointer, make the unrolled kernels several times slower to compile.
 CHEAPLY := -O1 -g1 --param asan-instrumentation-with-call-threshold=0 \
 	-fno-sanitize=null,pointer-overflow,object-size,vptr -fno-sanitize-address-use-after-scope
-SANITIZED_TESTS ?= tests/ops tests/test_checkpoint.py tests/release \
+SANITIZED_TESTS ?= tests/ops tests/checkpoint tests/release \
 	$(addprefix tests/hardening/test_,properties.py damaged_files.py concurrency.py)
 test-sanitized: .venv/installed
 	CXXFLAGS="$(SANITIZERS) $(CHEAPLY)" LDFLAGS="$(SANITIZERS)" TORCHSPARSE_EXT_CUDA=0 \
@@ -52,7 +52,7 @@ test-sanitized: .venv/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 OMP_NUM_THREADS=1 \
 		$(BIN)/pytest --quiet --capture=sys -o pythonpath="$(SANITIZED) ." \
-		-m "not gpu" -k "not reference or native" $(SANITIZED_TESTS) tests/test_extension.py $(ARGS)
+		-m "not gpu" -k "not reference or native" $(SANITIZED_TESTS) tests/backends/test_extension.py $(ARGS)
 
 test-huge: build
 	$(BIN)/pytest --quiet --huge tests/hardening/test_huge.py $(ARGS)

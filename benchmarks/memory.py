@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from torchsparse_ext.memory import release_freed_memory
+from torchsparse_ext.utils.memory import release_freed_memory
 
 
 def resident(field="RssAnon"):

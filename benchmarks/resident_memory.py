@@ -7,7 +7,7 @@ import sys
 import torch
 
 import torchsparse_ext as tsx
-from torchsparse_ext.memory import release_freed_memory
+from torchsparse_ext.utils.memory import release_freed_memory
 
 from .memory import resident, start_peak_afresh
 from .models import token_ids, untrained_distilbert

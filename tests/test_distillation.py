@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torchsparse_ext as tsx
-
-from . import models
+from tests import models
 
 
 def pair(build=models.gpt2, rules=None):

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import ops
+from . import _old_paths, ops
 from .backends import backend_info, use_backend
 
 if TYPE_CHECKING:
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     )
     from .pruning import PST, Channels, Heads, Magnitude, Refit, Rows, SnipMomentum, SparseGPT
     from .reporting import report
-    from .rules import KeepLayers, Prune, Quantize, QuantizeActivations
-    from .schedule import Schedule
+    from .rules import KeepLayers, Prune, Quantize, QuantizeActivations, Schedule
+
+_old_paths.install()
 
 __version__ = "0.1.0"
 
@@ -60,7 +61,6 @@ __all__ = [
 # Importing the package registers the ops, which is all that an exported program needs. Any other
 # name is fetched on its first use, from the first of these that has it.
 _HOMES = (
-    "schedule",
     "pruning",
     "nn",
     "rules",

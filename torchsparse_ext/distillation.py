@@ -1,6 +1,5 @@
 """A loss that draws a compressed model towards the model that it came from."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .batches import Padding, first_tensor, logits_in, to_device_of
-from .errors import check_number, located
-from .structure.depth import reduced_stacks
-from .structure.stacks import find_blocks
-from .survey import prefix_of, unwrap, walk
+from .model.batches import Padding, first_tensor, logits_in, to_device_of
+from .model.blocks import find_blocks
+from .model.modules import prefix_of, unwrap, walk
+from .shrinking.depth import reduced_stacks
+from .utils.errors import check_number, located, warn
 
 Hidden = dict[str, list[Tensor]]  # a module's outputs, one for each call
 
@@ -153,7 +152,7 @@ class Distillation:
             if self._pairs and not terms:
                 if not self.logits_weight:
                     raise ValueError(_UNSEEN)
-                warnings.warn(f"Distillation has no hidden term: {_UNSEEN}.", stacklevel=3)
+                warn(f"Distillation has no hidden term: {_UNSEEN}.")
             if self.logits_weight:
                 terms.append(self.logits_weight * self._divergence(output, expected, padding))
             loss = torch.stack([t.to(terms[-1].device) for t in terms]).sum()

@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .compressor import Rules
-from .errors import check_count, located
 from .nn import SparseLayer
-from .nn.kinds import kind_of
-from .recipe import read_recipe
+from .nn.kind import kind_of
 from .reporting import LayerReport, Report, report
 from .reporting.table import alike
 from .rules import LayerRule, Prune, Rule
 from .rules.bits import BitsRule
-from .text import printable
+from .rules.recipe import read_recipe
+from .utils.errors import check_count, located
+from .utils.text import printable
 
 try:
     from matplotlib.figure import Figure
@@ -50,16 +50,16 @@ def schedules(rules: Rules, total_steps: int) -> Figure:
     """The sparsity or width that each rule asks for at each step. It needs no model."""
     check_count("total_steps", total_steps)
     found = read_recipe([rules] if isinstance(rules, Rule) else rules)
-    panels = [
+    subplots = [
         (label, own)
         for label, kind in (("sparsity", Prune), ("bits", BitsRule))
         if (own := [rule for rule in found if isinstance(rule, kind)])
     ]
-    if not panels:
+    if not subplots:
         raise ValueError("None of these rules prunes or quantizes, so none has a schedule.")
-    figure = _Figure(8, 0.6 + sum(2.2 + 0.2 * len(own) for _, own in panels))
-    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-    for axes, (label, own) in zip(column, panels, strict=True):
+    figure = _Figure(8, 0.6 + sum(2.2 + 0.2 * len(own) for _, own in subplots))
+    column = figure.subplots(len(subplots), sharex=True, squeeze=False)[:, 0]
+    for axes, (label, own) in zip(column, subplots, strict=True):
         for index, rule in enumerate(own):
             with located(str(rule)):
                 points = _course(rule, total_steps)
@@ -156,17 +156,17 @@ def mask(layer: nn.Module | Tensor) -> Figure:
     figure.suptitle(
         f"{rows:,} x {cols:,}, {1 - int(kept.count_nonzero()) / kept.numel():.1%} zeros"
     )
-    panels = figure.subplots(1, 1 + is_large, squeeze=False)[0]
+    subplots = figure.subplots(1, 1 + is_large, squeeze=False)[0]
     look = {"cmap": "Blues", "vmin": 0, "vmax": 1, "interpolation": "nearest"}
     if is_large:
         cells = [min(size, _MOST_CELLS) for size in kept.shape]
         shares = F.adaptive_avg_pool2d(kept.float()[None], (cells[0], cells[1]))[0]
-        image = panels[0].imshow(shares.numpy(), extent=(0, cols, rows, 0), aspect="auto", **look)
-        figure.colorbar(image, ax=panels[0], label="kept", format=PercentFormatter(1))
+        image = subplots[0].imshow(shares.numpy(), extent=(0, cols, rows, 0), aspect="auto", **look)
+        figure.colorbar(image, ax=subplots[0], label="kept", format=PercentFormatter(1))
         kept = kept[:_CORNER, :_CORNER]
-    panels[-1].imshow(kept.numpy(), extent=(0, kept.shape[1], kept.shape[0], 0), **look)
-    panels[-1].set_title(f"{'the first corner; ' * is_large}dark is kept", fontsize="medium")
-    for axes in panels:
+    subplots[-1].imshow(kept.numpy(), extent=(0, kept.shape[1], kept.shape[0], 0), **look)
+    subplots[-1].set_title(f"{'the first corner; ' * is_large}dark is kept", fontsize="medium")
+    for axes in subplots:
         axes.set(xlabel="inputs", ylabel="outputs")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 8, 10]))

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .distributed import Axes, Layout, is_sharded, local
-from .distributed.following import Follower
-from .distributed.replicas import InStep
+from .distributed import Axes, Sharding, is_sharded, local
+from .distributed.ddp import Replicated
+from .distributed.fsdp_buffers import GatheredBuffer
 
 Self = TypeVar("Self", bound="Transform")
 _MAX_JSON_BYTES = 1 << 16
@@ -33,7 +33,7 @@ def json_from_tensor(tensor: Tensor) -> dict[str, Any]:
 
 def _seen_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (
-        Layout.of(tensor).wrap(local(tensor).view(dtype))
+        Sharding.of(tensor).wrap(local(tensor).view(dtype))
         if is_sharded(tensor)
         else tensor.view(dtype)
     )
@@ -70,7 +70,7 @@ def _do_nothing(module: nn.Module, args: Any) -> None:
     pass
 
 
-class Transform(InStep):
+class Transform(Replicated):
     """Keeps its state in buffers that change in place, and its settings in the state dict too.
 
     Buffers keep their dtype through `model.half()`.
@@ -110,20 +110,22 @@ class Transform(InStep):
         """Its parameters and its large buffers, and how each lies along [outputs, inputs]."""
         return {}
 
-    def piece(self: Self, layout: Layout) -> Self:
-        """A copy for this rank's part of a weight in `layout`. It shares what memory it can."""
-        piece = object.__new__(type(self))
-        vars(piece).update(vars(self), _parameters=dict(self._parameters))
-        vars(piece).update(_buffers=dict(self._buffers))
+    def local_part(self: Self, sharding: Sharding) -> Self:
+        """A copy for this rank's part of a weight in `sharding`. It shares what memory it can."""
+        local_part = object.__new__(type(self))
+        vars(local_part).update(vars(self), _parameters=dict(self._parameters))
+        vars(local_part).update(_buffers=dict(self._buffers))
         for name, axes in self.axes().items():
-            holder: Any = piece._parameters if name in piece._parameters else piece._buffers
-            holder[name] = layout.operand(holder[name], axes)
-        return piece
+            holder: Any = (
+                local_part._parameters if name in local_part._parameters else local_part._buffers
+            )
+            holder[name] = sharding.operand(holder[name], axes)
+        return local_part
 
     @torch.no_grad()
-    def follow_(self, layout: Layout, from_first_rank: bool) -> None:
-        """Takes the `layout` of its weight. Once they are sharded, parameters are left to FSDP."""
-        if self.made_by is not None and layout.mesh is not None:
+    def match_sharding_(self, sharding: Sharding, from_first_rank: bool) -> None:
+        """Shard its tensors as its weight now is. Once sharded, parameters are left to FSDP."""
+        if self.made_by is not None and sharding.mesh is not None:
             raise ValueError(
                 f"A layer made by {self.made_by} cannot be sharded by FSDP or as a DTensor; use "
                 "DDP, or compress() with the same rules."
@@ -132,11 +134,13 @@ class Transform(InStep):
         followers = vars(self).setdefault("_followers", {})
         for name, axes in self.axes().items():
             tensor = getattr(self, name)
-            own = layout.along(axes, tensor.shape)
+            own = sharding.along(axes, tensor.shape)
             if is_first and from_first_rank and not (is_sharded(tensor) or tensor.is_meta):
-                layout.broadcast_(tensor)
+                sharding.broadcast_(tensor)
             if name in self._buffers and axes != (None,):
-                self._buffers[name] = followers.setdefault(name, Follower()).follow(tensor, own)
+                self._buffers[name] = followers.setdefault(name, GatheredBuffer()).follow(
+                    tensor, own
+                )
             elif name in self._parameters and is_first and not is_sharded(tensor):
                 self._parameters[name] = nn.Parameter(own.adopt(tensor), tensor.requires_grad)
 

@@ -5,8 +5,7 @@ import copy
 import torch
 
 import torchsparse_ext as tsx
-
-from .. import models
+from tests import models
 
 CRITERIA = ["wanda", "sparsegpt", "refit"]
 BLOCKS = r"\.(layers?|h|block)\.\d+\.(?!.*relative_attention_bias)"

@@ -10,13 +10,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchsparse_ext as tsx
+from tests import models
+from tests.calibration.helpers import BLOCKS, CRITERIA, calibrated, error, inputs, text
+from tests.models import Snapshot, pruned_count
 from torchsparse_ext import Prune, Quantize, QuantizeActivations
 from torchsparse_ext.calibration import replay, stages
-from torchsparse_ext.moments import Moments
-
-from .. import models
-from ..models import Snapshot, pruned_count
-from .helpers import BLOCKS, CRITERIA, calibrated, error, inputs, text
+from torchsparse_ext.least_squares.moments import Moments
 
 REFIT = Prune(BLOCKS, 0.5, criterion="refit")
 

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import torchsparse_ext as tsx
+from tests import models
+from tests.calibration.helpers import BLOCKS, CRITERIA, calibrated, error, inputs, text
+from tests.models import Snapshot, pruned_count, training_layers
 from torchsparse_ext import Prune, Quantize, Schedule
-
-from .. import models
-from ..models import Snapshot, pruned_count, training_layers
-from .helpers import BLOCKS, CRITERIA, calibrated, error, inputs, text
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)

@@ -1,4 +1,4 @@
-"""Small versions of the runs in docs/accuracy.md. tests/test_examples.py has the encoder's."""
+"""Small versions of the runs in docs/accuracy.md. The examples' tests have the encoder's."""
 
 import copy
 import json
@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 import torchsparse_ext as tsx
-
-from .. import hub, models
-from .helpers import BLOCKS, calibrated, error, text
+from tests import hub, models
+from tests.calibration.helpers import BLOCKS, calibrated, error, text
 
 ROOT = Path(__file__).parents[2]
 

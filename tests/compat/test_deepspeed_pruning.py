@@ -21,10 +21,10 @@ from tests.compat.helpers import (
     train,
     weights,
 )
+from tests.compressor.test_compress import Doubled
+from tests.model.test_resume import through_pickle
 from tests.models import Snapshot, logits, training_layers
 from tests.numerics import assert_identical, assert_outputs_close
-from tests.test_compress import Doubled
-from tests.test_resume import through_pickle
 from torchsparse_ext.compat import deepspeed as ds
 from torchsparse_ext.compat import modelscope as ms
 from torchsparse_ext.compat.deepspeed.config import completed

@@ -9,9 +9,9 @@ from torch import nn
 import torchsparse_ext as tsx
 from tests import models
 from tests.compat.helpers import MLP, Trainer
+from tests.model.test_resume import through_pickle
 from tests.models import Snapshot
 from tests.numerics import assert_identical, assert_outputs_close
-from tests.test_resume import through_pickle
 from torchsparse_ext.compat import modelscope as ms
 
 BATCHES = torch.randn(10, 4, 8, generator=torch.Generator().manual_seed(0))

@@ -16,8 +16,8 @@ import torchsparse_ext as tsx
 from tests import models
 from tests.distributed import runs
 from tests.distributed.runs import RECIPES, WRAPPERS, Net, assert_same_run, full, fully_shard, start
-from torchsparse_ext.distributed import Layout
-from torchsparse_ext.nn.linear import Conv1D
+from torchsparse_ext.distributed import Sharding
+from torchsparse_ext.nn.kinds.linear import Conv1D
 
 
 @pytest.mark.ranks(2, 3)
@@ -114,13 +114,13 @@ def test_tensor_parallel_takes_the_masks_of_the_rank_whose_weights_it_takes(worl
 def test_a_mask_on_the_cpu_is_sent_from_the_device_of_the_mesh():
     """Tensor parallel moves a weight there itself. The meta device stands in for a GPU."""
     layer, mesh = tsx.SparseLinear(8, 8, sparsity=0.5), mock.Mock(device_type="meta")
-    layout = Layout(layer.weight.shape, mesh, (Shard(0),))
+    sharding = Sharding(layer.weight.shape, mesh, (Shard(0),))
     with (
         mock.patch.object(dist, "get_global_rank"),
         mock.patch.object(dist, "broadcast", side_effect=InterruptedError) as broadcast,
         pytest.raises(InterruptedError),
     ):
-        layer.pruning.follow_(layout, from_first_rank=True)
+        layer.pruning.match_sharding_(sharding, from_first_rank=True)
     assert broadcast.call_args.args[0].is_meta
 
 

@@ -1,8 +1,7 @@
 import pytest
 
 import torchsparse_ext as tsx
-
-from .machine import TRITON_DEVICE
+from tests.gpu.machine import TRITON_DEVICE
 
 
 @pytest.fixture(autouse=True)

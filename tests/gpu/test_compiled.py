@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.machine import TRITON
 from torchsparse_ext.backends.triton.configs import table
-
-from .machine import TRITON
 
 pytestmark = pytest.mark.skipif(not TRITON["available"], reason=str(TRITON["reason"]))
 

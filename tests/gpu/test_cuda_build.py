@@ -8,9 +8,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from tests.gpu.machine import HAS_GPU
 from torchsparse_ext.backends.native import cuda, extension
-
-from .machine import HAS_GPU
 
 needs_nvcc = pytest.mark.skipif(not cuda.is_built(), reason="the extension was built without nvcc")
 pytestmark = [pytest.mark.gpu, needs_nvcc]

@@ -4,14 +4,13 @@ import pytest
 import torch
 
 import torchsparse_ext as tsx
+from tests.gpu.machine import HAS_GPU, TRITON_DEVICE, needs_triton
+from tests.gpu.masks import in_blocks
 from tests.numerics import assert_identical, assert_product_close
 from tests.ops.test_fake_quantize import reference
 from tests.ops.test_topk_mask import by_sorting
 from torchsparse_ext import ops
 from torchsparse_ext.ops._fake_quantize import scheduled_fake_quantize
-
-from .machine import HAS_GPU, TRITON_DEVICE, needs_triton
-from .masks import in_blocks
 
 pytestmark = [pytest.mark.gpu, needs_triton]
 

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 import torchsparse_ext as tsx
+from tests.gpu.machine import needs_gpu
 from tests.numerics import DTYPES, assert_identical, assert_product_close
 from tests.ops.test_fake_quantize import reference
 from tests.ops.test_topk_mask import DISTRIBUTIONS, by_sorting
 from torchsparse_ext import backends, ops
 from torchsparse_ext.backends.native import semi_structured
-
-from .machine import needs_gpu
 
 pytestmark = [pytest.mark.gpu, needs_gpu]
 

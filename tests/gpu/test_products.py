@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.gpu.machine import needs_triton
+from tests.gpu.masks import BLOCK, in_blocks
 from tests.numerics import assert_product_close
 from tests.ops.weights import packed_as, random_matrix
 from torchsparse_ext import ops
 from torchsparse_ext.backends.triton.configs import lookup, table
 from torchsparse_ext.formats import Panels
-
-from .machine import needs_triton
-from .masks import BLOCK, in_blocks
 
 pytest.importorskip("triton")
 from torchsparse_ext.backends.triton import live_tiles, routes, split_k

@@ -3,14 +3,13 @@
 import pytest
 import torch
 
+from tests.gpu.machine import needs_triton
 from tests.numerics import assert_identical
 from tests.ops.test_fake_quantize import reference
 from tests.ops.weights import packed_as, random_matrix
 from torchsparse_ext import ops
 from torchsparse_ext.formats import Panels
 from torchsparse_ext.ops._apply_mask import apply_mask
-
-from .machine import needs_triton
 
 pytestmark = [pytest.mark.gpu, needs_triton]
 

@@ -6,13 +6,12 @@ import weakref
 import pytest
 import torch
 
-from tests.test_backends import run_python
+from tests.backends.test_backends import run_python
+from tests.gpu.machine import TRITON_DEVICE, needs_triton
+from tests.gpu.masks import in_blocks
 from torchsparse_ext.backends.memo import Memo
 from torchsparse_ext.backends.triton import configs
 from torchsparse_ext.backends.triton.configs import Config
-
-from .machine import TRITON_DEVICE, needs_triton
-from .masks import in_blocks
 
 pytest.importorskip("triton")
 from torchsparse_ext.backends.triton import census, routes

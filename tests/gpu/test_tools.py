@@ -9,10 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.gpu.machine import HAS_GPU, needs_triton
 from torchsparse_ext.backends.triton import configs
 from torchsparse_ext.backends.triton.configs import Config
-
-from .machine import HAS_GPU, needs_triton
 
 pytest.importorskip("triton")
 from tools import gpu_check, gpu_tune

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import torchsparse_ext as tsx
+from tests.gpu.machine import needs_gpu, needs_triton
 from tests.models import mlp
 from tests.numerics import assert_identical
-
-from .machine import needs_gpu, needs_triton
 
 pytestmark = [pytest.mark.gpu, needs_triton]
 

@@ -11,8 +11,8 @@ import torchsparse_ext as tsx
 from tests.hardening.damage import damage_bytes, damage_json, places, rngs
 from tests.hardening.test_damaged_files import STORED, assert_layers_work, fingerprint
 from tests.release.test_files import Techniques, build
-from torchsparse_ext.recipe import read_recipe
 from torchsparse_ext.rules import Rule
+from torchsparse_ext.rules.recipe import read_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -7,9 +7,9 @@ from torch import nn
 import torchsparse_ext as tsx
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.pruning import CRITERIA, SCOPES, STRUCTURED
-from torchsparse_ext.recipe import RULE_TYPES
 from torchsparse_ext.rules.quantize import ROUNDINGS
-from torchsparse_ext.schedule import CURVES
+from torchsparse_ext.rules.recipe import RULE_TYPES
+from torchsparse_ext.rules.schedule import CURVES
 
 PRUNE = {"type": "prune", "targets": "linear1", "sparsity": 0.5}
 QUANTIZE = {"type": "quantize", "targets": "linear1", "bits": 4}

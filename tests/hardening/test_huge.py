@@ -13,7 +13,7 @@ import torchsparse_ext as tsx
 from tests.numerics import assert_product_close
 from tests.ops.weights import packed_as
 from torchsparse_ext import ops
-from torchsparse_ext.formats import Matrix, Panels, Rounding, Slices
+from torchsparse_ext.formats import GridParams, Matrix, Panels, Slices
 from torchsparse_ext.formats.stored import from_stored, to_stored
 from torchsparse_ext.ops._fake_quantize import quantize
 from torchsparse_ext.ops._packed_linear import try_rounded_linear
@@ -47,7 +47,7 @@ def assert_computes(weight, small):
     assert torch.equal(packed_lookup(last, weight.data, weight.layout), dense)
     for tokens in (1, 5):
         x = torch.randint(-127, 128, (tokens, COLS)).to(dense.dtype)  # exact in 8 bits
-        rounded = try_rounded_linear(x, weight, None, Rounding(8, True))
+        rounded = try_rounded_linear(x, weight, None, GridParams(8, True))
         for y in (ops.packed_linear(x, weight), rounded):
             y = y.view(tokens, REPEATS, ROWS).transpose(0, 1).contiguous()
             assert_product_close(y[0], x, dense.T)

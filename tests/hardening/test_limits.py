@@ -11,10 +11,10 @@ from torch import nn
 import torchsparse_ext as tsx
 from tests import models
 from tests.hardening.children import exit_code_of, on_linux, status_bytes
-from torchsparse_ext import recipe
 from torchsparse_ext.checkpoint import contents, limits
 from torchsparse_ext.compat import deepspeed
 from torchsparse_ext.formats import MAX_SIDE
+from torchsparse_ext.rules import recipe
 
 EMPTY = {"format_version": 1, "layers": [], "aliases": {}}
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import torchsparse_ext as tsx
 from tests.hardening.children import on_linux, status_bytes
-from torchsparse_ext.memory import release_freed_memory
+from torchsparse_ext.utils.memory import release_freed_memory
 
 
 def resident_bytes():

@@ -12,9 +12,9 @@ from tests.numerics import DTYPES, assert_identical, assert_product_close
 from tests.ops.weights import packed_as
 from torchsparse_ext import ops
 from torchsparse_ext.backends.native import extension
-from torchsparse_ext.backends.native.cpu import patterns
+from torchsparse_ext.backends.native.cpu import mask_cache as patterns
 from torchsparse_ext.backends.reference.fake_quantize import round_tokens
-from torchsparse_ext.formats import Blocks, Encoding, Panels, Plain, Rounding, Slices
+from torchsparse_ext.formats import BlockSlices, Encoding, GridParams, Panels, Plain, Slices
 from torchsparse_ext.formats.bits import ceil_div, pack_bits
 from torchsparse_ext.formats.stored import from_stored, to_stored
 from torchsparse_ext.ops._packed_linear import try_rounded_linear
@@ -84,7 +84,7 @@ def any_stored_weight(rng):
 
 
 def any_layout(rng, e):
-    return rng.choice([Panels if e.bits else Plain, Slices, *[Blocks] * (e.rows % 4 == 0) * 4])
+    return rng.choice([Panels if e.bits else Plain, Slices, *[BlockSlices] * (e.rows % 4 == 0) * 4])
 
 
 @given(rngs)
@@ -138,7 +138,7 @@ def test_any_stored_weight_multiplies(rng):
         weight, bias = packed_as(any_layout(rng, e), matrix, "cpu"), torch.randn(e.rows).to(e.dtype)
         x = torch.randn(rng.choice([1, sizes(rng, 130)]), e.cols).to(e.dtype)
         assert_product_close(ops.packed_linear(x, weight, bias), x, dense, bias)
-        rounding = Rounding(rng.choice([2, 4, 8, 8]), rng.random() < 0.5)
+        rounding = GridParams(rng.choice([2, 4, 8, 8]), rng.random() < 0.5)
         y = try_rounded_linear(x, weight, bias, rounding)
         assert_product_close(y, round_tokens(x, rounding), dense, bias)
 

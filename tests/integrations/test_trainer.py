@@ -13,7 +13,7 @@ from tests import models
 from tests.integrations import runs
 from tests.integrations.runs import STEPS, assert_same_state, compressed
 from tests.numerics import assert_outputs_close
-from torchsparse_ext.integrations._following import _bring_teacher
+from torchsparse_ext.integrations._training_run import _bring_teacher
 from torchsparse_ext.integrations.transformers import CompressionCallback
 
 pytestmark = pytest.mark.filterwarnings("error:CompressionCallback")

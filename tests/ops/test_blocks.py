@@ -6,7 +6,7 @@ import torch
 from tests.numerics import DTYPES, assert_identical, assert_product_close
 from tests.ops.weights import GRIDS, packed_as
 from torchsparse_ext import ops
-from torchsparse_ext.formats import Blocks, Matrix, Panels, Plain, Slices, choose_layout
+from torchsparse_ext.formats import BlockSlices, Matrix, Panels, Plain, Slices, choose_layout
 from torchsparse_ext.ops._fake_quantize import quantize
 
 
@@ -25,8 +25,8 @@ def block_matrix(rows, cols, grid, dtype=torch.float32, density=0.2, height=4):
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_packing_and_product(device, dtype, rows, cols, grid):
     matrix = block_matrix(rows, cols, grid, dtype)
-    weight, bias = packed_as(Blocks, matrix, device), torch.randn(rows).to(dtype)
-    assert torch.equal(weight.data, Blocks(matrix.encoding).pack(matrix))
+    weight, bias = packed_as(BlockSlices, matrix, device), torch.randn(rows).to(dtype)
+    assert torch.equal(weight.data, BlockSlices(matrix.encoding).pack(matrix))
     assert_identical(weight.matrix().values, matrix.values)
     assert_identical(weight.decode(), matrix.decode())
     for tokens in (1, 7, 50):
@@ -39,13 +39,13 @@ def test_values_that_follow_an_odd_last_slice_do_no_harm_as_columns(device, toke
     """16 lanes read one step too many. `make test-sanitized` sees where 255 then points."""
     matrix = quantize(torch.ones(8, 1), 8, None, True, None)
     assert (matrix.values > 250).all()
-    weight, x = packed_as(Blocks, matrix, device), torch.randn(tokens, 1)
+    weight, x = packed_as(BlockSlices, matrix, device), torch.randn(tokens, 1)
     assert_product_close(ops.packed_linear(x, weight), x, matrix.decode().T)
 
 
 def test_every_width_of_token_block(device):
     matrix = block_matrix(68, 150, GRIDS[0])
-    weight = packed_as(Blocks, matrix, device)
+    weight = packed_as(BlockSlices, matrix, device)
     for tokens in range(2, 53, 4):
         x = torch.randn(tokens, 150)
         assert_product_close(ops.packed_linear(x, weight), x, matrix.decode().T)
@@ -56,14 +56,14 @@ def test_every_width_of_token_block(device):
     [
         (None, 0.9, 1, False, Plain),
         (None, 0.3, 1, False, Slices),
-        (None, 0.3, 8, False, Blocks),
+        (None, 0.3, 8, False, BlockSlices),
         (None, 0.3, 2, False, Slices),
         (GRIDS[0], 0.7, 1, False, Panels),
         (GRIDS[0], 0.9, 4, False, Panels),
         (GRIDS[0], 0.3, 1, False, Slices),
         (GRIDS[0], 0.3, 1, True, Panels),
         (GRIDS[0], 0.1, 1, True, Slices),
-        (GRIDS[0], 0.1, 4, False, Blocks),
+        (GRIDS[0], 0.1, 4, False, BlockSlices),
     ],
 )
 def test_the_layout_follows_the_zeros(grid, density, height, rounds_input, expected):

@@ -5,7 +5,7 @@ import torch
 
 from tests.numerics import DTYPES
 from torchsparse_ext.backends.dispatch import requested
-from torchsparse_ext.backends.native.cpu.shortcut import move_channels
+from torchsparse_ext.backends.native.cpu.fast_path import move_channels
 
 SHAPES = [(3, 2, 5), (2, 32, 4, 4), (3, 37, 7, 9), (2, 70, 16, 33), (0, 3, 2, 2), (2, 1, 3, 3)]
 

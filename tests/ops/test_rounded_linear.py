@@ -6,16 +6,16 @@ import torch
 from tests.numerics import DTYPES, assert_product_close
 from tests.ops.weights import GRIDS, packed_as, random_matrix
 from torchsparse_ext.backends.reference.fake_quantize import round_tokens
-from torchsparse_ext.formats import Encoding, Matrix, Panels, Plain, Rounding, Slices
+from torchsparse_ext.formats import Encoding, GridParams, Matrix, Panels, Plain, Slices
 from torchsparse_ext.ops._packed_linear import try_rounded_linear
 
 ROUNDINGS = [
-    Rounding(8, True),
-    Rounding(8, False),
-    Rounding(4, False),
-    Rounding(2, True),
-    Rounding(8, True, 2**-6, 128),
-    Rounding(8, False, 3 * 2**-8, 40),
+    GridParams(8, True),
+    GridParams(8, False),
+    GridParams(4, False),
+    GridParams(2, True),
+    GridParams(8, True, 2**-6, 128),
+    GridParams(8, False, 3 * 2**-8, 40),
 ]
 
 
@@ -56,7 +56,7 @@ def test_the_largest_codes_neither_saturate_nor_overflow(device, sign, bits, col
     codes[1] = 0
     encoding = Encoding(2, cols, torch.float32, bits, cols, False)
     matrix = Matrix(encoding, codes.byte(), torch.ones(2, 1).bfloat16(), zero_points.byte())
-    weight, rounding = packed_as(Panels, matrix, "cpu"), Rounding(8, False)
+    weight, rounding = packed_as(Panels, matrix, "cpu"), GridParams(8, False)
     for tokens in (1, 9):
         y = try_rounded_linear(torch.full((tokens, cols), sign * 255.0), weight, None, rounding)
         exact = sign * 255.0 * (2**bits - 1) * cols * torch.tensor([1, -1]).expand(tokens, 2)

@@ -8,7 +8,7 @@ import torch
 from tests.numerics import DTYPES, assert_product_close
 from torchsparse_ext import ops, use_backend
 from torchsparse_ext.backends.native import extension
-from torchsparse_ext.backends.native.cpu import patterns
+from torchsparse_ext.backends.native.cpu import mask_cache as patterns
 from torchsparse_ext.ops._masked_matmul import pruned_matmul
 
 

@@ -9,29 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batches import Forward
-from ..distributed.replicas import Replicas
-from ..distributed.wrappers import has_shards, ranks_of
-from ..plan import Assignment
+from ..distributed.ddp import Replicas
+from ..distributed.fsdp import has_shards, ranks_of
+from ..model.batches import Forward
 from ..quantization import ActivationQuantizer
-from ..survey import first_names
 from .backup import Backup
 from .feed import Feed
-from .jobs import Job, find_jobs
+from .jobs import Job
 from .layerwise import Layerwise, Task
 from .ranges import calibrate_ranges
 
 
 def calibrate(
     model: nn.Module,
-    due: Sequence[tuple[Assignment, Any]],
+    jobs: Sequence[Job],
     quantizers: Mapping[str, ActivationQuantizer],
     batches: Iterable[Any],
     forward: Forward | None,
     is_untrained: bool,
 ) -> None:
-    """Takes the rules in `due` to their values, then sets the ranges. An error changes nothing."""
-    jobs, backup = find_jobs(due, first_names(model)), Backup()
+    """Carry out the jobs, then set static activation ranges. An error changes nothing."""
+    backup = Backup()
     _check_whole(model, jobs)
     replicas = ranks_of(model)
     backup.add("ranges", (buffer for q in quantizers.values() for buffer in q.buffers()))

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..batches import Forward, Padding, call_with_batch
-from ..survey import first_names, unwrap
+from ..model.batches import Forward, Padding, call_with_batch
+from ..model.modules import first_names, unwrap
 
 
 class Feed:

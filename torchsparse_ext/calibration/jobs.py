@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..moments import Moments, Regression
+from ..least_squares.moments import Moments, Regression
+from ..model.modules import first_names
 from ..nn import SparseLayer
-from ..nn.kinds import EMBEDDING, bias_of
-from ..plan import Assignment
-from ..pruning import Calibrated, Choice, Pruning, Structure, choose_masks
-from ..quantization import DefaultGrid, Quantization
-from ..quantization.gptq import round_with_compensation
-from ..rules import Prune
-from .tokens import pools_groups
+from ..nn.kind import EMBEDDING, bias_of
+from ..pruning import Calibrated, Choice, Pruning, StructuredPruning, choose_masks
+from ..quantization import DefaultGrid, WeightQuantizer
+from ..quantization.roundings.gptq import round_with_compensation
+from .tokens import is_grouped
 
 
 @dataclass(eq=False)
@@ -48,7 +47,7 @@ class Job:
     @property
     def needs_targets(self) -> bool:
         """A tied weight serves other layers too, so it is not bent to correct one's inputs."""
-        is_plain = self.layers == self.products[:1] and not pools_groups(self.owner)
+        is_plain = self.layers == self.products[:1] and not is_grouped(self.owner)
         return is_plain and any(criterion.needs_targets for criterion in self.criteria)
 
     @property
@@ -77,7 +76,7 @@ class Job:
             data = moments.regression(self, centred=fits_bias)._replace(importance=importance)
 
         # Whole rows and heads go first, so that the finer patterns fit what is left.
-        for pruning in sorted(self.sparsities, key=lambda p: not isinstance(p, Structure)):
+        for pruning in sorted(self.sparsities, key=lambda p: not isinstance(p, StructuredPruning)):
             weight = self._prune_(pruning, weight, data)
         if self.bits:
             weight = self._round_(weight, None if data is None else data.gram)
@@ -107,7 +106,7 @@ class Job:
         return cast(Calibrated, pruning.criterion).solve(weight, data, choice) * _mask_of(layer)
 
     def _round_(self, weight: Tensor, gram: Tensor | None) -> Tensor:
-        quantization, mask = cast(Quantization, self.owner.quantization), _mask_of(self.owner)
+        quantization, mask = cast(WeightQuantizer, self.owner.quantization), _mask_of(self.owner)
         quantization.set_(self.bits)
         grid = cast(DefaultGrid, quantization.grid)
         if (order := self.owner.group_order()) is None:
@@ -117,29 +116,15 @@ class Job:
         return rounded[:, order.argsort()]
 
 
-def find_jobs(due: Sequence[tuple[Assignment, Any]], names: dict[Any, str]) -> list[Job]:
-    """From the rules that need data, each with what its schedule asks for now."""
-    jobs: dict[SparseLayer, Job] = {}
+class Jobs(dict[nn.Module, Job]):
+    """The jobs that the rules ask for, each under the first layer of its weight."""
 
-    def job_of(name: str, layers: Sequence[Any]) -> Job:
-        return jobs.setdefault(layers[0], Job(name, list(layers)))
+    def __init__(self, model: nn.Module) -> None:
+        self._names = first_names(model)
 
-    for assignment, value in due:
-        if assignment.rule.stands_at(
-            [cast(SparseLayer, t.layers[0]) for t in assignment.ties], value
-        ):
-            continue
-        for tie in assignment.ties:
-            if not isinstance(assignment.rule, Prune):
-                if value.bits:
-                    job_of(tie.name, tie.layers).bits = value.bits
-            elif value:
-                pruning = getattr(tie.layers[0], assignment.rule.slot)
-                job_of(tie.name, tie.layers).sparsities[pruning] = value
-                if pruning.pattern.is_structured and pruning.criterion.needs_targets:
-                    for reader in (m.module for m in pruning.dependents if m.side == "inputs"):
-                        job_of(names[reader], [reader]).sparsities[pruning] = value
-    return list(jobs.values())
+    def of(self, layers: Sequence[Any]) -> Job:
+        """Return the job for the weight that `layers` share, adding one if there is none yet."""
+        return self.setdefault(layers[0], Job(self._names[layers[0]], list(layers)))
 
 
 def _mask_of(layer: SparseLayer) -> Tensor:

@@ -1,15 +1,14 @@
 """Prunes and rounds the weights in the order of their calls, each on what those before it give."""
 
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import torch
 
-from ..distributed.replicas import Replicas
-from ..errors import and_more, located
-from ..moments import Moments
+from ..distributed.ddp import Replicas
+from ..least_squares.moments import Moments
+from ..utils.errors import and_more, located, warn
 from .allocation import allocate_, global_pools
 from .backup import Backup
 from .feed import Feed
@@ -66,7 +65,7 @@ class Layerwise:
                 del moments  # before the next are made
         for doubt, names in self._doubts.items():
             more = and_more(names)
-            warnings.warn(f"{names[0] or 'the model'}{more}: {doubt}.", stacklevel=4)
+            warn(f"{names[0] or 'the model'}{more}: {doubt}.")
 
     def _weigh_layers(self, task: Task) -> None:
         pools = global_pools(self._jobs)

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ..distributed.replicas import Replicas
+from ..distributed.ddp import Replicas
 from ..quantization.activations import ActivationQuantizer, share_extremes_
 from .feed import Feed
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import first_tensor, logits_in
-from ..distributed.replicas import Replicas
+from ..distributed.ddp import Replicas
+from ..model.batches import first_tensor, logits_in
 from ..nn import SparseLayer
 from .feed import Feed
 from .tokens import input_rows, only_input, output_rows

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..structure.stacks import find_blocks
-from ..survey import walk
+from ..model.blocks import find_blocks
+from ..model.modules import walk
 from .feed import Feed
 from .jobs import Job
 from .replay import Replay

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..quantization import Quantization
+from ..quantization import WeightQuantizer
 from .backup import Backup
 from .feed import Feed
 from .jobs import Job
@@ -92,7 +92,7 @@ class OriginalStream:
         ]
         with self._backup.restored(running), ExitStack() as undo:
             for module in self._feed.model.modules() if self._unrounded else ():
-                if isinstance(module, Quantization) and module.enabled:
+                if isinstance(module, WeightQuantizer) and module.enabled:
                     undo.callback(setattr, module, "enabled", True)
                     module.enabled = False
             yield

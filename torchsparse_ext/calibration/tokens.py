@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..batches import Padding
+from ..model.batches import Padding
 
 
 def input_rows(name: str, layer: nn.Module, input: Tensor, padding: Padding) -> Tensor:
@@ -24,7 +24,7 @@ def output_rows(name: str, layer: nn.Module, output: Tensor, padding: Padding) -
     return padding.tokens(name, output)
 
 
-def pools_groups(layer: nn.Module) -> bool:
+def is_grouped(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Conv2d) and layer.groups > 1
 
 

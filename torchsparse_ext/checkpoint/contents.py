@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import located
 from ..nn.packed_state import DESCRIPTION_KEY
-from ..text import printable, read_text
+from ..utils.errors import located
+from ..utils.text import printable, read_text
 from . import limits
 
 if TYPE_CHECKING:

@@ -8,27 +8,28 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from .. import progress
 from ..compressor import GOVERNED
-from ..distributed.wrappers import has_shards
-from ..errors import and_more, located
+from ..distributed.fsdp import has_shards
 from ..formats import dtype_name
-from ..memory import release_freed_memory
+from ..model import step_state
+from ..model.modules import plain_key, prefix_of, unwrap, walk
+from ..model.rollback import rolled_back_on_error
+from ..model.save_guard import guard_save_pretrained
+from ..model.ties import Tie, find_ties
 from ..nn import PackedLayer
 from ..nn.convert import add_transform, make_packed, make_sparse, update_fused_paths
-from ..nn.kinds import Kind, kind_of
+from ..nn.encoding import Packed, RowFactors, any_rounds
+from ..nn.kind import Kind, kind_of
 from ..nn.packed_state import INPUT_KEY, STATE_KEYS, Description, read_weight
-from ..nn.packing import Packed, RowFactors, any_rounds
 from ..nn.projection import Projection
 from ..nn.sparse import MASKS, TRANSFORMS
 from ..ops._packed_weight import PackedWeight
-from ..pretrained import guard_save_pretrained
 from ..quantization import InputGrid
-from ..structure.depth import reduce_like_
-from ..structure.shrinking import resize_
-from ..survey import Tie, plain_key, prefix_of, survey, unwrap, walk
+from ..shrinking.depth import reduce_like_
+from ..shrinking.width import resize_
 from ..transform import Transform
-from ..undo import undone_on_error
+from ..utils.errors import and_more, located
+from ..utils.memory import release_freed_memory
 from .contents import read_contents
 from .transforms import build_pruning, build_quantization, build_quantizer
 
@@ -52,7 +53,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
                 "the model is sharded; load it before fully_shard or parallelize_module"
             )
         manifest = contents.manifest
-        with undone_on_error(unwrap(model)):
+        with rolled_back_on_error(unwrap(model)):
             reduce_like_(model, {name: vars(stack) for name, stack in manifest.stacks.items()})
             resize_(model, manifest.resized)
             loader = _Loader(model, manifest, tensors)
@@ -84,7 +85,7 @@ class _Loader:
         self.swaps: list[Callable[[], Any]] = []
 
     def prepare(self) -> None:
-        ties = {tie.name: tie for tie in survey(self.model)}
+        ties = {tie.name: tie for tie in find_ties(self.model)}
         for entry in self.manifest.layers:
             with located(entry.name):
                 tie = _matching_tie(entry, ties.pop(entry.name, None))
@@ -92,19 +93,19 @@ class _Loader:
                     entry, tie
                 )
         tracked = {
-            n: m for n, m in self.modules.items() if prefix_of(n) + progress.STEP in self.keys
+            n: m for n, m in self.modules.items() if prefix_of(n) + step_state.STEP in self.keys
         }
         for name, module in tracked.items():
             if next(module.parameters(), None) is None:
                 raise ValueError(f"the file counts the steps of {name}, which has no parameters")
-            counters = progress.initial_state(torch.device("cpu"))
+            counters = step_state.initial_state(torch.device("cpu"))
             self.expected |= {prefix_of(name) + key: value for key, value in counters.items()}
-            self.swaps.insert(0, partial(progress.start_tracking, module))
+            self.swaps.insert(0, partial(step_state.start_tracking, module))
         self._check_tensors()
         for name, module in tracked.items():
-            progress.check_counters(self.saved, prefix_of(name))
-            total = int(self.saved[prefix_of(name) + progress.TOTAL_STEPS])
-            progress.agreed_total(total, progress.read(module)[1])
+            step_state.check_counters(self.saved, prefix_of(name))
+            total = int(self.saved[prefix_of(name) + step_state.TOTAL_STEPS])
+            step_state.agreed_total(total, step_state.read(module)[1])
 
     def run(self) -> None:
         for swap in self.swaps:

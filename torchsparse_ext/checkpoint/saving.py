@@ -14,16 +14,17 @@ from safetensors.torch import save as to_bytes
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..distributed.wrappers import at_rest, gather_state, has_shards, ranks_of
-from ..errors import located
+from ..distributed.fsdp import gather_state, has_shards, ranks_of, resharded
+from ..model.modules import first_names, plain_key, prefix_of, unwrap
+from ..model.rollback import snapshot
+from ..model.ties import Tie, find_ties
 from ..nn import PackedLayer, SparseLayer
-from ..nn.kinds import CompressedLayer, set_child
+from ..nn.kind import CompressedLayer, set_child
 from ..nn.packed_state import DESCRIPTION_KEY, INPUT_KEY
 from ..nn.sparse import TRANSFORMS, check_finite
-from ..structure.depth import reduced_stacks
-from ..structure.shrinking import resized_modules
-from ..survey import Tie, first_names, plain_key, prefix_of, survey, unwrap
-from ..undo import remember
+from ..shrinking.depth import reduced_stacks
+from ..shrinking.width import resized_modules
+from ..utils.errors import located
 from .contents import METADATA_KEY, header_text
 from .limits import check_shape
 from .transforms import describe
@@ -37,7 +38,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if not has_shards(unwrap(model)):
         return _save(model, path, None)
     ranks = ranks_of(model)
-    with at_rest(model):
+    with resharded(model):
         state = gather_state(model, keep=ranks.is_first)
         with ranks.together():
             if ranks.is_first:
@@ -59,10 +60,10 @@ def serialize(
     named = [*model.named_parameters(), *model.named_buffers()]
     if lazy := [name for name, tensor in named if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} has no values yet; run the model once before saving it")
-    ties = [t for t in survey(model) if any(isinstance(m, CompressedLayer) for m in t.layers)]
+    ties = [t for t in find_ties(model) if any(isinstance(m, CompressedLayer) for m in t.layers)]
     # Only these change meanwhile. Other threads may be running the rest.
     training = nn.ModuleList(m for tie in ties for m in tie.layers if isinstance(m, SparseLayer))
-    layers, names, restore = [], first_names(model), remember(training)
+    layers, names, restore = [], first_names(model), snapshot(training)
     try:
         for tie in ties:
             with located(tie.name):

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from ..errors import check_count
-from ..nn.kinds import kind_of
+from ..nn.kind import kind_of
 from ..nn.resizing import size_of
-from ..pruning import STRUCTURED, Member, Pruning, Structure, parse_criterion, parse_pattern
-from ..quantization import ActivationQuantizer, DefaultGrid, Quantization
+from ..pruning import CRITERIA, STRUCTURED, Member, Pruning, StructuredPruning, parse_pattern
+from ..quantization import ActivationQuantizer, DefaultGrid, WeightQuantizer
 from ..quantization.activations import check_activation_grid
 from ..transform import Transform
+from ..utils.errors import check_count
 
 if TYPE_CHECKING:
     from .manifest import ActivationSettings, PruningSettings, QuantizationSettings
@@ -23,7 +23,7 @@ def describe(transform: Transform, names: Mapping[nn.Module, str]) -> dict[str, 
         return {"made_by": transform.made_by}
     if isinstance(transform, Pruning):
         settings["pool"] = transform.pool
-    if isinstance(transform, Structure):
+    if isinstance(transform, StructuredPruning):
         if any(module not in names for module, _, _ in transform.dependents):
             raise ValueError("a layer that shrinks with it is outside this module; save the model")
         settings["dependents"] = [
@@ -36,7 +36,7 @@ def describe(transform: Transform, names: Mapping[nn.Module, str]) -> dict[str, 
 def build_pruning(
     slot: str, settings: "PruningSettings", matrix: Tensor, modules: Mapping[str, nn.Module]
 ) -> Pruning:
-    criterion = parse_criterion(settings.criterion)
+    criterion = CRITERIA.parse(settings.criterion)
     if slot == "pruning":
         pruning = Pruning(matrix, criterion, parse_pattern(settings.pattern), settings.scope)
     else:
@@ -53,16 +53,16 @@ def build_pruning(
             if entry.side == "inputs" and kind_of(module) is None:
                 raise ValueError(f"{entry.name} is no layer that could read it")
             members.append(Member(module, entry.side, entry.parts))
-        pruning = Structure(matrix, criterion, cls(), settings.scope, units, members)
+        pruning = StructuredPruning(matrix, criterion, cls(), settings.scope, units, members)
     pruning.pool = settings.pool
     return pruning
 
 
-def build_quantization(settings: "QuantizationSettings", matrix: Tensor) -> Quantization:
+def build_quantization(settings: "QuantizationSettings", matrix: Tensor) -> WeightQuantizer:
     grid = DefaultGrid(settings.group_size, settings.symmetric)
     grid.check("its settings", settings.bits)
     options = {"stochastic": settings.stochastic, "blends": settings.blends}
-    return Quantization(matrix, grid, settings.bits, **options)
+    return WeightQuantizer(matrix, grid, settings.bits, **options)
 
 
 def build_quantizer(settings: "ActivationSettings", matrix: Tensor) -> ActivationQuantizer:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ..text import printable
+from ..utils.text import printable
 
 PROGRAM = "torchsparse-ext"
 

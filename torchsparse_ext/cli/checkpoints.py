@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoint import Contents, read_contents
-from ..errors import located
+from ..model.modules import prefix_of
+from ..model.step_state import COUNTERS
 from ..nn.packed_state import STATE_KEYS, Description
 from ..nn.sparse import MASKS, TRANSFORMS
-from ..progress import COUNTERS
-from ..reporting.table import Table, width
-from ..survey import prefix_of
+from ..reporting.table import Table, bit_widths
+from ..utils.errors import located
 
 if TYPE_CHECKING:
     from ..checkpoint.manifest import Layer
@@ -96,7 +96,7 @@ def _table(data: dict[str, Any]) -> Table:
             " x ".join(map(str, layer["shape"])),
             f"{layer['sparsity']:.1%}",
             layer["pattern"] or "-",
-            width(layer["bits"], layer["activation_bits"]),
+            bit_widths(layer["bits"], layer["activation_bits"]),
             str(layer["group_size"] or "-"),
             f"{layer['nbytes']:,}",
         ]

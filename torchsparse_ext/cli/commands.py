@@ -78,10 +78,10 @@ def compress(
     flags = Flags(bits, group_size, sparsity, embedding_bits, activation_bits)
     from . import compressing  # only now, as transformers takes seconds to import
 
-    job = compressing.Job(
+    compression = compressing.Compression(
         model, out, flags, recipe, calibration, samples, length, dtype.value, device, overwrite
     )
-    _show(*job.run(), as_json)
+    _show(*compression.run(), as_json)
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """`compress`: from a pretrained model to a packed folder."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,14 @@ import torch
 from torch import nn
 
 from ..compressor import Compressor, compress
-from ..errors import located
 from ..formats import DTYPES
 from ..pruning import Pruning
-from ..recipe import read_recipe
 from ..reporting import report
 from ..reporting.table import Table
 from ..rules import LayerRule, Rule
-from ..text import read_text
+from ..rules.recipe import read_recipe
+from ..utils.errors import located, warn
+from ..utils.text import read_text
 from .flags import Flags
 from .folder import staged
 from .measuring import Figures, compared, measure
@@ -26,7 +25,7 @@ from .terminal import working
 
 
 @dataclass(frozen=True)
-class Job:
+class Compression:
     """All that can be checked without the model is checked before it is loaded."""
 
     source: str
@@ -129,8 +128,7 @@ def _warn_of_skipped(model: nn.Module) -> None:
     share = sum(layer.weights for layer in skipped) / sum(layer.weights for layer in layers)
     if share >= 0.01:
         largest = max(skipped, key=lambda layer: layer.weights)
-        warnings.warn(
+        warn(
             f"{share:.0%} of the weights stay dense; the largest, {largest.name}, is "
-            f"{largest.note}.",
-            stacklevel=1,
+            f"{largest.note}."
         )

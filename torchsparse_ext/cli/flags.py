@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import located
-from ..nn.kinds import kind_of
+from ..model.blocks import find_blocks
+from ..model.ties import find_ties
+from ..nn.kind import kind_of
 from ..pruning import check_sparsity, parse_pattern
 from ..rules import Prune, Quantize, QuantizeActivations, Rule
-from ..structure.stacks import find_blocks
-from ..survey import survey
-from ..text import parse_percentage
+from ..utils.errors import located
+from ..utils.text import parse_percentage
 
 # On SmolLM2-135M, groups of 32 take 6% more memory than those of 64 and lose much less.
 BITS, GROUP_SIZE, EMBEDDING_BITS = 4, 32, 8
@@ -42,7 +42,7 @@ class Flags:
         """With data to calibrate on, each layer makes up for what it loses."""
         bits = BITS if self.bits is None else self.bits
         embedding_bits = EMBEDDING_BITS if self.embedding_bits is None else self.embedding_bits
-        obstacles = {name: tie.obstacle for tie in survey(model) for name in tie.members}
+        obstacles = {name: tie.obstacle for tie in find_ties(model) for name in tie.members}
         pruning, rules = self._pruning(), list[Rule]()
         if pruning or bits or self.activation_bits:
             blocks = _layers_in_blocks(model, obstacles)

@@ -3,16 +3,16 @@
 import math
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ..batches import first_tensor
+from ..model.batches import first_tensor
 from ..reporting import report
 from ..reporting.table import Table
+from ..utils.errors import warn
 from .passages import Batch, as_batch
 from .terminal import tracked, working
 
@@ -41,7 +41,7 @@ def measure(model: Any, held_out: Sequence[Batch], label: str) -> Figures:
         try:
             figures |= _speed(model)
         except Exception as error:  # it wants more than tokens, and each model says so its own way
-            warnings.warn(f"the {label} model could not be timed on tokens: {error}", stacklevel=1)
+            warn(f"the {label} model could not be timed on tokens: {error}")
     if held_out and model.can_generate() and not model.config.is_encoder_decoder:
         figures["perplexity"] = _perplexity(model, held_out, label)
     return figures

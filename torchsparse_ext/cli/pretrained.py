@@ -11,9 +11,9 @@ import torch
 import transformers
 from transformers.utils import cached_file, logging
 
-from ..errors import located
 from ..integrations import transformers as _  # noqa: F401
-from ..progress import STEP
+from ..model.step_state import STEP
+from ..utils.errors import located
 from .terminal import is_watched
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")

@@ -1,7 +1,6 @@
 """What the translations share: others' checks, state dict keys and habits."""
 
 import difflib
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..distributed.replicas import wrappers_around
+from ..distributed.ddp import wrappers_around
 from ..nn import SparseLayer
 from ..ops import topk_mask
 from ..pruning import Pruning, choose_masks
 from ..transform import Transform
+from ..utils.errors import warn
 
 
 class ConfigError(AssertionError, ValueError):
@@ -31,7 +31,7 @@ def warn_of_unknown_keys(where: str, given: Iterable[Any], known: Iterable[str])
     for key in (key for key in given if key not in known):
         close = difflib.get_close_matches(str(key).lower(), known, 1)
         remedy = f"did you mean '{close[0]}'?" if close else f"the keys are {', '.join(known)}."
-        warnings.warn(f"{where}: the unknown key '{key}' is ignored; {remedy}", stacklevel=2)
+        warn(f"{where}: the unknown key '{key}' is ignored; {remedy}")
 
 
 @contextmanager
@@ -42,10 +42,9 @@ def adding_scores(model: nn.Module) -> Iterator[None]:
     name = next((n for n, p in model.named_parameters() if p not in before), None)
     is_replicated = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     if name is not None and (is_replicated or wrappers_around(model)):
-        warnings.warn(
+        warn(
             f"{name} is new, so DistributedDataParallel will not average its gradient, and the "
-            "ranks will drift apart; prepare the model before wrapping it, or wrap it anew.",
-            stacklevel=5,
+            "ranks will drift apart; prepare the model before wrapping it, or wrap it anew."
         )
 
 

@@ -1,6 +1,5 @@
 """`torch.ao.pruning.sparsifier.utils`, and a way from torch's masks to packed layers."""
 
-import warnings
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any, TypeVar
@@ -17,14 +16,15 @@ from torch.ao.pruning.sparsifier.utils import (
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 from torch.nn.utils.prune import BasePruningMethod
 
-from ..errors import located
+from ..compressor.plan import checked_matrix
+from ..model.modules import first_names, prefix_of, walk
+from ..model.rollback import rolled_back_on_error
+from ..model.ties import Tie, find_ties
 from ..nn.convert import add_transform, update_fused_paths
-from ..nn.kinds import Kind, kind_of, remove_attributes
+from ..nn.kind import Kind, kind_of, remove_attributes
 from ..nn.projection import PROJECTIONS
-from ..plan import checked_matrix
 from ..pruning import Magnitude, Pruning, parse_pattern
-from ..survey import Tie, first_names, prefix_of, survey, walk
-from ..undo import undone_on_error
+from ..utils.errors import located, warn
 
 __all__ = [
     "FakeSparsity",
@@ -89,7 +89,7 @@ def adopt_masks(model: Model) -> Model:
 
     In place, with the same masks and parameters. Train on, or call `torchsparse_ext.pack(model)`.
     """
-    with undone_on_error(model):
+    with rolled_back_on_error(model):
         masks: dict[str, Tensor] = {}
         for module, name in first_names(model).items():
             with located(name):
@@ -101,15 +101,14 @@ def adopt_masks(model: Model) -> Model:
                 "No layer of the model has a mask of torch's. If the masks were made permanent, "
                 "pack the zeros with PackedLinear.from_dense(layer), or with a Prune rule."
             )
-        adopted = [(tie, _pruning(tie, masks)) for tie in survey(model) if _masks_of(tie, masks)]
+        adopted = [(tie, _pruning(tie, masks)) for tie in find_ties(model) if _masks_of(tie, masks)]
     for tie, pruning in adopted:
         add_transform(tie.layers, "pruning", pruning)
     for name, module in walk(model):
         if (mask := masks.get(f"{prefix_of(name)}bias")) is not None:
             module.get_parameter("bias").detach().masked_fill_(~mask, 0)
-            warnings.warn(
-                f"{prefix_of(name)}bias: its mask is multiplied in, and will not hold in training.",
-                stacklevel=2,
+            warn(
+                f"{prefix_of(name)}bias: its mask is multiplied in, and will not hold in training."
             )
     update_fused_paths(model)
     return model
@@ -154,10 +153,9 @@ def _take_masks(module: nn.Module, name: str) -> dict[str, Tensor]:
 
 
 def _warn_of_mask_left(name: str) -> None:
-    warnings.warn(
+    warn(
         f"{name} keeps torch's mask: only the weight of a Linear, Conv1D, Conv2d, Embedding or "
-        "MultiheadAttention with no other parametrization can be adopted.",
-        stacklevel=5,
+        "MultiheadAttention with no other parametrization can be adopted."
     )
 
 

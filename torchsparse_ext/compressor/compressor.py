@@ -1,7 +1,6 @@
 """Takes a model from its rules, through training, to plain or packed layers."""
 
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -10,26 +9,27 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
-from .. import progress
-from ..batches import Forward
 from ..calibration import calibrate
-from ..distributed.wrappers import at_rest, reshard_
-from ..errors import located
+from ..calibration.jobs import Jobs
+from ..distributed.fsdp import reshard_, resharded
+from ..model import step_state
+from ..model.batches import Forward
+from ..model.modules import prefix_of, unwrap, walk
+from ..model.rollback import rolled_back_on_error
+from ..model.ties import Tie
 from ..nn import SparseLayer
 from ..nn.convert import update_fused_paths
 from ..nn.sharded import LISTENERS
-from ..plan import Assignment, plan
 from ..quantization import ActivationQuantizer
 from ..rules import KeepLayers, LayerRule, Rule
-from ..structure import depth
-from ..survey import Tie, prefix_of, unwrap, walk
-from ..undo import undone_on_error
+from ..utils.errors import located, warn
 from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
-from .deferral import Deferral
-from .doubts import final_doubts, warn_of_lost_zeros
+from .distributed import check_wrappers, commit_ranges_, join_ranks
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
-from .ranks import check_wrappers, commit_ranges_, join_ranks
-from .watching import FirstStepWatch, GradientWatch
+from .gradient_hooks import GradientHooks
+from .meta_device import MetaDeviceStart
+from .plan import Assignment, plan
+from .warnings import FirstStepChecks, finishing_warnings, warn_of_lost_zeros
 
 Model = TypeVar("Model", bound=nn.Module)
 Rules = Rule | Sequence[Rule | Mapping[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
@@ -59,7 +59,7 @@ def pack(model: Model) -> Model:
                 raise ValueError("A compressor governs only part of this; call its pack() first.")
             compressor.pack()
             return model
-    with at_rest(model):
+    with resharded(model):
         if not (ties := training_ties(model, "pack")):
             raise ValueError("The model has no training layers to pack; see compress().")
         pack_ties(model, ties)
@@ -83,15 +83,15 @@ class Compressor:
                     f"{name or 'the model'}: already has a compressor; give all rules to one "
                     "compress(), finalize() the first, or go on with copy.deepcopy(model)."
                 )
-        with at_rest(unwrap(model)):
+        with resharded(unwrap(model)):
             self._install(_read_rules(rules), total_steps)
 
     def _install(self, found: list[Rule], total_steps: int | None) -> None:
         model = self.model
-        with undone_on_error(model):
+        with rolled_back_on_error(model):
             for rule in found:
                 if isinstance(rule, KeepLayers):
-                    depth.apply_rule_(self._root, rule)
+                    rule.apply_(self._root)
             self._assignments = plan([r for r in found if isinstance(r, LayerRule)], model)
             step, total_steps = self.steps, self._agreed_total(total_steps)
             values = self._values(self._assignments, step, total_steps)
@@ -103,20 +103,20 @@ class Compressor:
         ties = list({tie.name: tie for a in self._assignments for tie in a.ties}.values())
         for module in (self._root, *(layer for tie in ties for layer in tie.layers)):
             GOVERNED[module] = weakref.ref(self)
-        self._first_step_watch = FirstStepWatch(ties)
-        self._gradient_watch = GradientWatch(
+        self._first_step_checks = FirstStepChecks(ties)
+        self._gradient_hooks = GradientHooks(
             dict.fromkeys(m for a in self._assignments if a.rule.reads_weights for m in a.owners)
         )
         update_fused_paths(model)
-        progress.start_tracking(self._root)
-        self._deferral = Deferral(self._root, ties, self._catch_up)
+        step_state.start_tracking(self._root)
+        self._meta_start = MetaDeviceStart(self._root, ties, self._catch_up)
         LISTENERS.update(
             {tie.layers[0]: partial(_on_new_weight, weakref.ref(self)) for tie in ties}
         )
         due = [
             (assignment, value)
             for assignment, value in zip(self._assignments, values, strict=True)
-            if not (self._deferral.is_waiting and assignment.rule.reads_weights)
+            if not (self._meta_start.is_waiting and assignment.rule.reads_weights)
             and (not step or not assignment.rule.stands_at(assignment.owners, value))
         ]
         self._apply(due, step, total_steps)
@@ -151,8 +151,8 @@ class Compressor:
             )
         optimizer, total_steps = unwrap_optimizer(optimizer), self._agreed_total(total_steps)
         self._check_total_known(total_steps)
-        if self._deferral.is_waiting:
-            progress.write(self._root, self.steps, total_steps)
+        if self._meta_start.is_waiting:
+            step_state.write(self._root, self.steps, total_steps)
         elif total_steps != self.total_steps:
             self._move_to([], self.steps, total_steps, catch_up=True)
         add_parameters(optimizer, self._scores())
@@ -184,11 +184,14 @@ class Compressor:
         step, total_steps = self._progress
         waiting = [a for a in self._assignments if a.rule.needs_data]
         if not self.needs_calibration:
-            warnings.warn("None of this compressor's rules needs calibration.", stacklevel=2)
+            warn("None of this compressor's rules needs calibration.")
             return
         check_weights([tie for assignment in waiting for tie in assignment.ties])
-        due = list(zip(waiting, self._values(waiting, step, total_steps), strict=True))
-        calibrate(self.model, due, self._quantizers(), batches, forward, is_untrained=not step)
+        jobs, quantizers = Jobs(self.model), self._quantizers()
+        for a, value in zip(waiting, self._values(waiting, step, total_steps), strict=True):
+            for tie in () if a.rule.stands_at(a.owners, value) else a.ties:
+                a.rule.add_jobs(jobs, tie.layers, value)
+        calibrate(self.model, [*jobs.values()], quantizers, batches, forward, is_untrained=not step)
 
     def finalize(self, *, shrink: bool = False) -> nn.Module:
         """Writes the effective weights into the parameters, and leaves plain torch layers.
@@ -212,7 +215,7 @@ class Compressor:
 
     @property
     def _progress(self) -> tuple[int, int | None]:
-        return self._final_progress or progress.read(self._root)
+        return self._final_progress or step_state.read(self._root)
 
     @property
     def _is_attached(self) -> bool:
@@ -235,7 +238,7 @@ class Compressor:
     def _come_to_rest(self, action: str) -> None:
         if any(layer.is_gathered for a in self._assignments for layer in a.owners):
             reshard_(self.model)
-        self._deferral.end(action)
+        self._meta_start.end(action)
 
     def _catch_up(self) -> None:
         self._move_to([], *self._progress, catch_up=True)
@@ -244,13 +247,13 @@ class Compressor:
         self._come_to_rest("step")
         step, total_steps = self._progress
         self._check_total_known(total_steps)
-        self._first_step_watch.check()
+        self._first_step_checks.check()
         due = [
             a
             for a in self._assignments
             if a.rule.updates_at(a.rule.timeline(total_steps), step + 1)
         ]
-        self._move_to(due, step + 1, total_steps, catch_up=progress.was_loaded(self._root))
+        self._move_to(due, step + 1, total_steps, catch_up=step_state.was_loaded(self._root))
 
     def _move_to(
         self, due: list[Assignment], step: int, total_steps: int | None, catch_up: bool
@@ -267,7 +270,7 @@ class Compressor:
         ]
         check_weights([tie for a, _ in updates if a.rule.reads_weights for tie in a.ties])
         if step != self.steps:
-            self._gradient_watch.deliver()
+            self._gradient_hooks.deliver()
             commit_ranges_(
                 [m for a in self._assignments if a.rule.acts_on_inputs for m in a.owners]
             )
@@ -283,22 +286,21 @@ class Compressor:
     def _apply(self, due: list[tuple[Assignment, Any]], step: int, total_steps: int | None) -> None:
         for assignment, value in due:
             assignment.rule.apply(assignment.owners, value)
-        progress.write(self._root, step, total_steps)
+        step_state.write(self._root, step, total_steps)
 
     def _agreed_total(self, given: int | None) -> int | None:
         if given is not None and (
             isinstance(given, bool) or not isinstance(given, Integral) or given < 1
         ):
             raise ValueError(f"total_steps must be a positive whole number, found {given!r}.")
-        total = progress.agreed_total(self.total_steps, given and int(given))
+        total = step_state.agreed_total(self.total_steps, given and int(given))
         for rule in [assignment.rule for assignment in self._assignments if given]:
             with located(str(rule)):
                 end = rule.timeline(total).end
             if total and end > total:
-                warnings.warn(
+                warn(
                     f"{rule}: its schedule ends at step {end}, after the last of {total}, so it "
-                    "will stop short of its target.",
-                    stacklevel=4,
+                    "will stop short of its target."
                 )
         return total
 
@@ -328,8 +330,8 @@ class Compressor:
                     f"calibrate(batches), once its schedule has begun, before {action}()."
                 )
         for assignment in self._assignments:
-            for doubt in final_doubts(assignment, present, self.steps):
-                warnings.warn(doubt, stacklevel=4)
+            for doubt in finishing_warnings(assignment, present, self.steps):
+                warn(doubt)
         return ties
 
     def _finish(self, action: str, convert: Callable[[nn.Module, list[Tie]], None]) -> nn.Module:
@@ -337,14 +339,14 @@ class Compressor:
             return self.model
         self._check_unfinished(action)
         self._come_to_rest(action)
-        with at_rest(self.model):
+        with resharded(self.model):
             ties, scores, final = self._prepare_to_finish(action), self._scores(), self._progress
             convert(self.model, ties)
         if self._attachment is not None:
             self._attachment.remove()
             remove_parameters(self._attachment.optimizer, [score for _, score, _ in scores])
             self._attachment = None
-        self._gradient_watch.remove()
+        self._gradient_hooks.remove()
         self._finished_by, self._final_progress = action, final
         _release(self.model)
         return self.model
@@ -353,8 +355,8 @@ class Compressor:
 def _on_new_weight(reference: "weakref.ref[Compressor]", layer: SparseLayer) -> None:
     """Sharding and `to_empty` replace a weight, and hooks do not move with it."""
     if (compressor := reference()) is not None:
-        compressor._gradient_watch.follow(layer)
-        compressor._deferral.stay_first()
+        compressor._gradient_hooks.follow(layer)
+        compressor._meta_start.stay_first()
 
 
 def _release(model: nn.Module) -> None:
@@ -368,6 +370,8 @@ def _read_rules(rules: Rules) -> list[Rule]:
         return [rules]
     if isinstance(rules, list | tuple) and rules and all(isinstance(r, Rule) for r in rules):
         return list(rules)
-    from ..recipe import read_recipe  # here, to keep YAML out of the time to import the package
+    from ..rules.recipe import (
+        read_recipe,  # here, to keep YAML out of the time to import the package
+    )
 
     return read_recipe(rules)

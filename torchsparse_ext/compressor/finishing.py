@@ -1,30 +1,29 @@
 """Ends a model's training state, in plain layers or packed ones. Checks come before any change."""
 
-import warnings
 from typing import cast
 
 import torch
 from torch import nn
 
-from .. import progress
 from ..distributed import are_finite, count_nonzero
-from ..distributed.wrappers import make_whole_
-from ..errors import and_more, located
-from ..memory import release_freed_memory
+from ..distributed.fsdp import make_whole_
+from ..model import step_state
+from ..model.save_guard import guard_save_pretrained
+from ..model.ties import Tie, find_ties
 from ..nn import SparseLayer
 from ..nn.convert import make_packed, make_plain, settle, update_fused_paths
-from ..nn.packing import input_grid, pack_weight
+from ..nn.encoding import input_grid, pack_weight
 from ..nn.sharded import gathered
 from ..nn.sparse import check_finite
-from ..pretrained import guard_save_pretrained
-from ..pruning import Structure
-from ..structure.shrinking import Shrinking
-from ..survey import Tie, survey
+from ..pruning import StructuredPruning
+from ..shrinking.width import Shrinking
+from ..utils.errors import and_more, located, warn
+from ..utils.memory import release_freed_memory
 
 
 def training_ties(model: nn.Module, action: str) -> list[Tie]:
     """Those to finish; a ValueError if any of them cannot be."""
-    ties = [tie for tie in survey(model) if tie.is_training]
+    ties = [tie for tie in find_ties(model) if tie.is_training]
     for tie in ties:
         if obstacle := tie.obstacle or _layers(tie)[0].why_unfinishable:
             raise ValueError(f"{tie.name or 'the model'}: cannot {action}(), as {obstacle}.")
@@ -39,10 +38,9 @@ def _warn_of_adapters(ties: list[Tie], action: str) -> None:
     """PEFT merges by adding to `weight`: that fills in a plain layer, and misses a packed one."""
     for name, ancestors in (item for tie in ties for item in tie.ancestors.items()):
         if name.endswith(".base_layer") and getattr(ancestors[-1], "merged", None) is False:
-            warnings.warn(
+            warn(
                 f"{name}: its adapter is not merged, and cannot be once {action}() has ended its "
-                "mask; call merge_and_unload() first.",
-                stacklevel=6,
+                "mask; call merge_and_unload() first."
             )
             return
 
@@ -63,17 +61,16 @@ def check_weights(ties: list[Tie]) -> None:
 
 def _plan_shrinking(model: nn.Module, ties: list[Tie]) -> Shrinking:
     owned = [(tie.layers[0], t) for tie in ties for t in _layers(tie)[0].transforms().values()]
-    return Shrinking(model, [(layer, t) for layer, t in owned if isinstance(t, Structure)])
+    return Shrinking(model, [(layer, t) for layer, t in owned if isinstance(t, StructuredPruning)])
 
 
 def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
     shrinking = _plan_shrinking(model, ties if shrink else [])
     for name, layer in (item for tie in ties for item in tie.members.items()):
         if (quantizer := cast(SparseLayer, layer).activation_quantizer) and quantizer.fixed():
-            warnings.warn(
+            warn(
                 f"{name}: a plain layer does not quantize its input, so the outputs will differ a "
-                "little from those in training; pack() keeps that.",
-                stacklevel=4,
+                "little from those in training; pack() keeps that."
             )
             break
     for tie in ties:
@@ -102,11 +99,10 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
                 as_floats.append(tie.name)
     if as_floats:
         more = and_more(as_floats)
-        warnings.warn(
+        warn(
             f"{as_floats[0] or 'the model'}{more}: packed as floats, as no codes give its weight "
             "exactly: it is still blended, or is on DeepSpeed's grid with several scales to a row, "
-            "over 8 bits, or training since it was cleaned.",
-            stacklevel=4,
+            "over 8 bits, or training since it was cleaned."
         )
     for tie in ties:
         settle(_layers(tie), weight=any(tie is other for other in dense))
@@ -121,7 +117,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
 
 def _tidy_up(model: nn.Module) -> None:
     for module in model.modules():
-        progress.stop_tracking(module)
+        step_state.stop_tracking(module)
     update_fused_paths(model)
     guard_save_pretrained(model)
     release_freed_memory()

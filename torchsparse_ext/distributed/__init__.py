@@ -3,11 +3,11 @@
 `torch.distributed.tensor` takes as long to import as all of us, so functions import it themselves.
 """
 
-from .layout import Axes, Layout, are_finite, assign_, count_nonzero, is_sharded, local, whole
+from .sharding import Axes, Sharding, are_finite, assign_, count_nonzero, is_sharded, local, whole
 
 __all__ = [
     "Axes",
-    "Layout",
+    "Sharding",
     "are_finite",
     "assign_",
     "count_nonzero",

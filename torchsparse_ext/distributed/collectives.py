@@ -32,11 +32,14 @@ def broadcast_(tensor: Tensor, groups: Iterable[Group]) -> None:
     tensor.copy_(_as_mask(sent, tensor.shape) if is_mask else sent)
 
 
-def join(piece: Tensor, dim: int, lengths: Sequence[int], group: Group) -> Tensor:
+def join(local_part: Tensor, dim: int, lengths: Sequence[int], group: Group) -> Tensor:
     """All ranks' pieces, which have `lengths` along `dim`, end to end. A mask travels as bits."""
-    shapes = [(*piece.shape[:dim], length, *piece.shape[dim + 1 :]) for length in lengths]
-    counts, is_mask = [torch.Size(shape).numel() for shape in shapes], piece.dtype == torch.bool
-    padded = pad_last(piece.reshape(piece.numel()), max(counts))
+    shapes = [(*local_part.shape[:dim], length, *local_part.shape[dim + 1 :]) for length in lengths]
+    counts, is_mask = (
+        [torch.Size(shape).numel() for shape in shapes],
+        local_part.dtype == torch.bool,
+    )
+    padded = pad_last(local_part.reshape(local_part.numel()), max(counts))
     sent = _as_bits(padded) if is_mask else padded.contiguous()
     received = list(sent.new_empty(len(shapes), len(sent)))
     dist.all_gather(received, sent, group)

@@ -1,26 +1,26 @@
 """Bit layouts of a compressed weight, each with its pack and unpack in plain PyTorch.
 
 `Matrix` is the form that they all convert through. `stored` is what files hold; the subclasses of
-`Layout` are what kernels read, and may change from one release to the next.
+`KernelLayout` are what kernels read, and may change from one release to the next.
 """
 
-from .choice import choose_layout, parse_layout
-from .layout import Layout
-from .matrix import DTYPES, MAX_SIDE, Encoding, Matrix, Rounding, dtype_name
-from .panels import Panels
-from .plain import Plain
-from .slices import Blocks, Slices
+from .layouts.base import KernelLayout
+from .layouts.choice import choose_layout, parse_layout
+from .layouts.panels import Panels
+from .layouts.plain import Plain
+from .layouts.slices import BlockSlices, Slices
+from .matrix import DTYPES, MAX_SIDE, Encoding, GridParams, Matrix, dtype_name
 
 __all__ = [
     "DTYPES",
     "MAX_SIDE",
-    "Blocks",
+    "BlockSlices",
     "Encoding",
-    "Layout",
+    "GridParams",
+    "KernelLayout",
     "Matrix",
     "Panels",
     "Plain",
-    "Rounding",
     "Slices",
     "choose_layout",
     "dtype_name",

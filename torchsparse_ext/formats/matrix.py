@@ -62,7 +62,7 @@ class Encoding:
         return 1 << max(self.bits, 2) - 1 if self.symmetric else None
 
 
-class Rounding(NamedTuple):
+class GridParams(NamedTuple):
     """The default grid as a kernel takes it. Only a layer's input may have a fixed range."""
 
     bits: int

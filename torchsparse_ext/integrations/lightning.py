@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from ..compressor import Compressor
 from ..compressor.attachment import add_parameters
 from ..distillation import Distillation
-from ._following import Following
+from ._training_run import TrainingRun
 
 __all__ = ["CompressionCallback"]
 
@@ -23,39 +23,39 @@ class CompressionCallback(Callback):
     """
 
     def __init__(self, compressor: Compressor, *, distillation: Distillation | None = None) -> None:
-        self._following = Following(compressor, distillation)
+        self._run = TrainingRun(compressor, distillation)
         self._followed: Optimizer | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The optimizer must have the scores before a checkpoint brings their state."""
-        self._following.check_model(pl_module)
+        self._run.check_model(pl_module)
         self._followed = self._optimizer(trainer)
-        add_parameters(self._followed, self._following.compressor._scores())
+        add_parameters(self._followed, self._run.compressor._scores())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches  # -1 or infinite if the run has no known end
         known = int(total) if 0 < total < math.inf else None
-        self._following.begin(self._followed, trainer.global_step, known)
+        self._run.begin(self._followed, trainer.global_step, known)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if optimizer is self._followed:
-            self._following.before_step()
+            self._run.before_step()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if _is_logged(trainer):  # counting every mask is too slow for the other steps
-            pl_module.log_dict(self._following.metrics(), batch_size=1)
+            pl_module.log_dict(self._run.metrics(), batch_size=1)
 
     def on_train_end(self, *_: Any) -> None:
-        self._following.end()
+        self._run.end()
 
     def on_exception(self, *_: Any) -> None:
-        self._following.end()
+        self._run.end()
 
     def _optimizer(self, trainer: Trainer) -> Optimizer:
         """Of several, the first that trains the compressor's model."""
-        own = set(map(id, self._following.compressor.model.parameters()))
+        own = set(map(id, self._run.compressor.model.parameters()))
         for optimizer in trainer.optimizers:
             if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
                 return optimizer

@@ -1,8 +1,8 @@
 """Training layers, which mask and quantize their weight on the way in, and packed layers."""
 
-from .conv import PackedConv2d, SparseConv2d
-from .embedding import PackedEmbedding, SparseEmbedding
-from .linear import PackedLinear, SparseConv1D, SparseLinear
+from .kinds.conv import PackedConv2d, SparseConv2d
+from .kinds.embedding import PackedEmbedding, SparseEmbedding
+from .kinds.linear import PackedLinear, SparseConv1D, SparseLinear
 from .packed import PackedLayer
 from .sparse import SparseLayer
 

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from ..distributed import assign_
-from ..pruning import Pruning, Structure
+from ..pruning import Pruning, StructuredPruning
 from ..quantization import InputGrid
 from ..transform import Transform
-from .attention import UnfusedAttention
-from .conv import PackedConv2d, SparseConv2d
-from .embedding import PackedEmbedding, SparseEmbedding
-from .kinds import CompressedLayer, kind_of, set_child
-from .linear import PackedLinear, SparseConv1D, SparseLinear, SparseProjection
+from .encoding import Packed
+from .kind import CompressedLayer, kind_of, set_child
+from .kinds.attention import UnfusedAttention
+from .kinds.conv import PackedConv2d, SparseConv2d
+from .kinds.embedding import PackedEmbedding, SparseEmbedding
+from .kinds.linear import PackedLinear, SparseConv1D, SparseLinear, SparseProjection
 from .packed import PackedLayer
-from .packing import Packed
 from .projection import Projection
 from .sparse import SparseLayer
 
@@ -45,7 +45,7 @@ def add_transform(tie: Sequence[nn.Module], name: str, transform: Transform) -> 
         set_child(layer, name, transform, owned=layer is tie[0])
         if isinstance(transform, Pruning) and transform.criterion.freezes_layer:
             layer.freeze_()
-    for module, side, _ in transform.dependents if isinstance(transform, Structure) else ():
+    for module, side, _ in transform.dependents if isinstance(transform, StructuredPruning) else ():
         if side == "inputs":
             set_child(make_sparse(module), "input_pruning", transform, owned=False)
 

@@ -8,13 +8,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..errors import located
 from ..formats.stored import to_stored
 from ..ops._packed_weight import PackedWeight
 from ..quantization import InputGrid
 from ..transform import json_from_tensor, json_to_tensor
-from .kinds import CompressedLayer, Kind, kind_of, remove_attributes, set_child, shallow_copy
-from .lazy import LazyTensor
+from ..utils.errors import located
+from .encoding import Packed, RowFactors, any_rounds, input_grid, pack_weight
+from .kind import CompressedLayer, Kind, kind_of, remove_attributes, set_child, shallow_copy
+from .lazy_tensor import LazyTensor
 from .packed_state import (
     DESCRIPTION_KEY,
     FACTORS_KEY,
@@ -23,7 +24,6 @@ from .packed_state import (
     Description,
     read_weight,
 )
-from .packing import Packed, RowFactors, any_rounds, input_grid, pack_weight
 from .projection import Projection
 from .sparse import SparseLayer, check_finite
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ..pruning.structured import Side
-from .kinds import CONV1D, CONV2D, LINEAR, kind_of
+from ..pruning.patterns import Side
+from .kind import CONV1D, CONV2D, LINEAR, kind_of
 from .projection import PROJECTIONS, Projection
 
 # What was changed, as {attribute: its first value}. It is how `save` knows what `load` must resize.

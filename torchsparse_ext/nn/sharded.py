@@ -5,7 +5,6 @@ On a sharded weight the layer computes through its piece: a copy that has this r
 tensor, and so runs the same code as a layer in one process.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -14,10 +13,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..distributed import Layout, is_sharded
-from ..distributed.wrappers import is_under_fsdp
+from ..distributed import Sharding, is_sharded
+from ..distributed.fsdp import is_under_fsdp
 from ..transform import Transform
-from .kinds import CompressedLayer, Kind, bias_of, kind_of, remove_attributes, shallow_copy
+from ..utils.errors import warn
+from .kind import CompressedLayer, Kind, bias_of, kind_of, remove_attributes, shallow_copy
 from .projection import Projection
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Shardable(CompressedLayer):
         """FSDP calls this, for a class that defines it, whenever it gathers or frees the weight."""
         if name == "weight" and name in self._parameters and isinstance(value, nn.Parameter):
             before, self._parameters[name] = self._parameters[name], value
-            self.follow_weight_(before)
+            self.on_new_weight_(before)
         else:
             super().__setattr__(name, value)
 
@@ -51,7 +51,7 @@ class Shardable(CompressedLayer):
         before = self._parameters.get(name)
         super().register_parameter(name, param)
         if name == "weight" and before is not None and param is not None:
-            self.follow_weight_(before, from_first_rank=True)
+            self.on_new_weight_(before, from_first_rank=True)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """A caller that shards the weight on seeing this layer is not shown its transforms.
@@ -64,15 +64,15 @@ class Shardable(CompressedLayer):
             if item[1] is self and self.is_sharded and not was_sharded:
                 return
 
-    def follow_weight_(self, before: Tensor | None, from_first_rank: bool = False) -> None:
+    def on_new_weight_(self, before: Tensor | None, from_first_rank: bool = False) -> None:
         """Lays the transforms out as the weight now is, which was `before`."""
         weight = self.weight
         if not (is_sharded(weight) or is_sharded(before)):
             return
-        layout = matrix_layout(self)
+        sharding = matrix_sharding(self)
         for transform in self.transforms().values():
-            transform.follow_(layout, from_first_rank)
-        is_gathered = before is not None and len(layout.splits) < len(Layout.of(before).splits)
+            transform.match_sharding_(sharding, from_first_rank)
+        is_gathered = before is not None and len(sharding.splits) < len(Sharding.of(before).splits)
         vars(self).update(is_sharded=is_sharded(weight), is_gathered=is_gathered)
         is_found_so = before is None and not is_under_fsdp(self)
         if is_sharded(weight) and (from_first_rank or is_found_so):  # by tensor parallel
@@ -102,58 +102,62 @@ class Shardable(CompressedLayer):
             listener(self)
 
 
-def matrix_layout(layer: nn.Module) -> Layout:
+def matrix_sharding(layer: nn.Module) -> Sharding:
     """That of the weight as [outputs, inputs]."""
-    layout, kind = Layout.of(layer.weight), cast(Kind, kind_of(layer))
-    if kind.spatial_dims and any(split.dim for split in layout.splits):
+    sharding, kind = Sharding.of(layer.weight), cast(Kind, kind_of(layer))
+    if kind.spatial_dims and any(split.dim for split in sharding.splits):
         raise ValueError(f"{layer!r} can be sharded only along its output channels, dimension 0.")
-    sides = layout.shape[0], layout.shape[1:].numel()
-    return layout.along((1, 0), sides[::-1]) if kind.transposed else layout.along((0, 1), sides)
+    sides = sharding.shape[0], sharding.shape[1:].numel()
+    return sharding.along((1, 0), sides[::-1]) if kind.transposed else sharding.along((0, 1), sides)
 
 
-def piece_of(layer: "SparseLayer", layout: Layout) -> "SparseLayer":
-    """The layer as it is for this rank's part of a matrix in `layout`; its bias is left out."""
-    piece = cast("SparseLayer", shallow_copy(layer))
-    weight = layout.operand(layer.weight, (1, 0) if layer.kind.transposed else (0, 1))
-    if isinstance(piece, Projection):
-        vars(piece)["attention"] = SimpleNamespace(**{f"{piece.name}_weight": weight})
+def local_layer(layer: "SparseLayer", sharding: Sharding) -> "SparseLayer":
+    """The layer as it is for this rank's part of a matrix in `sharding`; its bias is left out."""
+    local_part = cast("SparseLayer", shallow_copy(layer))
+    weight = sharding.operand(layer.weight, (1, 0) if layer.kind.transposed else (0, 1))
+    if isinstance(local_part, Projection):
+        vars(local_part)["attention"] = SimpleNamespace(**{f"{local_part.name}_weight": weight})
     else:
-        piece._parameters.update(weight=cast(nn.Parameter, weight), bias=None)
-    for holder in (piece._modules, vars(piece)):  # the second for those that it does not own
-        holder.update({n: t.piece(layout) for n, t in holder.items() if isinstance(t, Transform)})
-    vars(piece)["is_sharded"] = False
-    return piece
+        local_part._parameters.update(weight=cast(nn.Parameter, weight), bias=None)
+    for holder in (
+        local_part._modules,
+        vars(local_part),
+    ):  # the second for those that it does not own
+        holder.update(
+            {n: t.local_part(sharding) for n, t in holder.items() if isinstance(t, Transform)}
+        )
+    vars(local_part)["is_sharded"] = False
+    return local_part
 
 
 def gathered(layer: "SparseLayer") -> "SparseLayer":
     """The layer as it would be in one process."""
-    return piece_of(layer, matrix_layout(layer).replicated()) if layer.is_sharded else layer
+    return local_layer(layer, matrix_sharding(layer).replicated()) if layer.is_sharded else layer
 
 
 def as_matrix(layer: CompressedLayer) -> Tensor:
     """`kind.to_matrix` of the weight, piece by piece."""
-    return matrix_layout(layer).wrap(layer.kind.to_matrix(cast(Any, layer.weight).to_local()))
+    return matrix_sharding(layer).wrap(layer.kind.to_matrix(cast(Any, layer.weight).to_local()))
 
 
 def like_weight(
     layer: "SparseLayer", compute: Callable[["SparseLayer"], Tensor], period: Period = (1, 1)
 ) -> Tensor:
     """Sharded like the weight. If the shards' edges cut `period`, the layer is gathered for it."""
-    layout, own = matrix_layout(layer), Layout.of(layer.weight)
-    if layout.fits(period):
-        return own.wrap(compute(piece_of(layer, layout)))
+    sharding, own = matrix_sharding(layer), Sharding.of(layer.weight)
+    if sharding.fits(period):
+        return own.wrap(compute(local_layer(layer, sharding)))
     return own.adopt(own.replicated().wrap(compute(gathered(layer))))
 
 
 def used_weight(layer: "SparseLayer") -> Tensor:
     """What a tensor-parallel layer passes to torch's own function, in the place of its weight."""
-    layout, period = matrix_layout(layer), layer.rounding_period()
-    if not layout.fits(period) and layout.fits((1, 1)):
-        warnings.warn(
+    sharding, period = matrix_sharding(layer), layer.rounding_period()
+    if not sharding.fits(period) and sharding.fits((1, 1)):
+        warn(
             f"{type(layer).__name__}({layer.extra_repr()}): its quantization groups cross the edge "
             "between two shards, so its weight is gathered in every call; choose a group_size "
-            "that divides each shard's inputs, and no structured pattern for those.",
-            stacklevel=2,
+            "that divides each shard's inputs, and no structured pattern for those."
         )
     return like_weight(
         layer, lambda p: p.kind.from_matrix(p._transformed(), p.weight.shape), period
@@ -168,22 +172,22 @@ def prepared(layer: "SparseLayer", input: Any) -> Tensor:
     """A token's range spans all of its features, so those are gathered where there is work."""
     if not is_sharded(input) or (layer.input_pruning is layer.activation_quantizer is None):
         return layer._prepared(input)
-    layout = Layout.of(input)
-    working = layout.along(tuple(range(input.dim() - 1)), input.shape)
+    sharding = Sharding.of(input)
+    working = sharding.along(tuple(range(input.dim() - 1)), input.shape)
     values = working.operand(input, tuple(range(input.dim())))
-    return layout.adopt(working.wrap(layer._prepared(values)))
+    return sharding.adopt(working.wrap(layer._prepared(values)))
 
 
 def masked_bias(layer: "SparseLayer") -> Tensor:
     """It is small, and computed whole."""
-    bias, everywhere = cast(Tensor, bias_of(layer)), matrix_layout(layer).replicated()
+    bias, everywhere = cast(Tensor, bias_of(layer)), matrix_sharding(layer).replicated()
     assert layer.output_pruning is not None
-    values = layer.output_pruning.piece(everywhere).masked_bias(everywhere.operand(bias, (0,)))
-    return Layout.of(bias).adopt(everywhere.along((0,), bias.shape).wrap(values))
+    values = layer.output_pruning.local_part(everywhere).masked_bias(everywhere.operand(bias, (0,)))
+    return Sharding.of(bias).adopt(everywhere.along((0,), bias.shape).wrap(values))
 
 
 def stand_in(layer: nn.Module) -> Tensor:
     """For a sharded weight, zeros in the shape of its whole matrix that take no memory."""
     weight = cast(Tensor, layer.weight)
     zero = torch.zeros((), dtype=weight.dtype, device=weight.device)
-    return zero.expand(matrix_layout(layer).shape)
+    return zero.expand(matrix_sharding(layer).shape)

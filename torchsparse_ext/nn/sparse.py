@@ -7,16 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import are_finite
-from ..errors import located
 from ..formats import Matrix
-from ..gradients import straight_through
 from ..ops._apply_mask import apply_mask
-from ..pruning import Magnitude, Pruning, Structure, check_sparsity, parse_pattern, update_masks
-from ..quantization import ActivationQuantizer, DefaultGrid, Encoded, Kept, Quantization
+from ..ops._straight_through import straight_through
+from ..pruning import (
+    Magnitude,
+    Pruning,
+    StructuredPruning,
+    check_sparsity,
+    parse_pattern,
+    update_masks,
+)
+from ..quantization import ActivationQuantizer, DefaultGrid, Encoded, Submatrix, WeightQuantizer
 from ..transform import Transform
+from ..utils.errors import located
 from . import sharded
 from .compilations import count_compilation
-from .kinds import bias_of, remove_attributes, set_child, shallow_copy
+from .kind import bias_of, remove_attributes, set_child, shallow_copy
 
 Self = TypeVar("Self", bound="SparseLayer")
 Slot = TypeVar("Slot", bound=Transform)
@@ -45,9 +52,9 @@ class SparseLayer(sharded.Shardable):
 
     weight: Tensor
     pruning: Pruning | None
-    output_pruning: Structure | None
-    input_pruning: Structure | None
-    quantization: Quantization | None
+    output_pruning: StructuredPruning | None
+    input_pruning: StructuredPruning | None
+    quantization: WeightQuantizer | None
     activation_quantizer: ActivationQuantizer | None
 
     was_called = False  # outside torch.compile
@@ -70,7 +77,7 @@ class SparseLayer(sharded.Shardable):
         if not isinstance(layer, SparseLayer):
             vars(layer).update(dict.fromkeys(TRANSFORMS), plain_class=type(layer))
             layer.__class__ = cls
-            cast(Self, layer).follow_weight_(None)
+            cast(Self, layer).on_new_weight_(None)
         return cast(Self, layer)
 
     def _configure(
@@ -85,7 +92,7 @@ class SparseLayer(sharded.Shardable):
         if bits is not None:
             grid = DefaultGrid(group_size, symmetric=True)
             grid.check(name, bits)
-            quantization = Quantization(self.matrix(), grid, bits)
+            quantization = WeightQuantizer(self.matrix(), grid, bits)
         with located(name):
             pruning = self._new_pruning(pattern)
         for slot in TRANSFORMS:
@@ -104,7 +111,7 @@ class SparseLayer(sharded.Shardable):
     def mask(self) -> Tensor:
         """True where a weight is kept, in the shape of `weight`."""
         if self.is_sharded:
-            return sharded.like_weight(self, lambda piece: piece.mask)
+            return sharded.like_weight(self, lambda local_part: local_part.mask)
         if (mask := self.combined_mask()) is None:
             return torch.ones_like(self.weight, dtype=torch.bool)
         # What FSDP has gathered, it frees again.
@@ -133,7 +140,7 @@ class SparseLayer(sharded.Shardable):
             sparsity = check_sparsity("sparsity", sparsity, pruning.pattern)
             check_finite(self.weight)
         if self.is_sharded:
-            pruning.follow_(sharded.matrix_layout(self), from_first_rank=False)
+            pruning.match_sharding_(sharded.matrix_sharding(self), from_first_rank=False)
         if self.weight.is_meta:
             pruning.sparsity = sparsity
         else:
@@ -147,7 +154,7 @@ class SparseLayer(sharded.Shardable):
         if not self.weight.is_meta:
             for transform in self.transforms().values():  # none yet while torch's constructor runs
                 transform.restart_(self.matrix())
-                if isinstance(transform, Quantization):
+                if isinstance(transform, WeightQuantizer):
                     transform.reset_()
 
     def matrix(self) -> Tensor:
@@ -157,8 +164,8 @@ class SparseLayer(sharded.Shardable):
     def updated_matrix(self) -> Tensor:
         """The same with what criteria add to it: what gets ranked, quantized and masked."""
         if self.is_sharded:
-            layout = sharded.matrix_layout(self)
-            return layout.wrap(sharded.piece_of(self, layout).updated_matrix())
+            sharding = sharded.matrix_sharding(self)
+            return sharding.wrap(sharded.local_layer(self, sharding).updated_matrix())
         matrix = self.matrix()
         for pruning in self.prunings():
             matrix = pruning.criterion.updated(pruning, matrix)
@@ -201,7 +208,7 @@ class SparseLayer(sharded.Shardable):
         return None if quantization is None else int(quantization.bits) or None
 
     @torch.no_grad()
-    def encode(self, kept: Kept) -> Encoded:
+    def encode(self, kept: Submatrix) -> Encoded:
         """The `kept` part of the effective weight as codes and scales, or else as floats."""
         quantization = if_enabled(self.quantization)
         if quantization is not None and not quantization.is_blending:
@@ -223,7 +230,7 @@ class SparseLayer(sharded.Shardable):
         """The size of the tiles of the matrix that are each rounded without the others."""
         if (quantization := if_enabled(self.quantization)) is None:
             return 1, 1
-        rows, cols = sharded.matrix_layout(self).shape
+        rows, cols = sharded.matrix_sharding(self).shape
         height, width = quantization.grid.period(rows, cols)
         is_reordered = (cut := self._range_cut) is not None and cut.dependents
         return height, cols if is_reordered else width
@@ -256,13 +263,13 @@ class SparseLayer(sharded.Shardable):
         self.__class__ = plain_class  # type: ignore[assignment]
 
     @property
-    def _pruned_source(self) -> Structure | None:
+    def _pruned_source(self) -> StructuredPruning | None:
         """The pruned rows or channels of the layer whose output this one reads."""
         cut = if_enabled(self.input_pruning)
         return cut if cut is not None and cut.side == "outputs" else None
 
     @property
-    def _range_cut(self) -> Structure | None:
+    def _range_cut(self) -> StructuredPruning | None:
         """The structure whose pruned columns the grid leaves out of its groups."""
         sees_mask = self.quantization is not None and self.quantization.grid.sees_mask
         return if_enabled(self.input_pruning) if sees_mask else None
@@ -284,7 +291,7 @@ class SparseLayer(sharded.Shardable):
         return matrix
 
     def _quantize_kept(
-        self, quantization: Quantization, weight: Tensor, mask: Tensor | None
+        self, quantization: WeightQuantizer, weight: Tensor, mask: Tensor | None
     ) -> Tensor:
         """Groups run over the columns that shrinking will leave, so that it changes no weight."""
         if (cut := self._range_cut) is None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import DTYPES, Layout, dtype_name
+from ..formats import DTYPES, KernelLayout, dtype_name
 
 KERNEL_DTYPES = tuple(DTYPES.values())
 ANY_FLOAT = (*KERNEL_DTYPES, torch.float64)
@@ -66,7 +66,7 @@ def check_features(op: str, x: Tensor, in_features: int) -> None:
         )
 
 
-def check_buffer(op: str, data: Tensor, layout: Layout, x: Tensor) -> None:
+def check_buffer(op: str, data: Tensor, layout: KernelLayout, x: Tensor) -> None:
     """What the buffer holds is trusted: only `PackedWeight` makes one, and no checkpoint has it."""
     check_device(op, "the packed weight", data, x)
     if (

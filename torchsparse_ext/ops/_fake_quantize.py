@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..formats import MAX_SIDE, Encoding, Matrix, Rounding
+from ..formats import MAX_SIDE, Encoding, GridParams, Matrix
 from ._apply_mask import apply_mask
 from ._checks import (
     KERNEL_DTYPES,
@@ -83,7 +83,7 @@ def check_grid(where: str, bits: Any, group_size: Any, symmetric: Any) -> None:
         raise ValueError(f"{where}: group_size is past {MAX_SIDE:,}; use None for one group a row.")
 
 
-def check_rounding(where: str, rounding: Rounding) -> None:
+def check_rounding(where: str, rounding: GridParams) -> None:
     bits, symmetric, scale, zero_point = rounding
     check_grid(where, bits, None, symmetric)
     if scale and not (scale > 0 and bits > 1 and 0 <= zero_point < 1 << bits):

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.compiler import is_exporting
 
 from .. import backends
-from ..backends.native.cpu.shortcut import try_linear
-from ..formats import Layout, Rounding, parse_layout
+from ..backends.native.cpu.fast_path import try_linear
+from ..formats import GridParams, KernelLayout, parse_layout
 from ._checks import (
     KERNEL_DTYPES,
     autocast_dtype,
@@ -52,7 +52,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
 
 
 def try_rounded_linear(
-    x: Tensor, weight: PackedWeight, bias: Tensor | None, rounding: Rounding
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, rounding: GridParams
 ) -> Tensor | None:
     """`packed_linear` of `x` rounded token by token, as one op, which may stay in integers.
 
@@ -77,7 +77,7 @@ def _fake(x: Tensor, data: Tensor, layout: str, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], parse_layout(layout).encoding.rows)
 
 
-def _checked(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> Layout:
+def _checked(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> KernelLayout:
     layout = parse_layout(key)
     check_dtype("packed_linear", "x", x, KERNEL_DTYPES)
     check_features("packed_linear", x, layout.encoding.cols)
@@ -92,7 +92,7 @@ def _compute(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> Tensor:
 
 
 def _compute_rounded(x: Tensor, data: Tensor, key: str, bias: Tensor | None, *grid: Any) -> Tensor:
-    layout, rounding = _checked(x, data, key, bias), Rounding(*grid)
+    layout, rounding = _checked(x, data, key, bias), GridParams(*grid)
     check_rounding("packed_linear", rounding)
     return backends.run(f"{layout.name}.rounded_linear", x.device, layout, data, x, bias, rounding)
 

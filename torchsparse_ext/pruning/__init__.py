@@ -10,11 +10,19 @@ from .criteria import (
     Refit,
     SnipMomentum,
     SparseGPT,
-    parse_criterion,
 )
-from .patterns import Pattern, check_sparsity, parse_pattern
+from .patterns import (
+    STRUCTURED,
+    Channels,
+    Heads,
+    Pattern,
+    Rows,
+    StructuredPattern,
+    check_sparsity,
+    parse_pattern,
+)
 from .ranking import SCOPES, Pruning, choose_masks, count_to_prune, update_masks
-from .structured import STRUCTURED, Channels, Heads, Member, Rows, Structure, Structured
+from .structured_masks import Member, StructuredPruning
 
 __all__ = [
     "CRITERIA",
@@ -34,12 +42,11 @@ __all__ = [
     "Rows",
     "SnipMomentum",
     "SparseGPT",
-    "Structure",
-    "Structured",
+    "StructuredPattern",
+    "StructuredPruning",
     "check_sparsity",
     "choose_masks",
     "count_to_prune",
-    "parse_criterion",
     "parse_pattern",
     "update_masks",
 ]

@@ -3,16 +3,19 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from ..ops import nm_mask
+from ..utils.errors import check_count, located
+from ..utils.targets import Targets, check_targets
 
 Ranked = tuple[Tensor, Tensor | None]
+Side = Literal["outputs", "inputs"]
 
 
 class Pattern(ABC):
@@ -120,6 +123,66 @@ class Blocks(Pattern):
     def expand(self, kept_units: Tensor) -> Tensor:
         blocks = kept_units[:, None, :, None].expand(-1, self.height, -1, self.width)
         return blocks.reshape(len(kept_units) * self.height, -1)
+
+
+@dataclass(frozen=True)
+class StructuredPattern(Pattern):
+    """`dependents` are the other modules that lose the same units.
+
+    Left out, they are found; `[]` means none, so the units are masked and never removed.
+    """
+
+    is_structured = True
+    name: ClassVar[str]
+    side: ClassVar[Side] = "outputs"
+    dependents: Targets | None = None
+
+    def __post_init__(self) -> None:
+        with located(type(self).__name__):
+            check_targets([] if self.dependents is None else self.dependents)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def slot(self) -> str:
+        """The attribute of a training layer that holds the mask."""
+        return "output_pruning" if self.side == "outputs" else "input_pruning"
+
+
+@dataclass(frozen=True)
+class Rows(StructuredPattern):
+    """A linear layer's outputs, with their biases and the inputs of the layers that read them."""
+
+    name = "rows"
+
+
+@dataclass(frozen=True)
+class Channels(StructuredPattern):
+    """A convolution's filters, with their BatchNorm and the inputs of the layers that read them."""
+
+    name = "channels"
+
+
+@dataclass(frozen=True)
+class Heads(StructuredPattern):
+    """Attention heads. The target is the output projection; query, key and value depend on it.
+
+    `count` is how many heads each layer has, where that cannot be found.
+    """
+
+    name, side = "heads", "inputs"
+    _: KW_ONLY
+    count: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.count is not None:
+            with located("Heads"):
+                check_count("count", self.count)
+
+
+STRUCTURED: dict[str, type[StructuredPattern]] = {cls.name: cls for cls in (Rows, Heads, Channels)}
 
 
 def parse_pattern(pattern: Any) -> Pattern:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed import Axes, Layout, assign_, count_nonzero, is_sharded, local
+from ..distributed import Axes, Sharding, assign_, count_nonzero, is_sharded, local
 from ..distributed.topk import Part, share_out
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
 from ..transform import Transform
@@ -62,20 +62,20 @@ class Pruning(Transform):
     def axes(self) -> dict[str, Axes]:
         return _axes(self.criterion, is_structured=self.mask.dim() == 1)
 
-    def ranked_part(self, weight: Tensor) -> tuple[Part, Layout]:
+    def ranked_part(self, weight: Tensor) -> tuple[Part, Sharding]:
         """This rank's units of a sharded weight, and the layout of the mask that they make.
 
         If the shards' edges cut through units, or rows that are ranked, all of it is gathered.
         """
-        layout, (height, width) = Layout.of(weight), self.pattern.unit_shape
+        sharding, (height, width) = Sharding.of(weight), self.pattern.unit_shape
         rows, cols = self.pattern.period
-        if not layout.fits((rows, weight.shape[1] if self.scope == "row" else cols)):
-            layout = layout.replicated()
-        scores, kept = self.piece(layout).ranked_units(layout.piece(weight))
-        down, across = layout.box
+        if not sharding.fits((rows, weight.shape[1] if self.scope == "row" else cols)):
+            sharding = sharding.replicated()
+        scores, kept = self.local_part(sharding).ranked_units(sharding.local_part(weight))
+        down, across = sharding.box
         shape = len(weight) // height, weight.shape[1] // width
         corner = down.start // height, across.start // width
-        return Part(scores, kept, shape, corner, layout.groups), layout
+        return Part(scores, kept, shape, corner, sharding.groups), sharding
 
     def ranked_units(self, weight: Tensor) -> Ranked:
         criterion = self.criterion
@@ -109,7 +109,7 @@ class Pruning(Transform):
         for name, fresh in self.criterion.new_state(like, mask).items():
             state = getattr(self, name)
             if is_sharded(state) and fresh.shape != self.weight_shape:  # factors may be random
-                Layout.of(state).broadcast_(fresh)
+                Sharding.of(state).broadcast_(fresh)
             assign_(state, fresh)
 
     def _mask_shape(self) -> Sequence[int]:
@@ -163,17 +163,17 @@ def _choose_sharded_masks(
     scope, signed = layers[0][0].scope, layers[0][0].criterion.signed
     ranked = (pruning.ranked_part(weight) for pruning, weight in layers)
     if scope == "row":
-        counted = ((part, layout, part.scores.shape[1]) for part, layout in ranked)
-        choices = ((part, layout, n - round(sparsity * n)) for part, layout, n in counted)
+        counted = ((part, sharding, part.scores.shape[1]) for part, sharding in ranked)
+        choices = ((part, sharding, n - round(sparsity * n)) for part, sharding, n in counted)
     else:
-        parts, layouts = zip(*ranked, strict=True)
+        parts, shardings = zip(*ranked, strict=True)
         pools = [parts] if scope == "global" else [(part,) for part in parts]
         sizes = [sum(part.size for part in pool) for pool in pools]
         ks = share_out(pools, [size - round(sparsity * size) for size in sizes], not signed)
-        choices = (choice for choice in zip(parts, layouts, ks, strict=True))
-    for (pruning, _), (part, layout, k) in zip(layers, choices, strict=True):
+        choices = (choice for choice in zip(parts, shardings, ks, strict=True))
+    for (pruning, _), (part, sharding, k) in zip(layers, choices, strict=True):
         chosen = _highest(part.scores, part.prefer, k, 1 if scope == "row" else None, signed)
-        yield pruning, layout.wrap(pruning.pattern.expand(chosen))
+        yield pruning, sharding.wrap(pruning.pattern.expand(chosen))
 
 
 def _highest(scores: Tensor, kept: Tensor | None, k: int, dim: int | None, signed: bool) -> Tensor:

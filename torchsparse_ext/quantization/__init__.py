@@ -1,9 +1,9 @@
 """Which values a weight or an input may take: a grid, at a width that a schedule may lower."""
 
 from .activations import ActivationQuantizer, InputGrid
-from .deepspeed_grid import DeepSpeedGrid
-from .grids import DefaultGrid, Encoded, Grid, Kept
-from .width import Quantization
+from .grids.deepspeed import DeepSpeedGrid
+from .grids.default import DefaultGrid, Encoded, Grid, Submatrix
+from .weights import WeightQuantizer
 
 __all__ = [
     "ActivationQuantizer",
@@ -12,6 +12,6 @@ __all__ = [
     "Encoded",
     "Grid",
     "InputGrid",
-    "Kept",
-    "Quantization",
+    "Submatrix",
+    "WeightQuantizer",
 ]

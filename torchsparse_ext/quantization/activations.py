@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..backends.reference.fake_quantize import divide, round_scale_up
-from ..errors import check_flag, check_number
-from ..formats.matrix import Rounding, saturate
-from ..gradients import straight_through
+from ..formats.matrix import GridParams, saturate
 from ..ops._fake_quantize import fake_quantize, scheduled_fake_quantize
+from ..ops._straight_through import straight_through
 from ..transform import Transform, count_from_tensor
-from .deepspeed_grid import Scheme, round_groups
+from ..utils.errors import check_flag, check_number
+from .grids.deepspeed import Scheme, round_groups
 
 GRIDS = ("default", "deepspeed")
 RANGE_MOMENTUM = 0.95
@@ -93,18 +93,18 @@ class InputGrid:
     if TYPE_CHECKING:
 
         @property
-        def rounding(self) -> Rounding | None:
+        def rounding(self) -> GridParams | None:
             """The same for the kernels, if they have this grid."""
 
-    def _as_rounding(self) -> Rounding | None:
+    def _as_rounding(self) -> GridParams | None:
         if self.grid != "default":
             return None
         if self.range is None:
-            return Rounding(self.bits, self.symmetric)
+            return GridParams(self.bits, self.symmetric)
         bounds = torch.tensor(self.range, dtype=torch.float32, device="cpu")
         scale, lowest, _ = map(float, static_grid(bounds, self.bits, self.symmetric))
         zero_point = int(self.symmetric - lowest)
-        return Rounding(self.bits, self.symmetric, scale, zero_point) if scale else None
+        return GridParams(self.bits, self.symmetric, scale, zero_point) if scale else None
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.dtype is torch.float64:  # every grid is defined in float32

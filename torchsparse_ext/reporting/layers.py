@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import backends, progress
+from .. import backends
 from ..distributed import count_nonzero
-from ..distributed.wrappers import at_rest
+from ..distributed.fsdp import resharded
 from ..formats import parse_layout
 from ..formats.stored import uses_bitmask
+from ..model import step_state
+from ..model.modules import unwrap
+from ..model.ties import Tie, find_ties, own_matrices
 from ..nn import PackedConv2d, PackedEmbedding, PackedLayer, SparseLayer
 from ..nn.projection import Projection
 from ..nn.resizing import original_sizes
-from ..survey import Tie, own_matrices, survey, unwrap
 from .records import LayerReport, Report
 from .timing import Timing, time_packed_layers
 
@@ -33,11 +35,11 @@ def report(model: nn.Module, example: Any = None) -> Report:
     each packed layer is also timed beside its dense form.
     """
     timings = {} if example is None else time_packed_layers(model, example)
-    with at_rest(unwrap(model)):
-        ties = survey(model)
+    with resharded(unwrap(model)):
+        ties = find_ties(model)
         layers = tuple(_with_shrinking(_layer_report(tie, timings), tie.layers[0]) for tie in ties)
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
-    counters = [b for name, b in model.named_buffers() if name.endswith(progress.COUNTERS)]
+    counters = [b for name, b in model.named_buffers() if name.endswith(step_state.COUNTERS)]
     saved = sum(layer.dense_nbytes - layer.nbytes for layer in layers) - _nbytes(counters)
     return Report(layers, nbytes, nbytes + saved)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .table import Table, alike, width
+from .table import Table, alike, bit_widths
 
 # Within this, two timings of a layer do not tell which is faster.
 _NOISE = 1.05
@@ -78,7 +78,7 @@ class Report:
                 "state": layer.state,
                 "sparsity": f"{layer.sparsity:.1%}",
                 "zeros": f"{layer.zeros:.1%}",
-                "bits": width(layer.bits, layer.activation_bits),
+                "bits": bit_widths(layer.bits, layer.activation_bits),
                 "bytes": f"{layer.nbytes:,}",
                 **(_speed(*timings[layer.name]) if layer.name in timings else {}),
                 "kernel": layer.kernel or "-",

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from ..text import printable
+from ..utils.text import printable
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,6 @@ def alike(names: Iterable[str]) -> dict[str, list[str]]:
     }
 
 
-def width(bits: int | None, activation_bits: int | None) -> str:
+def bit_widths(bits: int | None, activation_bits: int | None) -> str:
     """Such as "4", or "4/a8" where inputs are rounded too."""
     return f"{bits or '-'}{f'/a{activation_bits}' if activation_bits else ''}"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..batches import call_with_batch
+from ..model.batches import call_with_batch
+from ..model.modules import unwrap
 from ..nn import PackedLayer
-from ..survey import unwrap
 
 # A layer timed in a loop of its own would find its weight in cache, which in a model it does not.
 # So layers run in the model's order, as many at a go as have this many bytes of dense weights.

@@ -5,5 +5,14 @@ from .base import LayerRule, Rule
 from .keep_layers import KeepLayers
 from .prune import Prune
 from .quantize import Quantize
+from .schedule import Schedule
 
-__all__ = ["KeepLayers", "LayerRule", "Prune", "Quantize", "QuantizeActivations", "Rule"]
+__all__ = [
+    "KeepLayers",
+    "LayerRule",
+    "Prune",
+    "Quantize",
+    "QuantizeActivations",
+    "Rule",
+    "Schedule",
+]

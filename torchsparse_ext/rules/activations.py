@@ -5,13 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
-from ..errors import check_flag, located
 from ..nn import SparseLayer
 from ..quantization import ActivationQuantizer
 from ..quantization.activations import check_activation_grid
-from ..schedule import Schedule, Timeline
-from ..targets import Targets
+from ..utils.errors import check_flag, located
+from ..utils.targets import Targets
 from .bits import BitsRule
+from .schedule import Schedule, Timeline
 
 
 @dataclass(frozen=True)

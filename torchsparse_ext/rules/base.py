@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..calibration.jobs import Jobs
 from ..nn import SparseLayer
-from ..schedule import Schedule, Timeline
-from ..targets import Targets, as_list, check_targets, describe
 from ..transform import Transform
+from ..utils.targets import Targets, as_list, check_targets, describe
+from .schedule import Schedule, Timeline
 
 
 class Rule:
@@ -72,6 +73,10 @@ class LayerRule(Rule, ABC):
     def needs_data(self) -> bool:
         """Whether it is `calibrate`, in the place of `apply`, that takes the layers to a value."""
         return False
+
+    def add_jobs(self, jobs: Jobs, layers: Sequence[nn.Module], value: Any) -> None:
+        """Ask calibration to take the weight that `layers` share to `value`."""
+        raise NotImplementedError
 
     def has_acted(self, layers: Sequence[SparseLayer]) -> bool:
         """False while a rule that needs data has had none."""

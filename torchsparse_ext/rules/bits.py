@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from numbers import Integral
 
 from ..nn import SparseLayer
-from ..schedule import Timeline
 from .base import LayerRule
+from .schedule import Timeline
 
 
 class BitsRule(LayerRule):

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-from ..errors import located
-from ..targets import Targets
+from torch import nn
+
+from ..model.modules import first_names
+from ..shrinking.depth import is_stack, keep_layers_
+from ..utils.errors import located
+from ..utils.targets import Targets, as_list, describe, matches
 from .base import Rule
 
 
@@ -31,3 +35,21 @@ class KeepLayers(Rule):
                     f"layers must list the indices to keep, as [1, 3] does, found {self.layers!r}"
                 )
             object.__setattr__(self, "layers", tuple(map(int, layers)))
+
+    def apply_(self, model: nn.Module) -> None:
+        """Shorten each selected stack of `model`, unless it lies inside another selected one."""
+        stacks = {m: name for m, name in first_names(model).items() if is_stack(m)}
+        chosen: dict[str, None] = {}
+        for target in as_list(self.targets):
+            if not (names := [name for m, name in stacks.items() if matches(target, name, m)]):
+                examples = ", ".join(map(repr, list(stacks.values())[:3])) or "none at all"
+                raise ValueError(
+                    f"{self}: {describe(target)} matches no ModuleList or Sequential; "
+                    f"this model's include {examples}."
+                )
+            chosen |= dict.fromkeys(names)
+        for name in chosen:
+            if not any(
+                name != outer and name.startswith(f"{outer}.".lstrip(".")) for outer in chosen
+            ):
+                keep_layers_(model, name, self.layers)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..errors import located
+from ..calibration.jobs import Jobs
 from ..nn import SparseLayer
 from ..pruning import (
+    CRITERIA,
     SCOPES,
     STRUCTURED,
     Calibrated,
@@ -15,17 +16,17 @@ from ..pruning import (
     Member,
     Pattern,
     Pruning,
-    Structure,
-    Structured,
+    StructuredPattern,
+    StructuredPruning,
     check_sparsity,
     count_to_prune,
-    parse_criterion,
     parse_pattern,
     update_masks,
 )
-from ..schedule import Schedule, Timeline
-from ..targets import Targets
+from ..utils.errors import located
+from ..utils.targets import Targets
 from .base import LayerRule
+from .schedule import Schedule, Timeline
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,14 @@ class Prune(LayerRule):
     def __post_init__(self) -> None:
         with located(str(self)):
             self._check_common()
-            criterion = parse_criterion(self.criterion)
+            criterion = CRITERIA.parse(self.criterion)
             if isinstance(self.pattern, str) and self.pattern.lower() in STRUCTURED:
                 object.__setattr__(self, "pattern", STRUCTURED[self.pattern.lower()]())
             pattern = parse_pattern(self.pattern)
             criterion.check_pattern(pattern)
             if self.scope not in SCOPES:
                 raise ValueError(f"unknown scope {self.scope!r}; choose from {', '.join(SCOPES)}")
-            if self.scope == "row" and isinstance(pattern, Structured):
+            if self.scope == "row" and isinstance(pattern, StructuredPattern):
                 raise ValueError(
                     f"scope 'row' has no meaning for whole {pattern}; use 'layer' or 'global'"
                 )
@@ -81,11 +82,20 @@ class Prune(LayerRule):
 
     @property
     def slot(self) -> str:
-        return self.pattern.slot if isinstance(self.pattern, Structured) else "pruning"
+        return self.pattern.slot if isinstance(self.pattern, StructuredPattern) else "pruning"
 
     @property
     def needs_data(self) -> bool:
-        return isinstance(parse_criterion(self.criterion), Calibrated)
+        return isinstance(CRITERIA.parse(self.criterion), Calibrated)
+
+    def add_jobs(self, jobs: Jobs, layers: Sequence[nn.Module], value: float | None) -> None:
+        if not value:
+            return
+        pruning = getattr(layers[0], self.slot)
+        jobs.of(layers).sparsities[pruning] = value
+        if pruning.pattern.is_structured and pruning.criterion.needs_targets:
+            for reader in (m.module for m in pruning.dependents if m.side == "inputs"):
+                jobs.of([reader]).sparsities[pruning] = value
 
     def has_acted(self, layers: Sequence[SparseLayer]) -> bool:
         prunings = self._transforms_of(layers)
@@ -101,9 +111,11 @@ class Prune(LayerRule):
         dependents: Sequence[Member] = (),
     ) -> Pruning:
         """`units` and `dependents` are what the model says of a structured pattern."""
-        criterion, pattern = parse_criterion(self.criterion), parse_pattern(self.pattern)
-        if isinstance(pattern, Structured):
-            pruning: Pruning = Structure(matrix, criterion, pattern, self.scope, units, dependents)
+        criterion, pattern = CRITERIA.parse(self.criterion), parse_pattern(self.pattern)
+        if isinstance(pattern, StructuredPattern):
+            pruning: Pruning = StructuredPruning(
+                matrix, criterion, pattern, self.scope, units, dependents
+            )
         else:
             pruning = Pruning(matrix, criterion, pattern, self.scope)
         pruning.pool = index
@@ -115,7 +127,7 @@ class Prune(LayerRule):
         sparsity, prunings = self.sparsity or 0.0, list(transforms.values())
         if self.scope == "global":
             total = sum(pruning.mask.numel() for pruning in prunings)
-            least = len(prunings) if isinstance(self.pattern, Structured) else 1
+            least = len(prunings) if isinstance(self.pattern, StructuredPattern) else 1
             emptied = [str(self)] * (total - count_to_prune(prunings, sparsity) < least)
         else:
             emptied = [
@@ -130,7 +142,7 @@ class Prune(LayerRule):
             )
 
     def updates_at(self, timeline: Timeline, step: int) -> bool:
-        return timeline.updates_at(step, endless=parse_criterion(self.criterion).regrows)
+        return timeline.updates_at(step, endless=CRITERIA.parse(self.criterion).regrows)
 
     def value(self, timeline: Timeline, step: int) -> float | None:
         return timeline.value(step, self._initial or 0.0, self.sparsity or 0.0, origin=1)

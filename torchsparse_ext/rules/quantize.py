@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..errors import located
+from ..calibration.jobs import Jobs
 from ..nn import SparseLayer
-from ..quantization import DefaultGrid, Grid, Quantization
-from ..schedule import Schedule, Timeline, check_time, needs_total_steps, to_steps
-from ..targets import Targets
+from ..quantization import DefaultGrid, Grid, WeightQuantizer
+from ..utils.errors import located
+from ..utils.targets import Targets
 from .bits import BitsRule
+from .schedule import Schedule, Timeline, check_time, needs_total_steps, to_steps
 
 ROUNDINGS = ("nearest", "stochastic", "gptq")
 
 
-class Width(NamedTuple):
+class BitWidth(NamedTuple):
     bits: int
     float_share: float
     step: int
@@ -77,12 +78,16 @@ class Quantize(BitsRule):
     def needs_data(self) -> bool:
         return self.rounding == "gptq"
 
+    def add_jobs(self, jobs: Jobs, layers: Sequence[nn.Module], value: BitWidth) -> None:
+        if value.bits:
+            jobs.of(layers).bits = value.bits
+
     def has_acted(self, layers: Sequence[SparseLayer]) -> bool:
         return not self.needs_data or all(layer.current_bits for layer in layers)
 
-    def new_transform(self, matrix: Tensor, previous: Any, index: int) -> Quantization:
+    def new_transform(self, matrix: Tensor, previous: Any, index: int) -> WeightQuantizer:
         options = {"stochastic": self._is_stochastic, "blends": self.blend > 0}
-        quantization = Quantization(matrix, self._grid, self.bits, **options)
+        quantization = WeightQuantizer(matrix, self._grid, self.bits, **options)
         if self.needs_data:  # it is off until calibrated, unless it goes on from a loaded run
             goes_on = previous is not None and previous.settings() == quantization.settings()
             quantization.set_(int(previous.bits) if goes_on else 0)
@@ -92,10 +97,10 @@ class Quantize(BitsRule):
         fades = step <= timeline.end + to_steps(self.blend, timeline.total_steps)
         return step >= timeline.start and (fades or self._is_stochastic)
 
-    def value(self, timeline: Timeline, step: int) -> Width:
+    def value(self, timeline: Timeline, step: int) -> BitWidth:
         bits, fade = self._bits_at(timeline, step), to_steps(self.blend, timeline.total_steps)
         if not bits or not fade:
-            return Width(bits, 0.0, step)
+            return BitWidth(bits, 0.0, step)
         # The first step at this width, by bisection: widths only fall.
         early, late = timeline.start, step
         while early < late:
@@ -103,15 +108,15 @@ class Quantize(BitsRule):
             early, late = (
                 (early, middle) if self._bits_at(timeline, middle) == bits else (middle + 1, late)
             )
-        return Width(bits, max(0.0, 1 - (step - late) / fade), step)
+        return BitWidth(bits, max(0.0, 1 - (step - late) / fade), step)
 
-    def apply(self, layers: Sequence[SparseLayer], value: Width) -> None:
+    def apply(self, layers: Sequence[SparseLayer], value: BitWidth) -> None:
         if self.needs_data:
             return
         for index, quantization in enumerate(self._transforms_of(layers)):
             quantization.set_(value.bits, value.float_share, seed=value.step * len(layers) + index)
 
-    def stands_at(self, layers: Sequence[SparseLayer], value: Width) -> bool:
+    def stands_at(self, layers: Sequence[SparseLayer], value: BitWidth) -> bool:
         return False  # applying it again changes nothing
 
     def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:

@@ -4,7 +4,6 @@ The allocator reuses a block only for later work on the same stream, so a tempor
 as soon as its kernel is queued.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...utils.errors import warn
 from . import extension
 from .extension import address, contiguous, dtype_code
 
@@ -27,7 +27,7 @@ def obstacle(device: torch.device) -> str | None:
         return "its GPU kernels are for NVIDIA cards only."
     reason = extension.FAILURE or _probe(device)
     if reason is not None:
-        warnings.warn(f"torchsparse_ext ranks on its PyTorch fallback: {reason}", stacklevel=2)
+        warn(f"torchsparse_ext ranks on its PyTorch fallback: {reason}")
     return reason
 
 

@@ -2,13 +2,13 @@
 
 import importlib
 import os
-import warnings
 from functools import cache
 from typing import Any
 
 import torch  # first, so that the extension binds to the OpenMP runtime that torch brings
 from torch import Tensor
 
+from ...utils.errors import warn
 from ..errors import require_kernel_dtype
 
 ISA_VARIABLE = "TORCHSPARSE_EXT_ISA"
@@ -38,7 +38,7 @@ except ImportError as error:
 
 @cache
 def warn_once() -> None:
-    warnings.warn(f"torchsparse_ext is on its slow PyTorch fallback: {FAILURE}", stacklevel=2)
+    warn(f"torchsparse_ext is on its slow PyTorch fallback: {FAILURE}")
 
 
 @cache

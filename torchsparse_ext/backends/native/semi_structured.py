@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...formats import Layout
+from ...formats import KernelLayout
 from ..memo import Memo
 
 # Below this many multiply-adds cuBLAS has finished before cuSPARSELt has planned its call.
@@ -32,7 +32,7 @@ class _Trials:
 _TRIALS: Memo[_Trials] = Memo()
 
 
-def linear(layout: Layout, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+def linear(layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     weight = layout.view(data, "values").to(x.dtype)
     if (
         x.dtype == layout.encoding.dtype != torch.float32

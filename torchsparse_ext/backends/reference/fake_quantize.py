@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...formats import Encoding, Matrix, Rounding
+from ...formats import Encoding, GridParams, Matrix
 from ...formats.bits import ceil_div, pad_last
 from ...formats.matrix import saturate
 from .masked_matmul import apply_mask
@@ -94,7 +94,7 @@ def fake_quantize(
     return x.clone(memory_format=torch.contiguous_format) if mask is None else apply_mask(x, mask)
 
 
-def round_tokens(x: Tensor, rounding: Rounding) -> Tensor:
+def round_tokens(x: Tensor, rounding: GridParams) -> Tensor:
     """[..., K] over a fixed range, or else each token over its own. A NaN spoils its token."""
     bits, symmetric, scale, zero = rounding
     if not scale:

@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import os
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
+from ...utils.errors import warn
 from ..errors import Unsupported
 
 # The module and function behind each op.
@@ -77,7 +77,7 @@ def _obstacle(device: torch.device) -> str | None:
         return f"the tensors are on {device}, and {_NEEDS_GPU}"
     obstacle = _why_unavailable() or _probe(device)
     if obstacle is not None:
-        warnings.warn(f"torchsparse_ext is on its slow PyTorch fallback: {obstacle}", stacklevel=2)
+        warn(f"torchsparse_ext is on its slow PyTorch fallback: {obstacle}")
     return obstacle
 
 

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import Panels, panels
+from ...formats import Panels
+from ...formats.layouts import panels
 
 HEIGHT = tl.constexpr(panels.PANEL_HEIGHT)
 

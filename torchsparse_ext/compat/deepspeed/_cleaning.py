@@ -1,6 +1,5 @@
 """Makes a technique permanent, in the stored weights and their shapes."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +8,15 @@ from torch import Tensor, nn
 
 from ...nn import SparseLayer
 from ...nn.convert import update_fused_paths
-from ...nn.kinds import remove_attributes, set_child
+from ...nn.kind import remove_attributes, set_child
 from ...nn.resizing import HEAD_SIZES, narrow_, original_sizes, scaled, set_sizes_, size_of
 from ...nn.sparse import TRANSFORMS
 from ...ops._apply_mask import apply_mask
-from ...pruning import Member, Pruning, Structure
-from ...pruning.structured import Side
-from ...structure.shrinking import Shrinking
+from ...pruning import Member, Pruning, StructuredPruning
+from ...pruning.patterns import Side
+from ...shrinking.width import Shrinking
 from ...transform import Transform
+from ...utils.errors import warn
 from .._shared import require
 from ._layers import prepared
 from ._transforms import SCORE_NAMES, Masking, Settled, WeightRounding
@@ -38,10 +38,7 @@ def settle_rounding(model: nn.Module, layer: Any) -> None:
         return
     bits, now = rounding.target_bits, int(rounding.bits)
     if rounding.enabled and (now > bits or rounding.is_blending):
-        warnings.warn(
-            f"MoQ has not finished; cleaning takes weights straight to their {bits} target_bits.",
-            stacklevel=2,
-        )
+        warn(f"MoQ has not finished; cleaning takes weights straight to their {bits} target_bits.")
     if not now:
         rounding.set_(bits)
     rounded, scales = rounding.grid.round_rows(layer.matrix(), bits, rounding.noise)
@@ -65,7 +62,7 @@ def settle_mask(model: nn.Module, layer: Any, pruning: Pruning) -> None:
     replace_everywhere(model, pruning)
 
 
-def shrink(model: nn.Module, cuts: Sequence[tuple[nn.Module, Structure]]) -> None:
+def shrink(model: nn.Module, cuts: Sequence[tuple[nn.Module, StructuredPruning]]) -> None:
     """For structures whose masks are settled."""
     shrinking = Shrinking(model, cuts)
     members = [

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ...nn import SparseConv2d, SparseEmbedding, SparseLayer, SparseLinear
 from ...nn.convert import make_sparse
-from ...nn.kinds import kind_of, remove_attributes
+from ...nn.kind import kind_of, remove_attributes
 from ...nn.sparse import TRANSFORMS
 from .._shared import Refreshing, require
 from ._transforms import MASK_NAMES, SCORE_NAMES, SLOTS, Masking, Switched

@@ -1,20 +1,20 @@
 """Puts a technique's transform on the modules that a group selects, switched off."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from ...errors import and_more, located
+from ...compressor.plan import checked_matrix
+from ...model.modules import walk
+from ...model.rollback import rolled_back_on_error
+from ...model.ties import Tie, find_ties
 from ...nn.convert import add_transform, update_fused_paths
-from ...nn.kinds import CONV2D, EMBEDDING, LINEAR, kind_of
-from ...plan import checked_matrix
-from ...pruning import Channels, Heads, Rows, Structured, parse_pattern
+from ...nn.kind import CONV2D, EMBEDDING, LINEAR, kind_of
+from ...pruning import Channels, Heads, Rows, StructuredPattern, parse_pattern
 from ...quantization import DeepSpeedGrid
-from ...structure.dependents import Cut, CutFinder
-from ...survey import Tie, survey, walk
-from ...undo import undone_on_error
+from ...shrinking.dependents import Cut, CutFinder
+from ...utils.errors import and_more, located, warn
 from .._shared import Unsaved, adding_scores, require
 from ._layers import prepared, wrap
 from ._moq import check_groups, check_widths
@@ -44,10 +44,10 @@ _KINDS = {
 
 def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) -> None:
     """All or nothing. A module that a technique does not apply to is left out, with a warning."""
-    with undone_on_error(model), adding_scores(model):
+    with rolled_back_on_error(model), adding_scores(model):
         named = {name for s in selections for names in (s.names, *s.related) for name in names}
         adopt_((module for name, module in walk(model) if name in named), mpu)
-        ties = {name: tie for tie in survey(model) for name in tie.members}
+        ties = {name: tie for tie in find_ties(model) for name in tie.members}
         finder, made = CutFinder(model), set()
         for selection in selections:
             technique, options = selection.technique, selection.options
@@ -90,7 +90,7 @@ def find_cuts(finder: CutFinder, selection: Selection, names: list[str]) -> list
     return list(cuts)
 
 
-def _pattern(technique: str, options: dict[str, Any]) -> Structured:
+def _pattern(technique: str, options: dict[str, Any]) -> StructuredPattern:
     if technique == HEADS:
         return Heads(count=options["num_heads"])
     return Rows() if technique == ROWS else Channels()
@@ -110,7 +110,7 @@ def _supported(
             names.append(name)
     for name, reason in list(skipped.items())[:1]:
         more = and_more(skipped)
-        warnings.warn(f"{selection.technique} skips {name}{more}: {reason}.", stacklevel=5)
+        warn(f"{selection.technique} skips {name}{more}: {reason}.")
     return names
 
 

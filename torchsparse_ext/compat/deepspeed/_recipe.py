@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...quantization.deepspeed_grid import MAX_BITS
-from ...recipe import RECIPE_VERSION, read_recipe
+from ...quantization.grids.deepspeed import MAX_BITS
+from ...rules.recipe import RECIPE_VERSION, read_recipe
 from .._shared import require
 from ._selection import groups_in_use
 from .config import (

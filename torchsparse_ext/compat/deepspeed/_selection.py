@@ -1,13 +1,13 @@
 """Which modules each group of a config selects."""
 
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ...survey import first_names, unwrap
+from ...model.modules import first_names, unwrap
+from ...utils.errors import warn
 from .config import SPARSE, TECHNIQUES, as_patterns, is_snip
 
 
@@ -42,26 +42,28 @@ def groups_in_use(
             patterns = as_patterns(group["modules"])
             related = group["related_modules"] or [[]] * len(patterns)
             if len(related) != len(patterns):
-                warnings.warn(
+                warn(
                     f"{technique}.different_groups.{name} has {len(patterns)} modules and "
-                    f"{len(related)} lists of related_modules; the surplus is ignored.",
-                    stacklevel=2,
+                    f"{len(related)} lists of related_modules; the surplus is ignored."
                 )
             for pattern, others in zip(patterns, related, strict=False):
                 yield technique, group["params"] | shared, pattern, as_patterns(others)
 
 
 def select(
-    model: nn.Module, config: Mapping[str, Any], mpu: Any = None, *, warn: bool = False
+    model: nn.Module, config: Mapping[str, Any], mpu: Any = None, *, warn_unmatched: bool = False
 ) -> list[Selection]:
     names = first_names(model)
     candidates = [name for module, name in names.items() if is_module_compressible(module, mpu)]
     has_conv1d = any(type(module).__name__ == "Conv1D" for module in names)
 
     def matching(technique: str, pattern: str) -> list[str]:
-        if not (found := [name for name in candidates if re.search(pattern, name)]) and warn:
+        if (
+            not (found := [name for name in candidates if re.search(pattern, name)])
+            and warn_unmatched
+        ):
             hint = "; call convert_conv1d_to_linear first" * has_conv1d
-            warnings.warn(f"{technique}: {pattern!r} matches no module{hint}.", stacklevel=4)
+            warn(f"{technique}: {pattern!r} matches no module{hint}.")
         return found
 
     selections, taken = [], set()

@@ -1,7 +1,6 @@
 """snip_momentum as DeepSpeed has it from neural-compressor: its steps, ranking and limits."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...counters import restore_counters, set_counter
-from ...errors import and_more, located
-from ...gradients import straight_through
+from ...compressor.plan import checked_matrix
+from ...model.counters import restore_counters, set_counter
+from ...model.rollback import rolled_back_on_error
+from ...model.ties import find_ties
 from ...nn import SparseLayer
 from ...nn.convert import add_transform, update_fused_paths
-from ...nn.kinds import CONV2D, EMBEDDING, kind_of
+from ...nn.kind import CONV2D, EMBEDDING, kind_of
 from ...ops import nm_mask, topk_mask
-from ...plan import checked_matrix
+from ...ops._straight_through import straight_through
 from ...pruning import Pruning, SnipMomentum, parse_pattern
 from ...pruning.patterns import Blocks
-from ...schedule import Timeline
-from ...survey import survey
-from ...undo import undone_on_error
+from ...rules.schedule import Timeline
+from ...utils.errors import and_more, located, warn
 from .._shared import require
 from ._layers import wrap
 from ._transforms import MADE_BY
@@ -102,7 +101,7 @@ class Pruner:
             f"weights; raise dense_ratio to {1 - self._reach:g} or more.",
         )
         require(self.end > 0, "snip_momentum: schedule_offset_end must be above 0.")
-        with undone_on_error(model):
+        with rolled_back_on_error(model):
             self.modules = self._prepare(as_patterns(options["excluded_modules"]))
 
     @property
@@ -170,7 +169,7 @@ class Pruner:
     def _prepare(self, excluded: list[str]) -> dict[str, SparseLayer]:
         layers: dict[str, SparseLayer] = {}
         skipped: dict[str, str | None] = {}
-        for tie in survey(self.model):
+        for tie in find_ties(self.model):
             names = [
                 name
                 for name, module in tie.members.items()
@@ -196,9 +195,9 @@ class Pruner:
             layers[names[0]] = wrap(tie.members[names[0]])
         for name, reason in list(skipped.items())[:1]:
             more = and_more(skipped)
-            warnings.warn(f"snip_momentum leaves {name}{more} dense: {reason}.", stacklevel=4)
+            warn(f"snip_momentum leaves {name}{more} dense: {reason}.")
         if not layers:
-            warnings.warn("snip_momentum has no layer to prune.", stacklevel=4)
+            warn("snip_momentum has no layer to prune.")
             return layers
         device = next(iter(layers.values())).weight.device
         set_counter(self.model, COUNTERS, torch.tensor([0, -1], device=device))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ... import progress
+from ...model import step_state
 from ._moq import Quantizer
 from ._snip import COUNTERS
 from ._transforms import Masking, Switched, WeightRounding
@@ -20,9 +20,9 @@ class Clock:
         self._is_resuming, self._moq = False, _MoQ()
         # The first hook must see the checkpoint before `progress` fills in a missing count.
         self.hooks = [model.register_load_state_dict_pre_hook(self._before_load)]
-        progress.start_tracking(model)
+        step_state.start_tracking(model)
         self.hooks.append(model.register_load_state_dict_post_hook(self._after_load))
-        progress.on_stop(model, self.hooks, [_CLOCK, COUNTERS, "pruners"])
+        step_state.on_stop(model, self.hooks, [_CLOCK, COUNTERS, "pruners"])
 
     @staticmethod
     def of(model: nn.Module) -> "Clock | None":
@@ -52,13 +52,13 @@ class Clock:
     def _before_load(
         self, model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any
     ) -> None:
-        self._is_resuming = prefix + progress.STEP in state_dict
+        self._is_resuming = prefix + step_state.STEP in state_dict
         if COUNTERS in model._buffers and not self._is_resuming:
             state_dict.setdefault(prefix + COUNTERS, model.get_buffer(COUNTERS))
 
     def _after_load(self, model: nn.Module, _: Any) -> None:
         if self._is_resuming:
-            self.set_switches(model, progress.read(model)[0])
+            self.set_switches(model, step_state.read(model)[0])
 
 
 def switches_of(model: nn.Module) -> list[Switched]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ...ops._apply_mask import apply_mask
-from ...pruning import Criterion, Magnitude, Pruning, Structure
+from ...pruning import Criterion, Magnitude, Pruning, StructuredPruning
 from ...pruning.criteria import Movement
-from ...quantization import ActivationQuantizer, DeepSpeedGrid, Encoded, Kept, Quantization
-from ...quantization.deepspeed_grid import encode_rounded
+from ...quantization import ActivationQuantizer, DeepSpeedGrid, Encoded, Submatrix, WeightQuantizer
+from ...quantization.grids.deepspeed import encode_rounded
 from ...transform import Transform
 from .._shared import Unsaved, rank_, require
 from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
@@ -113,11 +113,11 @@ class Masking(Switched, Pruning):
         self.rank_()
 
 
-class UnitMasking(Masking, Structure):
+class UnitMasking(Masking, StructuredPruning):
     pass
 
 
-class WeightRounding(Switched, Quantization):
+class WeightRounding(Switched, WeightQuantizer):
     grid: DeepSpeedGrid
 
     @property
@@ -141,13 +141,15 @@ class _SettledGrid(DeepSpeedGrid):
         return apply_mask(weight, mask)
 
     def encode(
-        self, weight: Tensor, bits: int, mask: Tensor | None, noise: Tensor | None, kept: Kept
+        self, weight: Tensor, bits: int, mask: Tensor | None, noise: Tensor | None, kept: Submatrix
     ) -> Encoded:
-        scales = None if self.scales is None else Kept(kept.rows).of(self.scales.to(weight.device))
+        scales = (
+            None if self.scales is None else Submatrix(kept.rows).of(self.scales.to(weight.device))
+        )
         return encode_rounded(kept.of(apply_mask(weight, mask)), scales, bits, self.symmetric)
 
 
-class Settled(Unsaved, Quantization):
+class Settled(Unsaved, WeightQuantizer):
     """What cleaning leaves of quantization: each row's scale, for `pack` to find the codes by."""
 
     grid: _SettledGrid
@@ -168,7 +170,8 @@ class InputRounding(Switched, ActivationQuantizer):
     """Its static range, `x_min_max`, moves in every call in training mode."""
 
     x_min_max: Tensor
-    act_range_momentum, drifts = 0.95, True
+    act_range_momentum = 0.95
+    replicated_buffers = ()  # each rank moves the range by its own batches
 
     def bounds(self) -> Tensor | None:
         return self.x_min_max if self.static else None

@@ -1,18 +1,18 @@
 """`deepspeed.compression.compress`: the start and the end of the whole job."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ... import progress
 from ...compressor.finishing import check_weights
-from ...pruning import Structure
-from ...structure.dependents import CutFinder
-from ...survey import survey
-from ...undo import undone_on_error
+from ...model import step_state
+from ...model.rollback import rolled_back_on_error
+from ...model.ties import find_ties
+from ...pruning import StructuredPruning
+from ...shrinking.dependents import CutFinder
+from ...utils.errors import warn
 from .._shared import require
 from ._cleaning import settle_mask, settle_rounding, shrink
 from ._layers import prepared
@@ -41,13 +41,13 @@ def init_compression(
 ) -> Model:
     """Prepares, in place, the modules that the config selects. A scheduler switches them on."""
     config, root = get_compression_config(deepspeed_config), inner_model(model)
-    selections, copies = select(root, config, mpu, warn=True), []
+    selections, copies = select(root, config, mpu, warn_unmatched=True), []
     if config["layer_reduction"]["enabled"]:
         require(teacher_model is not None, "layer_reduction needs a teacher_model to copy from.")
         copies = _student_and_teacher_tensors(root, teacher_model, config["layer_reduction"])
     originals = [(own, own.detach().clone()) for own, _ in copies]
     try:
-        with undone_on_error(root):
+        with rolled_back_on_error(root):
             _copy(copies)
             prepare(root, selections, mpu)
             if is_snip(config):
@@ -65,7 +65,7 @@ def redundancy_clean(model: Model, deepspeed_config: Config, mpu: Any = None) ->
     config, root = get_compression_config(deepspeed_config), inner_model(model)
     finder = CutFinder(root)
     selections = [s for s in select(root, config, mpu) if s.technique != ACTIVATIONS]
-    check_weights([tie for tie in survey(root) if tie.is_training and not tie.obstacle])
+    check_weights([tie for tie in find_ties(root) if tie.is_training and not tie.obstacle])
     cuts = [cut for selection in selections for cut in _structures(finder, selection)]
 
     for selection in selections:  # in the order of the techniques, which is the order to settle in
@@ -76,10 +76,9 @@ def redundancy_clean(model: Model, deepspeed_config: Config, mpu: Any = None) ->
                 settle_mask(root, layer, masking)
     for pruner in getattr(root, "pruners", ()) if is_snip(config) else ():
         if not pruner.is_finished:
-            warnings.warn(
+            warn(
                 f"snip_momentum stops short of its dense_ratio, after {pruner.global_step} of "
-                f"{pruner.end} steps; each needs a forward pass and a scheduler.step().",
-                stacklevel=2,
+                f"{pruner.end} steps; each needs a forward pass and a scheduler.step()."
             )
         for layer in pruner.layers.values():
             settle_mask(root, layer, layer.pruning)
@@ -88,7 +87,7 @@ def redundancy_clean(model: Model, deepspeed_config: Config, mpu: Any = None) ->
     left = switches_of(root)
     has_pruners = any(pruner.layers for pruner in getattr(root, "pruners", ()))
     if Clock.of(root) and not has_pruners and all(s.technique == ACTIVATIONS for s in left):
-        progress.stop_tracking(root)
+        step_state.stop_tracking(root)
         for switch in left:
             switch.made_by = None
     return model
@@ -105,16 +104,15 @@ def student_initialization(
 
 def _start_snip(model: nn.Module, technique: Mapping[str, Any]) -> None:
     if technique["different_groups"]:
-        warnings.warn(
-            "snip_momentum ignores different_groups; use excluded_modules to leave layers out.",
-            stacklevel=3,
-        )
+        warn("snip_momentum ignores different_groups; use excluded_modules to leave layers out.")
     vars(model)["pruners"] = [Pruner(model, technique["shared_parameters"])]
     Clock.start(model)
-    progress.on_stop(model, [register_on_step_begin(model)])
+    step_state.on_stop(model, [register_on_step_begin(model)])
 
 
-def _structures(finder: CutFinder, selection: Selection) -> list[tuple[nn.Module, Structure]]:
+def _structures(
+    finder: CutFinder, selection: Selection
+) -> list[tuple[nn.Module, StructuredPruning]]:
     """Those still to be settled, with the related modules that this config gives them."""
     technique = selection.technique
     names = [name for name in selection.names if prepared(finder.modules[name], technique)]

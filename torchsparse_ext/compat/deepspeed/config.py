@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping, Set
 from numbers import Integral, Real
 from typing import Any
 
-from ...errors import located
-from ...recipe import MAX_BYTES, without_duplicates
-from ...text import read_text
+from ...rules.recipe import MAX_BYTES, without_duplicates
+from ...utils.errors import located
+from ...utils.text import read_text
 from .._shared import ConfigError, require, warn_of_unknown_keys
 
 __all__ = ["get_compression_config"]

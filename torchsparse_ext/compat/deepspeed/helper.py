@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ...model.modules import walk
 from ...nn.convert import update_fused_paths
-from ...nn.kinds import kind_of, remove_attributes, shallow_copy, why_unsupported
+from ...nn.kind import kind_of, remove_attributes, shallow_copy, why_unsupported
 from ...nn.resizing import PER_FEATURE
-from ...pruning.structured import Side
-from ...survey import walk
+from ...pruning.patterns import Side
 from .._shared import require
 from ._cleaning import narrow_one, settle_mask, settle_rounding
 from ._layers import prepared, wrap

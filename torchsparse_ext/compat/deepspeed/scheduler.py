@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from ... import progress
-from ...compressor.watching import GradientWatch
+from ...compressor.gradient_hooks import GradientHooks
+from ...model import step_state
+from ...model.modules import walk
 from ...nn import SparseLayer
-from ...nn.kinds import why_unsupported
-from ...survey import walk
+from ...nn.kind import why_unsupported
 from .._shared import require
 from ._layers import prepared
 from ._selection import inner_model, select
@@ -58,19 +58,19 @@ class compression_scheduler:
             for switch in self._switches(technique):
                 switch.options["schedule_offset"] = self._offset(technique)
         self._pruners = [p for p in getattr(self._root, "pruners", ()) if isinstance(p, Pruner)]
-        self._watch = GradientWatch(m for p in self._pruners for m in p.modules.values())
+        self._watch = GradientHooks(m for p in self._pruners for m in p.modules.values())
 
     @property
     def training_steps(self) -> int:
-        if progress.is_tracked(self._root):
-            self._steps = progress.read(self._root)[0]
+        if step_state.is_tracked(self._root):
+            self._steps = step_state.read(self._root)[0]
         return self._steps
 
     @training_steps.setter
     def training_steps(self, steps: int) -> None:
         self._steps = steps
-        if progress.is_tracked(self._root):
-            progress.write(self._root, steps, None)
+        if step_state.is_tracked(self._root):
+            step_state.write(self._root, steps, None)
 
     @property
     def weight_quantization_enabled(self) -> bool:

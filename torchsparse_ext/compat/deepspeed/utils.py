@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...quantization.deepspeed_grid import Scheme, round_groups
+from ...quantization.grids.deepspeed import Scheme, round_groups
 from .._shared import highest, require
 
 __all__ = ["AsymQuantizer", "BinaryQuantizer", "SymQuantizer", "TernaryQuantizer", "TopKBinarizer"]

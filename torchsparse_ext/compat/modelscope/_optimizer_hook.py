@@ -1,11 +1,11 @@
 """The hook that back-propagates, accumulates, clips and steps."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...utils.errors import warn
 from .._shared import require
 from ._hook import Hook, Priority
 
@@ -89,10 +89,9 @@ class OptimizerHook(Hook):
 
     def after_run(self, trainer: Any) -> None:
         if self._unapplied:
-            warnings.warn(
+            warn(
                 f"The gradients of the last {self._unapplied} iterations were not applied; make "
-                f"the run a multiple of cumulative_iters ({self.cumulative_iters}) long.",
-                stacklevel=2,
+                f"the run a multiple of cumulative_iters ({self.cumulative_iters}) long."
             )
 
 

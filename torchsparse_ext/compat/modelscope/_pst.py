@@ -1,6 +1,5 @@
 """PST's layer and schedule, under ModelScope's names."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ... import nn as layers
-from ...errors import check_number, located
+from ...model.modules import walk
+from ...model.ties import find_ties
 from ...nn.convert import update_fused_paths
-from ...nn.kinds import LINEAR, remove_attributes, set_child, shallow_copy
+from ...nn.kind import LINEAR, remove_attributes, set_child, shallow_copy
 from ...pruning import PST, Pruning, parse_pattern
-from ...schedule import Timeline
-from ...survey import survey, walk
+from ...rules.schedule import Timeline
+from ...utils.errors import check_number, located, warn
 from .._shared import Refreshing, Unsaved, adding_scores, highest, rank_, require
 
 # The factors of our criterion, by the names that they have on ModelScope's layer.
@@ -176,7 +176,7 @@ def wrap_layers(model: nn.Module, roots: Iterable[str], logger: Any = None, **op
         raise ValueError("A bare Linear cannot be replaced in place; use SparseLinear(model).")
     wrapped = {layer.module for layer in modules.values() if isinstance(layer, SparseLinear)}
     ties = []
-    for tie in survey(model):
+    for tie in find_ties(model):
         names = [
             n
             for n, m in tie.members.items()
@@ -191,7 +191,7 @@ def wrap_layers(model: nn.Module, roots: Iterable[str], logger: Any = None, **op
             )
         if len(tie.layers) > 1 or tie.obstacle:
             reason = tie.obstacle or f"its weight is shared by {', '.join(tie.members)}"
-            warnings.warn(f"{names[0]} stays dense and trainable: {reason}.", stacklevel=3)
+            warn(f"{names[0]} stays dense and trainable: {reason}.")
         else:
             ties.append(tie)
     with adding_scores(model):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ... import __version__
 from ...compressor.attachment import add_parameters, remove_parameters, unwrap_optimizer
-from ...errors import check_count, check_number, located
-from ...survey import first_names, unwrap, walk
+from ...model.modules import first_names, unwrap, walk
+from ...utils.errors import check_count, check_number, located
 from .._shared import warn_of_unknown_keys
 from ._hook import Hook, Priority
 from ._pst import (

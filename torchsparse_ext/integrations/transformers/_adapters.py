@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ... import progress
 from ...checkpoint.saving import write_atomically
-from ...distributed import Layout, is_sharded, whole
-from ...errors import located
-from ...survey import prefix_of
+from ...distributed import Sharding, is_sharded, whole
+from ...model import step_state
+from ...model.modules import prefix_of
 from ...transform import Transform
+from ...utils.errors import located
 
 _STATE_NAME = "compression_state.safetensors"
 
@@ -70,12 +70,12 @@ def load_state(model: nn.Module, checkpoint: Path) -> None:
                     f"{key} is {list(saved[key].shape)} in this file and {list(own[key].shape)} in "
                     "the model; compress the same model with the checkpoint's rules"
                 )
-            saved[key] = Layout.of(own[key]).adopt(saved[key])
+            saved[key] = Sharding.of(own[key]).adopt(saved[key])
     model.load_state_dict(saved, strict=False)
 
 
 def _state_of(model: nn.Module) -> dict[str, Tensor]:
-    state = {name: model.get_buffer(name) for name in progress.COUNTERS}
+    state = {name: model.get_buffer(name) for name in step_state.COUNTERS}
     for name, module in model.named_modules():
         if isinstance(module, Transform):
             state |= module.state_dict(prefix=prefix_of(name))

@@ -10,9 +10,9 @@ from transformers.trainer_callback import CallbackHandler
 
 from ...compressor import Compressor
 from ...distillation import Distillation
-from ...distributed.wrappers import reshard_
-from ...survey import unwrap
-from .._following import Following
+from ...distributed.fsdp import reshard_
+from ...model.modules import unwrap
+from .._training_run import TrainingRun
 from ._adapters import current_checkpoint, has_adapters, load_state, resumed_checkpoint, save_state
 
 
@@ -24,19 +24,19 @@ class CompressionCallback(TrainerCallback):
     """
 
     def __init__(self, compressor: Compressor, *, distillation: Distillation | None = None) -> None:
-        self._following = Following(compressor, distillation)
+        self._run = TrainingRun(compressor, distillation)
         _end_with_every_run()
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, optimizer: Any, **_: Any
     ) -> None:
-        self._following.check_model(model)
+        self._run.check_model(model)
         if state.global_step and has_adapters(model):
             load_state(self._at_rest(model), resumed_checkpoint(args, state))
-        self._following.begin(optimizer, state.global_step, state.max_steps)
+        self._run.begin(optimizer, state.global_step, state.max_steps)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._following.before_step()
+        self._run.before_step()
 
     def on_save(self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any) -> None:
         if has_adapters(model):
@@ -45,14 +45,14 @@ class CompressionCallback(TrainerCallback):
     def on_train_end(
         self, args: Any, state: Any, control: Any, *, model: nn.Module, **_: Any
     ) -> None:
-        self._following.end()
+        self._run.end()
         if args.load_best_model_at_end and state.best_model_checkpoint and has_adapters(model):
             load_state(self._at_rest(model), Path(state.best_model_checkpoint))
 
     def _at_rest(self, model: nn.Module) -> nn.Module:
         """The compressor's part of the trainer's model, none of whose weights FSDP has gathered."""
         reshard_(model)
-        return unwrap(self._following.compressor.model)
+        return unwrap(self._run.compressor.model)
 
 
 def install() -> None:
@@ -63,7 +63,7 @@ def install() -> None:
     def on_log(self: Any, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
         for callback in self.callbacks if "loss" in logs else ():
             if isinstance(callback, CompressionCallback):
-                logs.update(metrics := callback._following.metrics())
+                logs.update(metrics := callback._run.metrics())
                 for entry in state.log_history[-1:]:  # a copy of `logs`, made just now
                     entry.update(metrics)
         return plain(self, args, state, control, logs, **kwargs)
@@ -85,6 +85,6 @@ def _end_with_every_run() -> None:
         finally:
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, CompressionCallback):
-                    callback._following.end()
+                    callback._run.end()
 
     Trainer.train = train

@@ -22,14 +22,14 @@ from transformers.quantizers.auto import (
 
 from ...checkpoint.contents import Contents, contents_of
 from ...checkpoint.loading import read_packed
-from ...errors import located
-from ...memory import release_freed_memory
+from ...model.modules import prefix_of, walk
 from ...nn.convert import make_packed, update_fused_paths
-from ...nn.kinds import Kind, kind_of, why_unsupported
+from ...nn.kind import Kind, kind_of, why_unsupported
 from ...nn.packed_state import STATE_KEYS
-from ...structure.depth import reduce_like_
-from ...structure.shrinking import resize_
-from ...survey import prefix_of, walk
+from ...shrinking.depth import reduce_like_
+from ...shrinking.width import resize_
+from ...utils.errors import located
+from ...utils.memory import release_freed_memory
 from ._quantizer import METHOD, TRIPWIRE, Config, Quantizer, is_marked, unmark_
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...pretrained import INTEGRATION
+from ...model.save_guard import INTEGRATION
 
 METHOD = "torchsparse_ext"
 

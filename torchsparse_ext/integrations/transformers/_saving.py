@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...checkpoint.saving import serialize
-from ...errors import located
+from ...model.save_guard import has_packed_layers
 from ...nn import SparseLayer
-from ...nn.kinds import shallow_copy
-from ...pretrained import has_packed_layers
-from ...structure.shrinking import resized_modules
+from ...nn.kind import shallow_copy
+from ...shrinking.width import resized_modules
+from ...utils.errors import located
 from ._quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
 
 _CONFIG_NAME = "config.json"

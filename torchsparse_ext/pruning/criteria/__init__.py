@@ -1,9 +1,6 @@
-"""How important each weight is. A new criterion is one class in one file, listed here."""
+"""How important each weight is. A new criterion is one class in one file, imported here."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from .base import Criterion
+from .base import CRITERIA, Criterion
 from .calibrated import Calibrated, Choice
 from .magnitude import Magnitude
 from .movement import Movement
@@ -24,23 +21,5 @@ __all__ = [
     "Refit",
     "SnipMomentum",
     "SparseGPT",
+    "Wanda",
 ]
-
-CRITERIA: dict[str, type[Criterion]] = {
-    criterion.name: criterion
-    for criterion in (Magnitude, Movement, SnipMomentum, PST, Wanda, SparseGPT, Refit)
-}
-
-
-def parse_criterion(criterion: Any) -> Criterion:
-    """From a criterion, its name, or what its `to_json` gave."""
-    if isinstance(criterion, Criterion):
-        return criterion
-    options = dict(criterion) if isinstance(criterion, Mapping) else {"type": criterion}
-    name = options.pop("type", None)
-    if not isinstance(name, str) or name.lower() not in CRITERIA:
-        raise ValueError(f"unknown criterion {name!r}; choose from {', '.join(CRITERIA)}")
-    try:
-        return CRITERIA[name.lower()](**options)
-    except TypeError:
-        raise ValueError(f"criterion {name!r} does not take the options {options}") from None

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
+from ...utils.registry import Registry
+
 if TYPE_CHECKING:
     from ..patterns import Pattern
     from ..ranking import Pruning
@@ -82,3 +84,6 @@ def falling_back_on_magnitude(state: "Pruning", learned: Tensor, weight: Tensor)
     return torch.add(
         learned.reshape(magnitudes.shape), magnitudes, alpha=_TIE_BREAK, out=magnitudes
     )
+
+
+CRITERIA: Registry[Criterion] = Registry("criterion", Criterion)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from ...moments import Regression
+from ...least_squares.moments import Regression
 from .base import Criterion
 
 if TYPE_CHECKING:

@@ -1,24 +1,24 @@
 """The smallest weights go."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ...errors import check_flag, located
-from ...gradients import straight_through
-from .base import Criterion
+from ...ops._straight_through import straight_through
+from ...utils.errors import check_flag, located
+from .base import CRITERIA, Criterion
 
 if TYPE_CHECKING:
     from ..ranking import Pruning
 
 
+@CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class Magnitude(Criterion):
     """With `regrow`, pruned weights keep their gradient, and return once they are large enough."""
 
     name = "magnitude"
-    _: KW_ONLY
     regrow: bool = False
 
     def __post_init__(self) -> None:

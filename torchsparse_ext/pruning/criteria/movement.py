@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ...distributed import count_nonzero
-from .base import Criterion, falling_back_on_magnitude
+from .base import CRITERIA, Criterion, falling_back_on_magnitude
 
 if TYPE_CHECKING:
     from ..ranking import Pruning
 
 
+@CRITERIA.register
 @dataclass(frozen=True)
 class Movement(Criterion):
     """A score gets the gradient that its entry of the mask would, so it rises as a weight grows."""

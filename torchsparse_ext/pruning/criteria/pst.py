@@ -1,15 +1,15 @@
 """Parameter-efficient sparse training (Li et al., 2022): only low-rank factors learn."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ...distributed import count_nonzero
-from ...errors import check_count, check_number, located
-from .base import Criterion
+from ...utils.errors import check_count, check_number, located
+from .base import CRITERIA, Criterion
 
 if TYPE_CHECKING:
     from ..ranking import Pruning
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _ANY_LAYER_TAKES = 1024  # a rank that suits a rule's large layers is not refused by its small ones
 
 
+@CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class PST(Criterion):
     """Freezes the layer, and trains W' = W + `scale` * U V of rank `rank` in its place.
@@ -26,7 +27,6 @@ class PST(Criterion):
     """
 
     name, signed, freezes_layer = "pst", True, True
-    _: KW_ONLY
     rank: int = 8
     scale: float = 1.0
     score_rank: int = 8

@@ -1,20 +1,22 @@
 """Sparse least squares: each layer is fitted to give what the model gave before it was pruned."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...compensation import cholesky
-from ...errors import check_count, check_flag, check_number, located
-from ...moments import Regression
+from ...least_squares.error_feedback import cholesky
+from ...least_squares.moments import Regression
+from ...utils.errors import check_count, check_flag, check_number, located
+from .base import CRITERIA
 from .calibrated import Calibrated, Choice, input_norms
 
 _PENALTY = 1.0
 _POLISHING_STEPS = 5
 
 
+@CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class Refit(Calibrated):
     """A layer reads what the pruned layers before it give, so it corrects their errors too.
@@ -26,7 +28,6 @@ class Refit(Calibrated):
 
     name = "refit"
     needs_targets = True
-    _: KW_ONLY
     iterations: int = 20
     ridge: float = 0.05
     weighted: bool = True

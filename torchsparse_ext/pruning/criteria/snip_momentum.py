@@ -1,25 +1,25 @@
 """A decaying sum of |weight * gradient|: what the loss would lose without each weight."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ...distributed import count_nonzero
-from ...errors import check_number, located
-from .base import Criterion, falling_back_on_magnitude
+from ...utils.errors import check_number, located
+from .base import CRITERIA, Criterion, falling_back_on_magnitude
 
 if TYPE_CHECKING:
     from ..ranking import Pruning
 
 
+@CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class SnipMomentum(Criterion):
     """At each optimizer step, score = `momentum` * score + |weight * gradient|."""
 
     name, observes_gradients = "snip_momentum", True
-    _: KW_ONLY
     momentum: float = 0.9
 
     def __post_init__(self) -> None:

@@ -1,19 +1,21 @@
 """SparseGPT (Frantar and Alistarh, 2023): later inputs make up for each pruned weight."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...compensation import STRIDE, damped, feedback, runs, settle_run_
-from ...errors import check_number, located
-from ...moments import Regression
+from ...least_squares.error_feedback import STRIDE, damped, feedback, runs, settle_run_
+from ...least_squares.moments import Regression
 from ...ops import nm_mask
+from ...utils.errors import check_number, located
 from ..patterns import NofM, Pattern
+from .base import CRITERIA
 from .calibrated import Calibrated, Choice
 
 
+@CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class SparseGPT(Calibrated):
     """`damping` is the share of the inputs' mean square that is added to each input's.
@@ -23,7 +25,6 @@ class SparseGPT(Calibrated):
     """
 
     name = "sparsegpt"
-    _: KW_ONLY
     damping: float = 0.01
 
     def __post_init__(self) -> None:

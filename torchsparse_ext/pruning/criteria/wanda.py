@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...moments import Regression
+from ...least_squares.moments import Regression
+from .base import CRITERIA
 from .calibrated import Calibrated, Choice, input_norms
 
 
+@CRITERIA.register
 @dataclass(frozen=True)
 class Wanda(Calibrated):
     """As published, it has scope "row"."""

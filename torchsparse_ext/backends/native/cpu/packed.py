@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....formats import Layout, Matrix, Panels, Rounding, Slices, parse_layout
+from ....formats import GridParams, KernelLayout, Matrix, Panels, Slices, parse_layout
 from .. import extension
 from ..extension import DTYPE_CODES, address, cpu_kernels, dtype_code
 from .outputs import empty, on_huge_pages
@@ -68,7 +68,7 @@ def pack_panels(layout: Panels, matrix: Matrix) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def product(key: str, rounding: Rounding | None, isa: str) -> Product:
+def product(key: str, rounding: GridParams | None, isa: str) -> Product:
     """A layout's product as a function of checked tensors, with its kernel chosen once."""
     layout, kernels = parse_layout(key), extension.builds()[isa]
     e, is_dense = layout.encoding, type(layout) is Panels
@@ -95,12 +95,16 @@ def product(key: str, rounding: Rounding | None, isa: str) -> Product:
 
 
 def linear(
-    layout: Layout, data: Tensor, x: Tensor, bias: Tensor | None, rounding: Rounding | None = None
+    layout: KernelLayout,
+    data: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    rounding: GridParams | None = None,
 ) -> Tensor:
     return product(layout.key, rounding, extension.chosen_isa())(data, x, bias)
 
 
-def lookup(layout: Layout, data: Tensor, indices: Tensor) -> Tensor:
+def lookup(layout: KernelLayout, data: Tensor, indices: Tensor) -> Tensor:
     indices, e, kernels = indices.contiguous(), layout.encoding, cpu_kernels()
     out = empty(data, (len(indices), e.cols), e.dtype)
     kernel = kernels.panels_lookup if type(layout) is Panels else kernels.slices_lookup

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....formats import Encoding, Matrix, Rounding
+from ....formats import Encoding, GridParams, Matrix
 from .. import extension
 from ..extension import address, contiguous, cpu_kernels, dtype_code
 from .masks import apply_mask
@@ -14,11 +14,11 @@ from .outputs import empty
 
 
 @lru_cache(maxsize=1024)
-def native_rounding(rounding: Rounding) -> Any:
+def native_rounding(rounding: GridParams) -> Any:
     return extension.module.Rounding(*rounding)
 
 
-def round_groups(x: Tensor, group_size: int, rounding: Rounding, mask: Tensor | None) -> Tensor:
+def round_groups(x: Tensor, group_size: int, rounding: GridParams, mask: Tensor | None) -> Tensor:
     x, mask, out, cols = x.contiguous(), contiguous(mask), empty(x, x.shape), x.shape[-1]
     cpu_kernels().fake_quantize(
         address(x), dtype_code(x.dtype), address(mask), x.numel() // cols, cols, group_size,
@@ -32,7 +32,7 @@ def fake_quantize(
 ) -> Tensor:
     if not (bits := int(bits)):
         return empty(x, x.shape).copy_(x) if mask is None else apply_mask(x, mask)
-    return round_groups(x, group_size, Rounding(bits, symmetric), mask)
+    return round_groups(x, group_size, GridParams(bits, symmetric), mask)
 
 
 def quantize(x: Tensor, encoding: Encoding, mask: Tensor | None) -> Matrix:
@@ -43,7 +43,7 @@ def quantize(x: Tensor, encoding: Encoding, mask: Tensor | None) -> Matrix:
     zero_points = None if e.symmetric else codes.new_empty(e.rows, e.groups)
     cpu_kernels().quantize(
         address(x), dtype_code(x.dtype), address(mask), *x.shape, e.group_size,
-        native_rounding(Rounding(e.bits, e.symmetric)), address(codes), address(scales),
+        native_rounding(GridParams(e.bits, e.symmetric)), address(codes), address(scales),
         address(zero_points), torch.get_num_threads(),
     )  # fmt: skip
     return Matrix(e, codes, scales, zero_points)

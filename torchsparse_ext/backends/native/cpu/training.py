@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....formats.slices import SLICE_ROWS
+from ....formats.layouts.slices import SLICE_ROWS
 from ...errors import require_kernel_dtype
 from ..extension import address, cpu_kernels, dtype_code
+from .mask_cache import Pattern, lies_transposed, sparse_pattern
 from .masks import apply_mask
 from .outputs import empty
 from .packed import geometry, linear
-from .patterns import Pattern, lies_transposed, sparse_pattern
 
 
 def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:

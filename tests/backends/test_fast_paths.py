@@ -1,0 +1,170 @@
+"""Which kernels layers reach, and that each gives what the plain computation does."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import prune
+
+import torchsparse_ext as tsx
+from tests.numerics import assert_outputs_close
+from torchsparse_ext.backends.native import extension
+from torchsparse_ext.backends.native.cpu import fast_path as shortcut
+from torchsparse_ext.backends.native.cpu.packed import product
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of this compressor's rules needs calibration")
+
+
+@pytest.fixture
+def kernels_called(monkeypatch):
+    """The names of the native kernels that run from here on."""
+    if extension.FAILURE is not None:
+        pytest.skip(extension.FAILURE)
+    called, real = [], extension.cpu_kernels()
+
+    class Spy:
+        def __getattr__(self, name):
+            return lambda *arguments: called.append(name) or getattr(real, name)(*arguments)
+
+    monkeypatch.setattr(extension, "builds", lambda: {"spy": Spy()})
+    monkeypatch.setattr(extension, "chosen_isa", lambda: "spy")
+    with tsx.use_backend("native"):
+        yield called
+    shortcut._prepare.cache_clear()
+    product.cache_clear()
+
+
+def gradients(model, x):
+    model(x).square().sum().backward()
+    return [x.grad, *(p.grad for p in model.parameters() if p.requires_grad)]
+
+
+@pytest.mark.parametrize(
+    ("criterion", "bits", "sparse_weight_gradient"),
+    [
+        ("magnitude", None, True),
+        ("magnitude", 4, True),
+        ("movement", None, False),
+        ("pst", None, False),
+        (tsx.Magnitude(regrow=True), 4, False),
+    ],
+)
+def test_training_goes_sparse(kernels_called, criterion, bits, sparse_weight_gradient):
+    model, x = nn.Sequential(nn.Linear(256, 300)), torch.randn(2, 5, 256, requires_grad=True)
+    quantize = [tsx.Quantize("0", bits)] if bits else []
+    tsx.compress(model, [tsx.Prune("0", 0.8, criterion=criterion), *quantize])
+    with tsx.use_backend("reference"):
+        expected = gradients(copy.deepcopy(model), copy.deepcopy(x))
+    assert_outputs_close(gradients(model, x), expected)
+    assert kernels_called.count("slices_linear") == 2
+    assert ("slices_outer" in kernels_called) == sparse_weight_gradient
+
+
+def test_a_run_goes_sparse_as_its_mask_does(kernels_called):
+    model, x = nn.Sequential(nn.Linear(256, 256)), torch.randn(4, 256)
+    compressor = tsx.compress(model, [tsx.Prune("0", 0.9, schedule=tsx.Schedule(end=4))])
+    went_sparse = []
+    for _ in range(5):
+        kernels_called.clear()
+        assert_outputs_close(model(x), F.linear(x, model[0].effective_weight(), model[0].bias))
+        went_sparse.append("slices_linear" in kernels_called)
+        compressor.step()
+    assert went_sparse == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(("sparsity", "kernel"), [(0.72, "integer_linear"), (0.9, "slices_linear")])
+def test_rounded_inputs(kernels_called, tmp_path, sparsity, kernel, symmetric, static):
+    def build():
+        return nn.Sequential(nn.Linear(200, 40))
+
+    activations = tsx.QuantizeActivations("0", static=static, symmetric=symmetric)
+    compressor = tsx.compress(
+        build(), [tsx.Prune("0", sparsity), tsx.Quantize("0", 8), activations]
+    )
+    x = torch.randn(3, 7, 200) + 1
+    compressor.calibrate([x[:1]])
+    with torch.no_grad():
+        expected = compressor.model.eval()(x)
+        tsx.save(compressor.pack(), tmp_path / "file")
+        loaded = tsx.load(build(), tmp_path / "file")
+        torch.compiler.reset()
+        compiled = torch.compile(loaded, fullgraph=True, backend="eager")
+        for model in (compressor.model, loaded, copy.deepcopy(loaded), compiled):
+            kernels_called.clear()
+            assert_outputs_close(model(x), expected)
+            assert kernels_called[-1] == kernel
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": (2, 3), "bias": False}, {"padding": "same"}])
+@pytest.mark.parametrize("activations", [[], [{}], [{"static": True}]])
+def test_a_pointwise_convolution_packs_as_a_linear_layer(kernels_called, activations, options):
+    rules = [tsx.Prune("0", 0.9), tsx.Quantize("0", 4)]
+    rules += [tsx.QuantizeActivations("0", **settings) for settings in activations]
+    compressor = tsx.compress(nn.Sequential(nn.Conv2d(24, 20, 1, **options)), rules)
+    x = torch.randn(2, 24, 5, 7)
+    compressor.calibrate([x])
+    inputs = (x, x.contiguous(memory_format=torch.channels_last), x[0], x[..., :1, :1].clone())
+    with torch.no_grad():
+        expected = [compressor.model.eval()(own) for own in inputs]
+        packed = compressor.pack()
+        kernels_called.clear()
+        for own, output in zip(inputs, expected, strict=True):
+            assert_outputs_close(packed(own), output)
+            assert packed(own).is_contiguous() or not own.is_contiguous()
+        assert activations or packed(inputs[1]).is_contiguous(memory_format=torch.channels_last)
+    assert "slices_linear" in kernels_called and "slices_lookup" not in kernels_called
+    assert "decoded" not in tsx.report(packed)["0"].note
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"groups": 2}])
+def test_other_one_by_one_convolutions_are_decoded(options):
+    model, x = nn.Sequential(nn.Conv2d(24, 20, 1, **options)), torch.randn(2, 24, 5, 7)
+    compressor = tsx.compress(model, [tsx.Quantize("0", 4)])
+    expected = model(x)
+    assert_outputs_close(compressor.pack()(x), expected)
+    assert "decoded" in tsx.report(model)["0"].note
+
+
+def test_blocks_get_their_kernel_after_a_reload(tmp_path):
+    model = nn.Sequential(nn.Linear(64, 64))
+    tsx.compress(model, [tsx.Prune("0", 0.8, pattern="4x1"), tsx.Quantize("0", 4)]).pack()
+    tsx.save(model, tmp_path / "file")
+    loaded = tsx.load(nn.Sequential(nn.Linear(64, 64)), tmp_path / "file")
+    assert tsx.report(loaded)["0"].kernel.endswith("blocks")
+    assert torch.equal(loaded[0].weight, model[0].weight)
+
+
+def test_a_tied_head_that_rounds_its_input_keeps_dense_codes(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40, bias=False))
+        model[1].weight = model[0].weight
+        return model
+
+    rules = [tsx.Prune("0", 0.75), tsx.Quantize("0", 8), tsx.QuantizeActivations("1")]
+    tsx.save(packed := tsx.compress(build(), rules).pack(), tmp_path / "file")
+    for model in (packed, tsx.load(build(), tmp_path / "file")):
+        assert tsx.report(model)["0"].kernel.endswith("panels")
+
+
+def test_a_bias_that_is_not_a_parameter_is_never_dropped():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.zeros(8)
+    prune.l1_unstructured(model[0], "bias", 0.25)
+    with pytest.warns(UserWarning, match="its bias is a buffer, or computed by a hook"):
+        compressor = tsx.compress(model, [tsx.Quantize(nn.Linear, 4)])
+    prune.l1_unstructured(model[1], "bias", 0.25)
+    assert torch.equal(model[1](x), model[1].bias) and model[1].bias.any()
+    with pytest.raises(ValueError, match=r"1: cannot pack\(\), as its bias is a buffer"):
+        compressor.pack()
+    packed = tsx.PackedLinear.from_dense(nn.Linear(8, 8))
+    prune.l1_unstructured(packed, "bias", 0.25)
+    assert torch.equal(packed(x), packed.bias) and packed.bias.any()
+
+
+def test_a_pointwise_convolution_names_the_channels_that_it_needs():
+    packed = tsx.compress(nn.Sequential(nn.Conv2d(40, 8, 1)), [tsx.Quantize("0", 4)]).pack()
+    with pytest.raises(RuntimeError, match="to have 40 channels, but got 3"):
+        packed(torch.ones(2, 3, 8, 40))

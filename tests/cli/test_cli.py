@@ -1,0 +1,347 @@
+"""The `torchsparse-ext` command, on tiny models in local folders."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import torchsparse_ext as tsx
+from tests import hub, models
+from tests.numerics import assert_outputs_close
+from torchsparse_ext.cli import main
+
+pytest.importorskip("typer", reason="needs the extra 'cli'")
+
+from torchsparse_ext.cli import installation, measuring, passages
+
+UP = "model.layers.1.mlp.up_proj"
+BRIEFLY = "--calibration text --samples 3 --length 16"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, seed):
+    """With a model in `in` and a text in `text`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(measuring, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(measuring, "_NEW_TOKENS", 2)
+    model = hub.smollm()
+    model.generation_config.max_new_tokens = 7
+    hub.publish(model, "in")
+    Path("text").write_text(hub.TEXT)
+
+
+@pytest.fixture
+def run(capfd):
+    def run(command, status=0):
+        """What it prints; of a failure, the one line."""
+        capfd.readouterr()
+        found, (out, err) = main(command.split()), capfd.readouterr()
+        assert found == status, err
+        if status:
+            assert not out and err.count("\n") == 1 and err.startswith("torchsparse-ext: error: ")
+            return err
+        return json.loads(out) if "--json" in command else out
+
+    return run
+
+
+def loaded(name="out"):
+    return transformers.AutoModelForCausalLM.from_pretrained(name)
+
+
+def files():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def test_the_defaults_give_a_folder_that_generates(run):
+    table = run("compress in --out new/out")
+    assert "bytes on disk" in table and "ms to generate a token" in table
+    exec("\n".join(line.strip() for line in table.splitlines()[-2:]), names := {})
+    report = tsx.report(names["model"])
+    assert {layer.state for layer in report.layers} == {"packed"}
+    assert (report[UP].bits, report["lm_head"].bits, report.sparsity) == (4, 8, 0)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("new/out")
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], return_tensors="pt")
+    ids = names["model"].generate(prompt["input_ids"], min_new_tokens=7)
+    assert ids.shape[1] == prompt["input_ids"].shape[1] + 7
+    assert sorted(os.listdir()) == ["in", "new", "text"]
+    assert {path.stat().st_mode for path in Path("new/out").iterdir()} == {os.stat("text").st_mode}
+
+
+def test_the_figures_are_those_of_the_two_models(run):
+    found = run(f"compress in --out out --sparsity 50% --activation-bits 8 {BRIEFLY} --json")
+    held_out = passages.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).held_out
+    ids = torch.cat([batch["input_ids"] for batch in held_out])
+    for when, name in (("before", "in"), ("after", "out")):
+        model, figures = loaded(name), found[when]
+        assert figures["perplexity"] == pytest.approx(math.exp(model(ids, labels=ids).loss.item()))
+        assert figures["file_nbytes"] == Path(name, "model.safetensors").stat().st_size
+        assert figures["nbytes"] == tsx.report(model).nbytes
+    row = tsx.report(model)[UP]
+    assert (row.sparsity, row.bits, row.activation_bits) == (0.5, 4, 8)
+
+
+def test_calibration_changes_the_weights_in_the_same_way_however_its_text_was_saved(run):
+    run("compress in --out plain")
+    run(f"compress in --out out {BRIEFLY}")
+    Path("text").write_text(hub.TEXT, "utf-16", newline="\r\n")
+    run(f"compress in --out again {BRIEFLY}")
+    plain, first, again = (loaded(n).get_submodule(UP).weight for n in ("plain", "out", "again"))
+    assert torch.equal(first, again) and not torch.equal(first, plain)
+
+
+def test_with_text_the_flags_prune_by_refit(run):
+    run(f"compress in --out out --sparsity 0.7 --bits 0 --embedding-bits 0 {BRIEFLY}")
+    compressor = tsx.compress(loaded("in"), tsx.Prune("layers", 0.7, criterion="refit"))
+    compressor.calibrate(passages.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).calibration)
+    assert_outputs_close(models.logits(loaded()), models.logits(compressor.pack()))
+
+
+def test_a_recipe_does_what_it_does_in_python(run):
+    Path("r.yaml").write_text("- {type: prune, targets: mlp, sparsity: 0.8}")
+    run("compress in --recipe r.yaml --out out")
+    expected = tsx.compress(loaded("in"), "r.yaml").pack()
+    assert_outputs_close(models.logits(loaded()), models.logits(expected))
+
+
+def test_a_model_that_only_loses_layers_is_a_plain_one(run):
+    Path("r.yaml").write_text("- {type: keep_layers, targets: layers$, layers: [1]}")
+    run("compress in --recipe r.yaml --out out")
+    assert torch.equal(
+        loaded().model.layers[0].mlp.up_proj.weight, loaded("in").get_submodule(UP).weight
+    )
+    assert os.stat("out/model.safetensors").st_mode == os.stat("text").st_mode
+
+
+@pytest.mark.parametrize("build", [models.gpt2, models.bert, models.t5])
+def test_other_families_keep_their_class(run, build):
+    hub.publish(model := build(), "other")
+    run(f"compress other --out out --sparsity 2:4 --bits 0 --dtype BFloat16 {BRIEFLY}")
+    packed = type(model).from_pretrained("out")
+    patterns = {(layer.pattern, layer.bits) for layer in tsx.report(packed).layers}
+    assert patterns == {(None, None), (None, 8), ("2:4", None)} and packed.dtype == torch.bfloat16
+
+
+def test_a_model_of_images_keeps_its_preprocessor_and_replaces_all_of_an_earlier_model(run):
+    models.resnet().save_pretrained("resnet")
+    Path("resnet/preprocessor_config.json").write_text("{}")
+    assert "does not read text" in run("compress resnet --out out --calibration text", 1)
+    hub.publish(hub.smollm(), "out")
+    Path("out/notes.txt").write_text("mine")
+    run("compress resnet --out out --overwrite")
+    names = ["config.json", "model.safetensors", "notes.txt", "preprocessor_config.json"]
+    assert sorted(os.listdir("out")) == names
+    assert {layer["bits"] for layer in run("inspect out --json")["layers"]} == {4}
+
+
+def test_a_model_that_needs_more_than_tokens_is_compressed_untimed(run):
+    tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2}
+    text, vision = tower | {"vocab_size": 9}, tower | {"image_size": 8, "patch_size": 4}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision)
+    transformers.CLIPModel(config).save_pretrained("clip")
+    after = run("compress clip --out out --json")["after"]
+    assert after.keys() == {"nbytes", "sparsity", "file_nbytes"}
+    assert tsx.report(transformers.CLIPModel.from_pretrained("out")).nbytes == after["nbytes"]
+
+
+def test_a_folder_that_fills_up_during_the_work_is_not_overwritten(run, monkeypatch):
+    def another_run(model):
+        Path("out/config.json").write_text("theirs")
+        return {}
+
+    os.mkdir("out")
+    monkeypatch.setattr(measuring, "_speed", another_run)
+    assert "is not empty" in run("compress in --out out", 1)
+    assert [path.read_text() for path in Path("out").iterdir()] == ["theirs"]
+
+
+def test_passages_are_spread_over_the_text_and_held_out_ones_are_not_calibrated_on():
+    text, tokenizer = "".join(f"{i:07d} " for i in range(800)), hub.tokenizer()
+    cut = passages.cut(text, tokenizer, hub.smollm(), samples=4, length=7)
+    starts = [[int(tokenizer.decode(batch["input_ids"][0])) for batch in part] for part in cut]
+    assert starts == [[0, 200, 400, 600], [700, 500, 300, 100]]
+    assert [len(part) for part in passages.cut("short", tokenizer, hub.smollm(), 4, 7)] == [1, 0]
+
+
+def edited_config(**fields):
+    path = Path("in/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def saved_in_training():
+    tsx.compress(loaded("in"), tsx.Prune("mlp", 0.9)).model.save_pretrained("in")
+
+
+def replaced_by(name, **options):
+    def save():
+        cls = getattr(transformers, name)
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+        config = cls.config_class(vocab_size=models.VOCAB, num_hidden_layers=1, **sizes, **options)
+        cls(config).save_pretrained("in")
+
+    return save
+
+
+GEMMA = replaced_by("Gemma3ForCausalLM", num_key_value_heads=2, head_dim=8)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "largest"),
+    [
+        (GEMMA, "model.embed_tokens"),
+        (replaced_by("MixtralForCausalLM", num_key_value_heads=2), "model.layers.0.mlp.experts"),
+    ],
+)
+def test_what_cannot_be_compressed_stays_dense_and_is_named(capfd, prepare, largest):
+    prepare()
+    assert main(["compress", "in", "--out", "out"]) == 0
+    assert f"% of the weights stay dense; the largest, {largest}," in capfd.readouterr().err
+    report = tsx.report(loaded())
+    assert (report[largest].state, report["model.layers.0.self_attn.q_proj"].bits) == ("dense", 4)
+
+
+def recipe(rule):
+    return lambda: Path("r").write_text(f"- {{type: prune, sparsity: 0.5, {rule}}}")
+
+
+@pytest.mark.parametrize(
+    ("command", "prepare", "message"),
+    [
+        ("nobody/nothing", None, "nobody/nothing: no such folder, and the Hub"),
+        ("./a/b/c", None, "./a/b/c: no such folder"),
+        ("text", None, "text: it is not a folder with a config.json"),
+        ("in", lambda: Path("in/config.json").write_text("{"), "config.json"),
+        ("in", lambda: os.truncate("in/model.safetensors", 99), "in: it cannot be loaded"),
+        ("in", lambda: edited_config(num_hidden_layers=3), "lack model.layers.2.* random"),
+        ("in", lambda: edited_config(architectures=["Mine"]), "transformers has no Mine"),
+        ("in", lambda: edited_config(quantization_config={}), "compressed already"),
+        ("in", saved_in_training, r"masks would be lost.*pack\(\)"),
+        ("in", replaced_by("FalconForCausalLM"), "no layer in the blocks.*its own forward"),
+        ("in --embedding-bits 4", GEMMA, "no embedding .* that can be compressed"),
+        ("in --bits 0", lambda: models.vit().save_pretrained("in"), "give --bits or --sparsity"),
+        ("in --calibration text", replaced_by("BertForMultipleChoice"), "not run on text alone"),
+        ("in", lambda: Path("out").touch(), "out: is a file"),
+        ("in", lambda: Path("out/x").mkdir(parents=True), "out: is not empty.*--overwrite"),
+        ("in --out in/. --overwrite", None, "holds the original model"),
+        ("in --out text/out", None, "cannot be written"),
+        ("in", lambda: os.symlink("nowhere", "out"), "out: cannot be written"),
+        ("in --calibration none", None, "none: No such file"),
+        ("in --calibration text", lambda: Path("text").write_text("\n"), "text: it is empty"),
+        ("in --calibration text", lambda: Path("text").write_text("a"), "text: it is too short"),
+        (
+            "in --calibration text",
+            lambda: Path("text").write_bytes(b"\xe9!"),
+            "text: line 1 is not",
+        ),
+        ("in --sparsity 90", None, "--sparsity: .*share of zeros.*found 90"),
+        ("in --sparsity 0,5", None, "--sparsity: write it as 0.5"),
+        ("in --sparsity 2:5", None, "model.layers.0.*divisible by 5"),
+        ("in --bits 0 --embedding-bits 0", None, "nothing to do"),
+        ("in --device tpu9", None, "--device: torch cannot compute on 'tpu9'"),
+        ("in --recipe r --bits 4", None, "--bits and --recipe"),
+        ("in --recipe r", None, "r: No such file"),
+        ("in --recipe r", recipe("targets: nowhere"), "matches no layer"),
+        ("in --recipe r", recipe("targets: mlp, schedule: {end: 0.5}"), "does not train"),
+        ("in --recipe r", recipe("targets: mlp, criterion: movement"), "does not train"),
+        ("in --recipe r", recipe("targets: mlp, criterion: wanda"), "add --calibration"),
+    ],
+)
+def test_bad_input_gets_one_line_at_once_and_changes_nothing(
+    run, monkeypatch, command, prepare, message
+):
+    monkeypatch.setattr(measuring, "_speed", lambda _: pytest.fail("a model was timed first"))
+    if prepare:
+        prepare()
+    before = files()
+    assert re.search(message, run(f"compress --out out {command}", 1))
+    assert files() == before
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left"), KeyboardInterrupt()], ids=repr)
+def test_a_save_that_is_cut_short_leaves_the_old_folder_whole(monkeypatch, failure):
+    def fail(*_):
+        raise failure
+
+    hub.publish(hub.smollm(), "out")
+    before = files()
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "save_pretrained", fail)
+    status = main(["compress", "in", "--out", "out", "--overwrite"])
+    assert status == (1 if isinstance(failure, OSError) else 130) and files() == before
+
+
+@pytest.mark.parametrize(
+    "command", ["squeeze", "compress in", "info --jsn", "compress in --bits 9"]
+)
+def test_a_wrong_command_line_points_to_the_help(run, command):
+    assert "--help" in run(command, 2)
+
+
+def test_with_no_arguments_it_shows_the_verbs(run):
+    assert all(verb in run("") for verb in ("compress", "inspect", "info"))
+
+
+@pytest.mark.parametrize("build", [models.gpt2, models.Encoder])
+def test_inspect_agrees_with_the_report_in_training_and_packed(run, build):
+    rules = [*models.scheduled_rules(), tsx.QuantizeActivations("c_fc|linear1")]
+    model, optimizer, compressor = models.start_run(build, rules)
+    for steps, finish in ((range(4), lambda: None), (range(6), compressor.pack)):
+        models.train(model, optimizer, steps)
+        finish()
+        tsx.save(model, "file")
+        found, report = run("inspect file --json"), tsx.report(model)
+        assert len(found["layers"]) == sum(row.state != "dense" for row in report.layers)
+        for layer in found["layers"]:
+            expected = vars(report[layer["name"]])
+            assert math.prod(layer["shape"]) == expected["weights"]
+            assert layer["sparsity"] == pytest.approx(expected["sparsity"])
+            for field in ("state", "pattern", "bits", "group_size", "activation_bits"):
+                assert layer[field] == expected[field]
+        assert ("at step 4 of 10" in run("inspect file")) == (len(steps) == 4)
+    header = int.from_bytes(Path("file").read_bytes()[:8], "little")
+    assert found["nbytes"] == Path("file").stat().st_size - 8 - header
+
+
+def test_inspect_shows_shrinking_and_keeps_names_as_text(run):
+    model = nn.ModuleDict({"[red]\x1b": models.mlp()})
+    rules = [tsx.Prune("0", 0.5, pattern="rows"), tsx.Quantize("2", 4)]
+    tsx.save(tsx.compress(model, rules).pack(), "file")
+    table = " ".join(run("inspect file").split())
+    assert r"[red]\x1b.2 packed 8 x 32" in table and "is shrunk: out_features 64 to 32" in table
+    assert run("inspect file --json")["shrunk"]["[red]\x1b.0"] == {"out_features": [64, 32]}
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("none", "no such file"),
+        ("text", "not a safetensors"),
+        ("in", "no torchsparse_ext manifest"),
+    ],
+)
+def test_inspect_names_what_it_cannot_read(run, path, message):
+    assert message in run(f"inspect {path}", 1)
+
+
+def test_info_lists_every_extra_that_it_runs_without(run):
+    text = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    table = text.partition("[project.optional-dependencies]")[2].partition("\n[")[0]
+    extras = set(re.findall(r"^(\w+) = ", table, re.M)) - {"cli", "dev"}
+    assert set(installation._EXTRAS.values()) == extras
+    assert run("info --json")["packages"].keys() == installation._EXTRAS.keys()
+
+
+def test_info_says_what_runs_and_why_the_rest_does_not(run, monkeypatch):
+    assert run("info --json")["backends"] == tsx.backend_info()["backends"]
+    if isa := tsx.backend_info()["backends"]["native"].get("isa"):
+        assert f"instruction set {isa}" in " ".join(run("info").split())
+    monkeypatch.setattr("torchsparse_ext.backends.native.extension.FAILURE", "it was not built")
+    assert "native backend no: it was not built" in " ".join(run("info").split())

@@ -1,0 +1,42 @@
+"""Where the classes and functions that released pickles name are now.
+
+A pickle holds `module.name`, so a move or a rename needs a row here. The old module must be gone,
+or be imported together with the package.
+"""
+
+import importlib
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+# old module: (the module that has its names now, {old name: "module:name", for the exceptions})
+MOVED: dict[str, tuple[str, dict[str, str]]] = {
+    "formats.matrix": ("", {"Rounding": "formats.matrix:GridParams"}),
+    "nn.attention": ("nn.kinds.attention", {}),
+    "nn.conv": ("nn.kinds.conv", {}),
+    "nn.embedding": ("nn.kinds.embedding", {}),
+    "nn.linear": ("nn.kinds.linear", {}),
+    "nn.packing": ("nn.encoding", {}),
+    "pretrained": ("model.save_guard", {}),
+    "progress": ("model.step_state", {}),
+    "pruning.structured": ("pruning", {"Structure": "pruning:StructuredPruning"}),
+    "quantization.deepspeed_grid": ("quantization.grids.deepspeed", {}),
+    "quantization.width": ("", {"Quantization": "quantization:WeightQuantizer"}),
+    "schedule": ("rules.schedule", {}),
+}
+
+
+def install() -> None:
+    """Make each old module importable. The new one is imported only when a name is looked up."""
+    for old, (new, renamed) in MOVED.items():
+        path = f"{__package__}.{old}"
+        module = sys.modules.setdefault(path, ModuleType(path))
+        vars(module)["__getattr__"] = partial(_look_up, new, renamed)
+
+
+def _look_up(new: str, renamed: dict[str, str], name: str) -> Any:
+    module, _, new_name = renamed.get(name, f"{new}:{name}").partition(":")
+    if not module or name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"{__package__}.{module}"), new_name)

@@ -1,0 +1,99 @@
+"""What a compressor warns of as it starts, and as it finishes."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any, cast
+
+from torch import nn
+
+from ..distributed import count_nonzero
+from ..model.ties import Tie
+from ..nn import SparseLayer
+from ..nn.compilations import times_compiled
+from ..pruning import Pruning, count_to_prune
+from ..utils.errors import warn
+from .plan import Assignment
+
+# Above what ternary rounding leaves, so more likely the work of an earlier round of pruning.
+_PRUNED_FROM = 0.48
+
+
+def warn_of_lost_zeros(assignments: Sequence[Assignment], values: Sequence[Any]) -> None:
+    """For a second round of compression, which would undo the first."""
+    for assignment, value in zip(assignments, values, strict=True):
+        for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
+            if not isinstance(transform, Pruning) or transform.scope == "global" or value is None:
+                break
+            if not transform.is_meta and transform.count_pruned() > count_to_prune(
+                [transform], value
+            ):
+                warn(
+                    f"{tie.name}: it has sparsity {transform.sparsity:.3g}, and {assignment.rule} "
+                    f"now asks for {value:.3g}, so pruned weights return; give its schedule that "
+                    "sparsity as initial."
+                )
+                return
+
+
+def finishing_warnings(
+    assignment: Assignment, present: Container[nn.Module], steps: int
+) -> Iterator[str]:
+    """`present` are the training layers that the model still has."""
+    rule, layers = assignment.rule, assignment.owners
+    for tie in assignment.ties:
+        if tie.layers[0] not in present:
+            yield f"{tie.name} was replaced after compress(), so {rule} has not acted on it."
+    if shortfall := rule.shortfall(layers):
+        hint = "" if steps else " It was never stepped: see attach()."
+        if rule.needs_data:
+            hint = " It moves only in calibrate(); call that at the end of its schedule."
+        yield f"{rule} has not reached its target: after {steps} steps it has {shortfall}.{hint}"
+    prunings = [t for layer in layers if isinstance(t := getattr(layer, rule.slot), Pruning)]
+    if steps and prunings and not any(p.criterion.has_learned(p) for p in prunings):
+        yield (
+            f"{rule}: its criterion has learned nothing in {steps} steps, so magnitude "
+            "chose the masks; attach() the optimizer, and see that gradients reach them."
+        )
+
+
+class FirstStepChecks:
+    """Warns of what shows once training has begun, and would otherwise go unnoticed."""
+
+    def __init__(self, ties: Iterable[Tie]) -> None:
+        self._unseen, self._times_compiled = {tie.name: tie for tie in ties}, times_compiled()
+        self._unmasked_zeros = {
+            name: zeros
+            for name, tie in self._unseen.items()
+            if (zeros := _unmasked_zeros(cast(SparseLayer, tie.layers[0]))) > _PRUNED_FROM
+        }
+
+    def check(self) -> None:
+        for name, zeros in list(self._unmasked_zeros.items())[:1]:
+            self._unmasked_zeros.clear()
+            warn(
+                f"{name or 'the model'}: {zeros:.0%} of its weights were zero, and training will "
+                "fill them in; to keep them, add a Prune rule at that sparsity."
+            )
+        self._check_bypass()
+
+    def _check_bypass(self) -> None:
+        """A layer that never ran, yet has gradients, is read by another module."""
+        if times_compiled() != self._times_compiled:  # a compiled call leaves no trace
+            self._unseen.clear()
+        for name, tie in list(self._unseen.items()):
+            layers = cast(list[SparseLayer], tie.layers)
+            if any(layer.was_called for layer in layers):
+                del self._unseen[name]
+            elif layers[0].weight.grad is not None:
+                del self._unseen[name]
+                layers[0].is_bypassed = True
+                warn(
+                    f"{name}: another module computes with its raw weight, so training does not "
+                    "see it compressed; call the layer there, or use its effective_weight()."
+                )
+
+
+def _unmasked_zeros(layer: SparseLayer) -> float:
+    if layer.prunings() or not layer.weight.requires_grad or layer.weight.is_meta:
+        return 0.0
+    kept = count_nonzero(layer.weight)
+    return 1 - kept / layer.weight.numel() if kept else 0.0  # all zero is just how it starts

@@ -1,0 +1,1 @@
+"""Kernel layouts: how a kernel holds a compressed weight in memory."""

@@ -1,0 +1,89 @@
+"""Dense codes, with 16 rows interleaved so that one vector load serves many rows at once.
+
+A word holds consecutive columns of one row, 8 of 4 bits or 4 of 8 bits:
+
+    bit 31                             0
+        | c7 | c6 | c5 | c4 | c3 | c2 | c1 | c0 |
+
+A panel holds word 0 of each of its 16 rows, then word 1 of each, and so on:
+
+    words        [panels, row_words, 16]  uint32
+    scales       [panels, groups, 16]     bfloat16
+    zero_points  [panels, groups, 16]     uint8, if asymmetric
+
+Every group starts on a new word. Spare codes, and the spare rows of the last panel, are zero bits.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..bits import ceil_div, pack_bits, pad_last, unpack_bits
+from ..matrix import Matrix
+from .base import Arrays, KernelLayout, group_parameters
+
+PANEL_HEIGHT = 16
+
+
+class Panels(KernelLayout):
+    name = "panels"
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.encoding.rows, PANEL_HEIGHT)
+
+    @property
+    def word_codes(self) -> int:
+        return 32 // self.encoding.code_bits
+
+    @property
+    def group_words(self) -> int:
+        return ceil_div(self.encoding.group_size, self.word_codes)
+
+    @property
+    def row_words(self) -> int:
+        whole_groups, rest = divmod(self.encoding.cols, self.encoding.group_size)
+        return whole_groups * self.group_words + ceil_div(rest, self.word_codes)
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        words: Arrays = {"words": (torch.int32, (self.panels, self.row_words, PANEL_HEIGHT))}
+        return words | self._group_arrays(self.panels, self.encoding.groups, PANEL_HEIGHT)
+
+    def pack(self, matrix: Matrix) -> Tensor:
+        e = self.encoding
+        codes = pad_last(matrix.dense().values, e.groups * e.group_size)
+        codes = pad_last(codes.unflatten(1, (e.groups, -1)), self.group_words * self.word_codes)
+        codes = codes.flatten(1)[:, : self.row_words * self.word_codes]
+        words = pack_bits(codes, e.code_bits).view(torch.int32)
+
+        data = codes.new_zeros(self.offsets["end"])
+        for name, by_row in ({"words": words} | group_parameters(matrix)).items():
+            padded = F.pad(by_row, (0, 0, 0, -e.rows % PANEL_HEIGHT))
+            self.view(data, name).copy_(padded.unflatten(0, (-1, PANEL_HEIGHT)).mT)
+        return data
+
+    def unpack(self, data: Tensor) -> Matrix:
+        return self._unpack_rows(data, torch.arange(self.encoding.rows, device=data.device))
+
+    def decode_rows(self, data: Tensor, indices: Tensor) -> Tensor:
+        return self._unpack_rows(data, indices).decode()
+
+    def _unpack_rows(self, data: Tensor, indices: Tensor) -> Matrix:
+        e = self.encoding
+
+        def rows_of(name: str) -> Tensor:
+            return self.view(data, name)[indices // PANEL_HEIGHT, :, indices % PANEL_HEIGHT]
+
+        words = pad_last(rows_of("words"), e.groups * self.group_words).contiguous()
+        by_group = words.view(torch.uint8).unflatten(1, (e.groups, 4 * self.group_words))
+        codes = unpack_bits(by_group, e.code_bits, e.group_size).flatten(1)[:, : e.cols]
+        return Matrix(
+            replace(e, rows=len(indices)),
+            codes.contiguous(),
+            rows_of("scales").contiguous(),
+            None if e.symmetric else rows_of("zero_points").contiguous(),
+        )

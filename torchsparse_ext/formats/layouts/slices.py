@@ -1,0 +1,200 @@
+"""Sorted slices: a sparse weight whose inner loops are all the same length.
+
+The weight is cut into panels of up to 256 rows, and a panel into tiles of up to 128 columns. In a
+tile, the rows are sorted by how many non-zeros they have and taken 8 at a time. Those 8 are a
+slice, stored a step (one entry of each row) at a time and padded to its longest row, which the
+sorting keeps to a few percent:
+
+              step 0  step 1  step 2
+    row 17      3       40      97        the column of each entry within the tile;
+    row  4     12       13      88        its value has the same place in `values`
+     ...
+    row 90      7      101       0        padding: column 0, with the value that means zero
+
+    edges        [tiles + 1]                              int32  first column of each tile
+    offsets      [panels * tiles + 1]                     int64  first step of each tile
+    lengths      [panels, tiles, slices]                  uint8  steps of each slice
+    rows         [panels, tiles, slices, 8]               uint8  row within the panel
+    scales       [panels, tiles, slices, tile_groups, 8]  bfloat16, if quantized
+    zero_points  [panels, tiles, slices, tile_groups, 8]  uint8, if asymmetric
+    columns      [steps, 8]                               uint8
+    values       [steps, 8]     floats, 8-bit codes, or 4-bit codes with the even one lowest
+
+Nothing here depends on the vector width.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..bits import ceil_div, pack_bits, unpack_bits
+from ..matrix import Matrix
+from .base import ALIGNMENT, Arrays, KernelLayout, group_parameters
+
+SLICE_ROWS = 8
+PANEL_ROWS = 256
+TILE_COLUMNS = 128
+TILE_GROUPS = 8
+
+
+class Slices(KernelLayout):
+    name = "slices"
+    block_height: ClassVar[int] = 1
+
+    @cached_property
+    def panel_rows(self) -> int:
+        # Panels are what threads share out, so past a small size their count is a multiple of 4.
+        rows = self.encoding.rows
+        panels = ceil_div(rows, 4 * PANEL_ROWS) * 4 if rows > PANEL_ROWS else 1
+        return ceil_div(rows, panels * SLICE_ROWS) * SLICE_ROWS
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.encoding.rows, self.panel_rows)
+
+    @property
+    def tile_groups(self) -> int:
+        e = self.encoding
+        return max(1, min(TILE_COLUMNS // e.group_size, TILE_GROUPS, e.groups))
+
+    @cached_property
+    def edges(self) -> list[int]:
+        """A tile is a few whole groups, or an even share of one wide group."""
+        cols, span = self.encoding.cols, self.tile_groups * self.encoding.group_size
+        width = ceil_div(span, ceil_div(span, TILE_COLUMNS))
+        spans = (range(start, min(start + span, cols), width) for start in range(0, cols, span))
+        return [edge for edges in spans for edge in edges] + [cols]
+
+    @property
+    def tiles(self) -> int:
+        return len(self.edges) - 1
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        slices = (self.panels, self.tiles, self.panel_rows // SLICE_ROWS)
+        return {
+            "edges": (torch.int32, (self.tiles + 1,)),
+            "offsets": (torch.int64, (self.panels * self.tiles + 1,)),
+            "lengths": (torch.uint8, slices),
+            "rows": (torch.uint8, (*slices, SLICE_ROWS)),
+            **self._group_arrays(*slices, self.tile_groups, SLICE_ROWS),
+        }
+
+    def nbytes(self, steps: int, with_values: bool = True) -> int:
+        step_bytes = SLICE_ROWS + with_values * self._step_bytes
+        return self.offsets["end"] + steps * step_bytes + ALIGNMENT
+
+    def new_buffer(self, steps: int, device: torch.device, with_values: bool = True) -> Tensor:
+        """A buffer with room for `steps`: its edges, and otherwise zeros."""
+        data = torch.zeros(self.nbytes(steps, with_values), dtype=torch.uint8, device=device)
+        self.view(data, "edges").copy_(torch.tensor(self.edges))
+        return data
+
+    def pack(self, matrix: Matrix) -> Tensor:
+        e, matrix, device = self.encoding, matrix.sparse(), matrix.values.device
+        edges = torch.tensor(self.edges, device=device)
+        row, column = matrix.present().nonzero(as_tuple=True)
+        tile = torch.bucketize(column, edges, right=True) - 1
+
+        # A run is one row's entries in one tile; runs follow each other in `values`.
+        run = row * self.tiles + tile
+        counts = run.bincount(minlength=self.panels * self.panel_rows * self.tiles)
+        step_in_run = torch.arange(len(run), device=device) - (counts.cumsum(0) - counts)[run]
+        by_tile = counts.view(self.panels, self.panel_rows, self.tiles).mT
+        sorted_counts, order = by_tile.sort(descending=True, stable=True)
+        lengths = sorted_counts[..., ::SLICE_ROWS].contiguous()
+        first_steps = lengths.flatten().cumsum(0).view_as(lengths) - lengths
+
+        data = self.new_buffer(int(lengths.sum()), device)
+        self.view(data, "offsets")[1:] = lengths.sum(2).flatten().cumsum(0)
+        self.view(data, "lengths").copy_(lengths)
+        self.view(data, "rows").flatten(2).copy_(order)
+        source, exists = self._group_positions(data)
+        for name, per_group in group_parameters(matrix).items():
+            self.view(data, name)[exists] = per_group.flatten()[source[exists]]
+
+        panel = row // self.panel_rows
+        place = order.argsort()[panel, tile, row % self.panel_rows]
+        step, lane = first_steps[panel, tile, place // SLICE_ROWS] + step_in_run, place % SLICE_ROWS
+        columns, stored = self._entries(data)
+        columns[step, lane] = (column - edges[tile]).to(torch.uint8)
+        values = self._padding(data, self._slice_of_step(data)).to(matrix.values.dtype)
+        values[step, lane] = matrix.values
+        stored.copy_(pack_bits(values, e.code_bits) if e.bits else values.view(torch.uint8))
+        return data
+
+    def unpack(self, data: Tensor) -> Matrix:
+        e = self.encoding
+        columns, stored = self._entries(data)
+        values = unpack_bits(stored, e.code_bits, SLICE_ROWS) if e.bits else stored.view(e.dtype)
+        slice_of_step = self._slice_of_step(data)
+        tile = slice_of_step // (self.panel_rows // SLICE_ROWS) % self.tiles
+        row = self._global_rows(data).view(-1, SLICE_ROWS)[slice_of_step]
+        position = row * e.cols + self.view(data, "edges")[tile, None] + columns
+        real = (columns != 0) | (values != self._padding(data, slice_of_step))
+
+        parameters = {}
+        source, exists = self._group_positions(data)
+        for name in ("scales", "zero_points"):
+            if (array := self.view(data, name)).numel():
+                parameters[name] = array.new_empty(e.rows, e.groups)
+                parameters[name].view(-1)[source[exists]] = array[exists]
+        nothing = data.new_zeros(e.rows, ceil_div(e.cols, 8))
+        matrix = Matrix(e, values.new_empty(0), bitmask=nothing, **parameters).dense()
+        matrix.values.view(-1)[position[real]] = values[real]
+        return matrix
+
+    @property
+    def _step_bytes(self) -> int:
+        return self.encoding.code_bits or SLICE_ROWS * self.encoding.dtype.itemsize
+
+    def _entries(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        """The columns and the bytes of the values, a step to a row."""
+        steps = int(self.view(data, "offsets")[-1])
+        columns = self.offsets["end"]
+        values = columns + steps * SLICE_ROWS
+        return (
+            data[columns:values].view(steps, SLICE_ROWS),
+            data[values : values + steps * self._step_bytes].view(steps, self._step_bytes),
+        )
+
+    def _slice_of_step(self, data: Tensor) -> Tensor:
+        return torch.repeat_interleave(self.view(data, "lengths").flatten().long())
+
+    def _padding(self, data: Tensor, slice_of_step: Tensor) -> Tensor:
+        """[steps, 8]: the value that means zero in column 0 of each entry's row and tile."""
+        if self.encoding.zero_code is None:
+            return self.view(data, "zero_points").flatten(0, 2)[slice_of_step, 0]
+        return data.new_full((len(slice_of_step), SLICE_ROWS), self.encoding.zero_code)
+
+    def _global_rows(self, data: Tensor) -> Tensor:
+        first_rows = torch.arange(self.panels, device=data.device) * self.panel_rows
+        return first_rows.view(-1, 1, 1, 1) + self.view(data, "rows")
+
+    def _group_positions(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        """For each place in `scales`, its index in a flat [rows, groups], and if it has one."""
+        e = self.encoding
+        first_groups = self.view(data, "edges")[:-1].long() // e.group_size
+        group = first_groups[:, None] + torch.arange(self.tile_groups, device=data.device)
+        row, group = self._global_rows(data).unsqueeze(3), group.view(1, self.tiles, 1, -1, 1)
+        return row * e.groups + group, (row < e.rows) & (group < e.groups)
+
+
+class BlockSlices(Slices):
+    """The same bytes, for a weight pruned in blocks of 4 rows by 1 column or multiples of that.
+
+    A row also stores the zeros in columns that any of its four uses. All four are then equally
+    long, the stable sort keeps them together, and a kernel loads an activation once for them.
+    """
+
+    name = "blocks"
+    block_height = 4
+
+    def pack(self, matrix: Matrix) -> Tensor:
+        bitmask = matrix.block_bitmask(self.block_height).repeat_interleave(self.block_height, 0)
+        widened = replace(matrix, bitmask=bitmask)
+        values = matrix.dense().values.masked_select(widened.present())
+        return super().pack(replace(widened, values=values))

@@ -1,0 +1,1 @@
+"""Least-squares tools that calibrated criteria and roundings share."""

@@ -1,0 +1,35 @@
+"""Keeps transformers from saving a packed model in a form that it would load as random weights."""
+
+import sys
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ..nn import PackedLayer
+
+INTEGRATION = "torchsparse_ext.integrations.transformers"
+
+
+def has_packed_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, PackedLayer) for module in model.modules())
+
+
+def guard_save_pretrained(model: nn.Module) -> None:
+    """Until the integration is imported, `save_pretrained` of the model and its parts raises."""
+    if INTEGRATION in sys.modules:
+        return
+    for module in model.modules():
+        is_pretrained = any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+        if is_pretrained and has_packed_layers(module):
+            vars(module)["save_pretrained"] = partial(_save_pretrained, module)
+
+
+def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if INTEGRATION not in sys.modules and has_packed_layers(model):
+        raise RuntimeError(
+            f"This {type(model).__name__} is packed, and transformers alone would load its packed "
+            f"layers back as random weights; import {INTEGRATION} before save_pretrained(), or "
+            "use torchsparse_ext.save()."
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)

@@ -1,0 +1,5 @@
+"""Layer kinds."""
+
+from ..kind import Kind
+
+__all__ = ["Kind"]

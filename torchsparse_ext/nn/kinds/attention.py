@@ -1,0 +1,120 @@
+"""Multi-head attention that calls its projections as layers; torch's only reads their weights."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..projection import PROJECTIONS, Projection
+from ..sharded import Shardable
+
+
+class UnfusedAttention(nn.MultiheadAttention):
+    """The class that an `nn.MultiheadAttention` has while it is compressed, or has lost heads."""
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if is_causal and attn_mask is None:
+            raise RuntimeError("is_causal is a hint about attn_mask; pass that mask too.")
+        if query.is_nested:
+            raise RuntimeError(
+                "Compressed attention takes no nested tensors; call compress() on the whole "
+                "TransformerEncoder, which then stops making them."
+            )
+        batched = query.dim() == 3
+        q, k, v = (self._split_heads(x, batched) for x in self._project(query, key, value))
+        mask = self._merge_masks(attn_mask, key_padding_mask, q)
+        k, v, mask = self._add_extra_keys(k, v, mask)
+
+        dropout, weights = self.dropout if self.training else 0.0, None
+        if need_weights:
+            scores = q * self.head_dim**-0.5 @ k.mT
+            weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
+            heads = weights @ v
+            weights = weights.mean(1) if average_attn_weights else weights
+        else:
+            heads = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+
+        output = self.out_proj(heads.transpose(1, 2).flatten(2))
+        if not batched:
+            return output[0], None if weights is None else weights[0]
+        return output if self.batch_first else output.transpose(0, 1), weights
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A projection follows the weight that it borrows, as other layers do their own."""
+        before = vars(self).get("_parameters", {}).get(name)
+        super().__setattr__(name, value)
+        child = self._modules.get(name.removesuffix("_weight"))
+        if before is not None and value is not None and isinstance(child, Shardable):
+            child.on_new_weight_(before)
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        if not self._qkv_same_embed_dim:
+            parts = list(map(self._product, PROJECTIONS[1:], (query, key, value)))
+        elif "in_proj" in self._modules:
+            # A compressed weight cannot be sliced, so each distinct input gets all three parts.
+            of_query = self._product("in_proj", query).chunk(3, -1)
+            of_key = of_query if key is query else self._product("in_proj", key).chunk(3, -1)
+            of_value = of_key if value is key else self._product("in_proj", value).chunk(3, -1)
+            parts = [of_query[0], of_key[1], of_value[2]]
+        else:
+            parts = list(map(F.linear, (query, key, value), self.in_proj_weight.chunk(3)))
+        if self.in_proj_bias is None:
+            return parts
+        return [x + b.to(x.dtype) for x, b in zip(parts, self.in_proj_bias.chunk(3), strict=True)]
+
+    def _product(self, name: str, x: Tensor) -> Tensor:
+        layer = self._modules.get(name)
+        return F.linear(x, getattr(self, f"{name}_weight")) if layer is None else layer(x)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        for name, child in self._modules.items():
+            # A child sees only its own keys, and must know that its weight is a new one.
+            if isinstance(child, Projection) and f"{prefix}{name}_weight" in state_dict:
+                state_dict[f"{prefix}{name}.weight"] = child.weight
+
+    def _split_heads(self, x: Tensor, batched: bool) -> Tensor:
+        """To [batch, heads, tokens, head_dim]."""
+        x = x[None] if not batched else x if self.batch_first else x.transpose(0, 1)
+        return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
+
+    def _merge_masks(
+        self, pairs: Tensor | None, padding: Tensor | None, q: Tensor
+    ) -> Tensor | None:
+        """One additive mask that broadcasts to [batch, heads, queries, keys]."""
+
+        def additive(mask: Tensor) -> Tensor:
+            if mask.is_floating_point():
+                return mask.to(q.dtype)
+            return q.new_zeros(mask.shape).masked_fill_(mask, -torch.inf)
+
+        if pairs is not None:
+            pairs = additive(pairs if pairs.dim() == 2 else pairs.unflatten(0, q.shape[:2]))
+        if padding is None:
+            return pairs
+        padding = additive(padding.reshape(q.shape[0], 1, 1, -1))
+        return padding if pairs is None else pairs + padding
+
+    def _add_extra_keys(
+        self, k: Tensor, v: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        shape, extras = (k.shape[0], self.num_heads, 1, self.head_dim), []
+        if self.bias_k is not None and self.bias_v is not None:
+            extras.append([x.view(shape[1:]).expand(shape) for x in (self.bias_k, self.bias_v)])
+        if self.add_zero_attn:
+            extras.append([k.new_zeros(shape)] * 2)
+        for extra_k, extra_v in extras:
+            k, v = torch.cat([k, extra_k], 2), torch.cat([v, extra_v], 2)
+            mask = None if mask is None else F.pad(mask, (0, 1))
+        return k, v, mask

@@ -1,0 +1,102 @@
+"""Patterns whose units are whole rows, heads or channels, which shrinking can then remove."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..distributed import Sharding
+from ..distributed.collectives import sum_
+from ..distributed.topk import Part
+from ..ops._apply_mask import apply_mask
+from .criteria import Criterion
+from .patterns import Ranked, Side, StructuredPattern
+from .ranking import Pruning
+
+
+class Member(NamedTuple):
+    """A module that has the units along one side, `parts` times over if it is a fused one."""
+
+    module: nn.Module
+    side: Side
+    parts: int = 1
+
+
+class StructuredPruning(Pruning):
+    """A mask with one entry for each of `units` equal runs of a weight's rows or columns.
+
+    Every rank holds all of it, however the weight is sharded.
+    """
+
+    _sharding: Sharding | None = None  # in a piece, that of the weight which it is applied to
+
+    def __init__(
+        self,
+        like: Tensor,
+        criterion: Criterion,
+        pattern: StructuredPattern,
+        scope: str,
+        units: int,
+        dependents: Sequence[Member] = (),
+    ) -> None:
+        self.side, self.units, self.dependents = pattern.side, units, tuple(dependents)
+        size = like.shape[self.side == "inputs"]
+        if size % units or (self.side == "outputs" and size != units):
+            raise ValueError(f"its {size} {self.side} do not divide into {units} {pattern}")
+        super().__init__(like, criterion, pattern, scope)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"units": self.units}
+
+    def kept(self, size: int, parts: int = 1) -> Tensor:
+        """The mask along a side of length `size`; in a piece, along its columns."""
+        if self._sharding is not None:
+            return self.mask.repeat_interleave(self._sharding.shape[1] // self.units)[self._box[1]]
+        return self.mask[None, :, None].expand(parts, -1, size // parts // self.units).flatten()
+
+    def masked_bias(self, bias: Tensor) -> Tensor:
+        return self.criterion.bias_with_gradients(self, apply_mask(bias, self.mask), bias)
+
+    def local_part(self, sharding: Sharding) -> "StructuredPruning":
+        local_part = super().local_part(sharding)
+        local_part._sharding = sharding if sharding.splits else None
+        return local_part
+
+    def ranked_part(self, weight: Tensor) -> tuple[Part, Sharding]:
+        sharding = Sharding.of(weight)
+        scores, kept = self.local_part(sharding).ranked_units(sharding.local_part(weight))
+        return Part(scores, kept, (1, self.units), (0, 0), ()), Sharding(self.mask.shape)
+
+    def spread(self, like_mask: Tensor) -> Tensor:
+        rows, cols = self.weight_shape
+        if self.side == "outputs":
+            return like_mask[:, None].expand(rows, cols)[self._box]
+        columns = like_mask[:, None].expand(-1, cols // self.units).flatten()
+        return columns.expand(rows, cols)[self._box]
+
+    def gather(self, like_weight: Tensor) -> Tensor:
+        across = 1 if self.side == "outputs" else 0
+        if self._sharding is None:
+            return like_weight.mean(across, dtype=torch.float32).view(self.units, -1).mean(1)
+        sums = like_weight.new_zeros(self.weight_shape[1 - across], dtype=torch.float32)
+        sums[self._box[1 - across]] = like_weight.sum(across, dtype=torch.float32)
+        means = sum_(sums, self._sharding.groups) / self.weight_shape[across]
+        return means.view(self.units, -1).mean(1)
+
+    def ranked_units(self, weight: Tensor) -> Ranked:
+        criterion = self.criterion
+        scores = criterion.scores(self, weight)
+        scores = scores if criterion.signed else scores.abs()
+        scores = self.gather(scores) if scores.dim() == 2 else scores
+        kept = None if criterion.regrows else self.mask
+        # Under global scope too, a layer keeps its best unit: with none it would pass nothing on.
+        best = (scores if kept is None else scores.masked_fill(~kept, -1)).argmax()
+        return scores.index_fill(0, best, torch.inf), kept
+
+    @property
+    def _box(self) -> Any:
+        return ... if self._sharding is None else self._sharding.box
+
+    def _mask_shape(self) -> Sequence[int]:
+        return (self.units,)

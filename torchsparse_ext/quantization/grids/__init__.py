@@ -1,0 +1,5 @@
+"""Grids."""
+
+from .default import DefaultGrid
+
+__all__ = ["DefaultGrid"]

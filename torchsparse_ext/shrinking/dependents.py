@@ -1,0 +1,237 @@
+"""For a structured pattern on a layer: how many units it has, and who else must lose them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from ..model.modules import first_names, walk
+from ..nn.kind import CONV1D, CONV2D, LINEAR, kind_of, why_unsupported
+from ..nn.projection import Projection
+from ..nn.resizing import PER_FEATURE, axes, is_depthwise, size_of
+from ..pruning import Channels, Heads, Member, StructuredPattern
+from ..utils.errors import located
+from ..utils.targets import as_list, describe, matches
+from . import transformer_layers
+from .tracing import Lost, trace_dependents
+
+
+class Cut(NamedTuple):
+    units: int
+    dependents: tuple[Member, ...]
+
+
+class CutFinder:
+    """Resolves a recipe's structured rules, and sees that no two cut one side of a module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = dict(walk(model))
+        self.names = first_names(model)
+        self._claims: dict[tuple[nn.Module, str], str] = {}
+        self._holders: dict[int, set[nn.Module]] = defaultdict(set)
+        for module in self.names:
+            for parameter in module.parameters(recurse=False):
+                self._holders[id(parameter)].add(module)
+
+    def named_dependents(
+        self, pattern: StructuredPattern, layers: Sequence[nn.Module]
+    ) -> list[list[nn.Module] | None]:
+        """For each layer in turn, its share of what the pattern's `dependents` match."""
+        if pattern.dependents is None:
+            return [None] * len(layers)
+        shares: list[list[nn.Module]] = [[] for _ in layers]
+        for target in as_list(pattern.dependents):
+            found = [
+                module
+                for module, name in self.names.items()
+                if matches(target, name, module)
+                and (kind_of(module) or isinstance(module, PER_FEATURE))
+                and (len(layers) > 1 or module is not layers[0])
+            ]
+            each, rest = divmod(len(found), len(layers))
+            if rest or not each:
+                raise ValueError(
+                    f"the dependent {describe(target)} matches {len(found)} modules for "
+                    f"{len(layers)} layers; it must match as many for each, in the same order"
+                )
+            for index, share in enumerate(shares):
+                share += found[index * each : (index + 1) * each]
+        return [list(dict.fromkeys(share)) for share in shares]
+
+    def find(
+        self, pattern: StructuredPattern, name: str, layer: nn.Module, named: list[nn.Module] | None
+    ) -> Cut:
+        """Raises a ValueError, which names the layer, for a cut that would change the output."""
+        with located(name):
+            self._check_kind(pattern, layer, shrinks=named != [])
+            if isinstance(pattern, Heads):
+                cut = self._heads(pattern, name, layer, named)
+            else:
+                cut = self._outputs(name, layer, named)
+            for member in (Member(layer, pattern.side), *cut.dependents):
+                self._claim(member, name, cut)
+        return cut
+
+    def _check_kind(self, pattern: StructuredPattern, layer: nn.Module, shrinks: bool) -> None:
+        kind, is_channels = kind_of(layer), isinstance(pattern, Channels)
+        if kind not in ((CONV2D,) if is_channels else (LINEAR, CONV1D)):
+            remedy = (
+                "use Channels()"
+                if kind == CONV2D
+                else "use Rows()"
+                if kind in (LINEAR, CONV1D)
+                else "exclude it"
+            )
+            needed = "a convolution" if is_channels else "a linear layer"
+            raise ValueError(f"pattern '{pattern}' needs {needed}; {remedy}")
+        if isinstance(layer, Projection):
+            raise ValueError("it makes attention heads; use Heads() on the output projection")
+        if shrinks and getattr(layer, "groups", 1) != 1:
+            raise ValueError(
+                "its channels are grouped, so they cannot be removed one by one; exclude it, or "
+                "pass dependents=[] to mask them only"
+            )
+
+    def _outputs(self, name: str, layer: nn.Module, named: list[nn.Module] | None) -> Cut:
+        units = layer.out_channels if kind_of(layer) == CONV2D else size_of(layer, "outputs")
+        assert isinstance(units, int)
+        if named == []:
+            return Cut(units, ())
+        try:
+            members = trace_dependents(self._ancestors(name), layer)
+        except Lost as reason:
+            if named is None:
+                members = transformer_layers.feed_forward_dependents(self.modules, name) or []
+            else:
+                members = [self._role(module, units) for module in named]
+            in_transformer = any(hasattr(m, "config") for _, m in self._ancestors(name))
+            if (not members or in_transformer) and (
+                unsafe := transformer_layers.why_rows_are_unsafe(name)
+            ):
+                raise ValueError(unsafe) from None
+            if not members:
+                raise ValueError(
+                    f"the layers that read it cannot be found, as {reason}; name them in the "
+                    "pattern's dependents"
+                ) from None
+        if named is not None:
+            self._check_named(named, [member.module for member in members])
+        if not any(member.side == "inputs" for member in members):
+            raise ValueError("none of its dependents reads its outputs; add the layer that does")
+        for module, side, _ in members:
+            size = size_of(module, side)
+            flattened = side == "inputs" and kind_of(layer) == CONV2D != kind_of(module)
+            if size is not None and (size % units if flattened else size != units):
+                raise ValueError(
+                    f"it has {units} outputs, but its dependent {self.names[module]} "
+                    f"has {size} {side}"
+                )
+        return Cut(units, tuple(members))
+
+    def _role(self, module: nn.Module, units: int) -> Member:
+        """A layer that fits only by its outputs is the other half of a gated pair."""
+        inputs, outputs = size_of(module, "inputs"), size_of(module, "outputs")
+        reads = (inputs or 0) == units or (outputs != units and not is_depthwise(module))
+        return Member(module, "inputs" if reads and kind_of(module) else "outputs")
+
+    def _heads(
+        self, pattern: Heads, name: str, layer: nn.Module, named: list[nn.Module] | None
+    ) -> Cut:
+        width, attention = (
+            size_of(layer, "inputs") or 0,
+            transformer_layers.find_attention(self.modules, name),
+        )
+        if attention is None and named is None:
+            raise ValueError(
+                "it is not the output projection of an attention that is known; target that "
+                "projection, or name query, key and value in the pattern's dependents"
+            )
+        makers = attention.projections if named is None and attention else named or []
+        if attention is not None and named:
+            self._check_named(named, attention.projections)
+        holder = self.names[makers[0]].rpartition(".")[0] if makers else name.rpartition(".")[0]
+        holder = holder if attention is None else attention.name
+        heads = transformer_layers.count_heads(self.modules[holder], width)
+        units = pattern.count or heads
+        if units is None:
+            raise ValueError("its number of heads cannot be found; pass Heads(count=...)")
+        if width % units or (makers and heads and heads % units):
+            raise ValueError(
+                f"its {heads or width} {'heads' if heads else 'inputs'} do not divide into "
+                f"{units}; correct the count"
+            )
+        members = tuple(self._maker(module, width, heads or units, units) for module in makers)
+        if makers and heads and attention is not None:
+            self._check_nothing_else(holder, [layer, *makers], width // heads)
+        return Cut(units, members)
+
+    def _maker(self, module: nn.Module, width: int, heads: int, units: int) -> Member:
+        if isinstance(module, nn.MultiheadAttention):
+            return Member(module, "outputs")
+        name, size = self.names[module], size_of(module, "outputs") or 0
+        parts, head_width = max(size // width, 1), width // heads
+        if name.endswith("query_key_value") or (size > width and size % width) or parts > 3:
+            raise ValueError(f"{name} does not hold query, key and value as equal runs; exclude it")
+        shared = size // parts // head_width
+        if not shared or size // parts % head_width:
+            raise ValueError(f"{name} has {size} outputs, which are not heads of {head_width}")
+        if shared % units:
+            raise ValueError(
+                f"its {heads} heads are grouped, sharing the {shared} heads of {name}, so they "
+                f"cannot be removed one by one; pass Heads(count={shared}) to remove whole groups"
+            )
+        return Member(module, "outputs", parts)
+
+    def _check_nothing_else(self, holder: str, known: list[nn.Module], head_width: int) -> None:
+        """An attention may have nothing for each head but its projections."""
+        own = {id(parameter) for module in known for parameter in module.parameters()}
+        for name, parameter in self.modules[holder].named_parameters():
+            if id(parameter) not in own and parameter.shape[-1:] != (head_width,):
+                raise ValueError(
+                    f"{holder}.{name} may belong to particular heads, and cannot be cut with them; "
+                    "exclude it, or pass dependents=[] to mask only"
+                )
+
+    def _check_named(self, named: list[nn.Module], found: list[nn.Module]) -> None:
+        for module in found:
+            if module not in named:
+                raise ValueError(
+                    f"{self.names[module]} depends on it too; add it to the dependents"
+                )
+        for module in named:
+            if module not in found:
+                raise ValueError(
+                    f"{self.names[module]} does not depend on it; take it from the dependents"
+                )
+
+    def _claim(self, member: Member, lead: str, cut: Cut) -> None:
+        module, side, _ = member
+        name = self.names[module]
+        if (earlier := self._claims.setdefault((module, side), lead)) != lead:
+            raise ValueError(
+                f"the {side} of {name} are already cut along with {earlier}; "
+                "select only one of the two"
+            )
+        if any(len(self._holders[id(p)]) > 1 for p in module.parameters(recurse=False)):
+            raise ValueError(
+                f"{name} is tied to another layer, which would not shrink with it; exclude it"
+            )
+        if not cut.dependents:
+            return
+        if kind_of(module) and (reason := why_unsupported(module)):
+            raise ValueError(f"its dependent {name} cannot be cut, as {reason}")
+        if side not in axes(module):
+            what = (
+                "a grouped convolution"
+                if kind_of(module) == CONV2D
+                else f"a {type(module).__name__}"
+            )
+            raise ValueError(
+                f"its dependent {name} is {what}, whose {side} cannot be cut; exclude it"
+            )
+
+    def _ancestors(self, name: str) -> list[tuple[str, nn.Module]]:
+        parts = name.split(".") if name else []
+        names = [".".join(parts[:length]) for length in reversed(range(len(parts)))]
+        return [(ancestor, self.modules[ancestor]) for ancestor in names]

@@ -1,0 +1,128 @@
+"""Removes what structured patterns have pruned, and gives a fresh model the same sizes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..model.modules import first_names, walk
+from ..nn import SparseLayer
+from ..nn.kind import CompressedLayer
+from ..nn.projection import Projection
+from ..nn.resizing import (
+    HEAD_SIZES,
+    WIDTH_SIZES,
+    axes,
+    narrow_,
+    original_sizes,
+    scaled,
+    set_sizes_,
+    size_of,
+)
+from ..pruning import Member, StructuredPruning
+from ..pruning.patterns import Side
+from ..quantization import Submatrix
+from ..utils.errors import located
+
+
+class Shrinking:
+    """All that shrinking will change, worked out while the masks are still there."""
+
+    def __init__(
+        self, model: nn.Module, structures: Iterable[tuple[nn.Module, StructuredPruning]]
+    ) -> None:
+        self._sides: dict[nn.Module, dict[Side, Tensor]] = defaultdict(dict)
+        self._attributes: dict[nn.Module, dict[str, int]] = defaultdict(dict)
+        modules, names = dict(walk(model)), first_names(model)
+        for layer, structure in structures:
+            if not structure.dependents or not structure.enabled:
+                continue
+            for module, side, parts in (Member(layer, structure.side), *structure.dependents):
+                if module not in names:
+                    raise ValueError(
+                        f"{names[layer]}: a layer that shrinks with it is no longer in the model; "
+                        "use finalize() without shrink."
+                    )
+                self._cut(module, side, structure.kept(size_of(module, side) or 0, parts))
+                parent = modules[names[module].rpartition(".")[0]]
+                if not isinstance(parent, nn.MultiheadAttention):
+                    self._attributes[parent] |= _parent_sizes(parent, structure)
+
+    def __bool__(self) -> bool:
+        return bool(self._sides)
+
+    def kept(self, layer: SparseLayer) -> Submatrix:
+        """Of the layer's weight as [outputs, inputs]."""
+        sides = self._sides.get(layer, {})
+        if (inputs := sides.get("inputs")) is not None:
+            inputs = inputs.repeat_interleave(layer.matrix().shape[1] // len(inputs))
+        return Submatrix(sides.get("outputs"), inputs)
+
+    def apply_(self) -> None:
+        """Once the layers are plain again."""
+        for module, sides in self._sides.items():
+            for side, kept in sides.items():
+                narrow_(module, side, kept)
+        for module, sizes in self._attributes.items():
+            set_sizes_(module, sizes)
+
+    def _cut(self, module: nn.Module, side: Side, kept: Tensor) -> None:
+        self._sides[module][side] = kept
+        for child in module.children():
+            if isinstance(child, Projection):
+                parts = 3 if child.name == "in_proj" else 1
+                marks = kept.repeat_interleave(child.out_features // parts // len(kept))
+                self._sides[child][side] = marks.repeat(parts)
+
+
+def _parent_sizes(parent: nn.Module, structure: StructuredPruning) -> dict[str, int]:
+    if structure.side == "inputs":
+        return scaled(parent, HEAD_SIZES, structure.mask)
+    widths = tuple(name for name in WIDTH_SIZES if vars(parent).get(name) == structure.units)
+    return scaled(parent, widths, structure.mask)
+
+
+def resized_modules(model: nn.Module) -> dict[str, dict[str, list[int]]]:
+    """Each size attribute that shrinking has changed, with its first value and its present one."""
+    return {
+        name: {
+            attribute: [before, getattr(module, attribute)] for attribute, before in sizes.items()
+        }
+        for module, name in first_names(model).items()
+        if (sizes := original_sizes(module))
+    }
+
+
+def resize_(model: nn.Module, resized: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
+    """Gives the model the sizes that `resized_modules` found in another; values are yet to load."""
+    modules = dict(walk(model))
+    for name, sizes in resized.items():
+        with located(name):
+            if name not in modules:
+                raise ValueError("it is shrunk in the file, and the model has no such module")
+            _resize_module(modules[name], sizes)
+
+
+def _resize_module(module: nn.Module, sizes: Mapping[str, Sequence[int]]) -> None:
+    sides = axes(module)
+    own = [name for attributes, _ in sides.values() for name in attributes]
+    for name, (before, after) in sizes.items():
+        found = vars(module).get(name)
+        if name not in (own or (*HEAD_SIZES, *WIDTH_SIZES)) or not 0 < after <= before:
+            raise ValueError(
+                f"the file shrinks its {name} from {before} to {after}, which cannot be"
+            )
+        if found not in (before, after):
+            raise ValueError(
+                f"the file shrinks its {name} from {before}, and here it is {found}; "
+                "build the model as it was before it was compressed"
+            )
+    for side, (attributes, _) in sides.items():
+        size = getattr(module, attributes[0])
+        if (after := sizes.get(attributes[0], [size])[-1]) != size:
+            if any(isinstance(part, CompressedLayer) for part in module.modules()):
+                raise ValueError("it is shrunk in the file and compressed here; load a fresh model")
+            narrow_(module, side, torch.arange(size) < after)
+    if not sides:
+        set_sizes_(module, {name: after for name, (_, after) in sizes.items()})

@@ -1,0 +1,1 @@
+"""Small tools that import nothing else from this package."""
