@@ -12,18 +12,22 @@ from typing import Any
 
 # old module: (the module that has its names now, {old name: "module:name", for the exceptions})
 MOVED: dict[str, tuple[str, dict[str, str]]] = {
-    "formats.matrix": ("", {"Rounding": "formats.matrix:GridParams"}),
-    "nn.attention": ("nn.kinds.attention", {}),
-    "nn.conv": ("nn.kinds.conv", {}),
-    "nn.embedding": ("nn.kinds.embedding", {}),
-    "nn.linear": ("nn.kinds.linear", {}),
-    "nn.packing": ("nn.encoding", {}),
-    "pretrained": ("model.save_guard", {}),
-    "progress": ("model.step_state", {}),
-    "pruning.structured": ("pruning", {"Structure": "pruning:StructuredPruning"}),
-    "quantization.deepspeed_grid": ("quantization.grids.deepspeed", {}),
-    "quantization.width": ("", {"Quantization": "quantization:WeightQuantizer"}),
-    "schedule": ("rules.schedule", {}),
+    "formats.matrix": ("", {"Rounding": ".formats:GridParams"}),
+    "nn.attention": (".nn.kinds.attention", {}),
+    "nn.conv": (".nn.kinds.conv", {}),
+    "nn.embedding": (".nn.kinds.embedding", {}),
+    "nn.linear": (".nn.kinds.linear", {"_new_joint": ".nn.kind:new_mixed_layer"}),
+    "nn.packing": ("", {"RowFactors": "torch.nn:Module"}),
+    "pretrained": (".model.save_guard", {}),
+    "progress": (
+        ".model.load_hooks",
+        dict.fromkeys(["_note_counts", "_restore_counts"], ".model.step_state:restore_counters")
+        | {"_rerank_pools": ".model.load_hooks:after_load"},
+    ),
+    "pruning.structured": (".pruning", {"Structure": ".pruning:StructuredPruning"}),
+    "quantization.deepspeed_grid": ("", {"DeepSpeedGrid": ".compat.deepspeed._grid:WeightGrid"}),
+    "quantization.width": ("", {"Quantization": ".quantization:WeightQuantizer"}),
+    "schedule": (".rules.schedule", {}),
 }
 
 
@@ -39,4 +43,4 @@ def _look_up(new: str, renamed: dict[str, str], name: str) -> Any:
     module, _, new_name = renamed.get(name, f"{new}:{name}").partition(":")
     if not module or name.startswith("__"):
         raise AttributeError(name)
-    return getattr(importlib.import_module(f"{__package__}.{module}"), new_name)
+    return getattr(importlib.import_module(module, __package__), new_name)

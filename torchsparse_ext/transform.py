@@ -1,7 +1,7 @@
-"""The base of what a training layer does to its weight or its input."""
+"""The base class of the modules that hold a training layer's masks, scores and quantizers."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,11 +12,13 @@ from .distributed.ddp import Replicated
 from .distributed.fsdp_buffers import GatheredBuffer
 
 Self = TypeVar("Self", bound="Transform")
+Serialized = tuple[dict[str, Any] | None, dict[str, Tensor]]
+
 _MAX_JSON_BYTES = 1 << 16
 
 
 def json_to_tensor(value: Any) -> Tensor:
-    """JSON as UTF-8 bytes, which any checkpoint format can hold."""
+    """Encode `value` as a uint8 tensor of JSON, which any checkpoint format can hold."""
     return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device="cpu")
 
 
@@ -31,7 +33,7 @@ def json_from_tensor(tensor: Tensor) -> dict[str, Any]:
     return value
 
 
-def _seen_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _view_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (
         Sharding.of(tensor).wrap(local(tensor).view(dtype))
         if is_sharded(tensor)
@@ -39,8 +41,8 @@ def _seen_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     )
 
 
-def sparing_integers(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`fn` for a module's `_apply`. `Module.type`, unlike `to`, would cast masks and counts too."""
+def _keeping_integers(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Wrap a conversion so that masks and counts keep their dtype, which `Module.type` casts."""
 
     def convert(tensor: Tensor) -> Tensor:
         converted = fn(tensor)
@@ -51,15 +53,15 @@ def sparing_integers(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 
 
 def count_from_tensor(name: str, tensor: Any) -> int:
-    """A checkpoint's step count or width, which may have been cast to floats on its way."""
+    """Read a step count or bit width from a checkpoint, where it may have been cast to a float."""
     value = tensor.item() if isinstance(tensor, Tensor) and tensor.numel() == 1 else tensor
     if not isinstance(value, int | float) or value is tensor or not 0 <= value < 2**53 or value % 1:
         raise ValueError(f"{name} should be a tensor of one count, found {value!r}")
     return int(value)
 
 
-def _has_other_bools(tensor: Tensor) -> bool:
-    """A file can put any byte in a bool, and torch copies it as it is."""
+def _has_invalid_bools(tensor: Tensor) -> bool:
+    """Return whether a bool tensor holds a byte above 1, which torch would load unchanged."""
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
     if not is_plain or tensor.dtype is not torch.bool or not tensor.numel():
         return False
@@ -71,13 +73,13 @@ def _do_nothing(module: nn.Module, args: Any) -> None:
 
 
 class Transform(Replicated):
-    """Keeps its state in buffers that change in place, and its settings in the state dict too.
+    """A child of a training layer that masks or quantizes its weight or its input.
 
-    Buffers keep their dtype through `model.half()`.
+    Its state is in buffers that change in place and keep their dtype through `model.half()`. Its
+    settings go in the state dict too, so that a checkpoint made with other settings is refused.
     """
 
-    enabled = True  # a layer passes over a transform that is not; only `compat` switches one off
-    made_by: str | None = None  # the function that alone can rebuild it, if a manifest cannot
+    enabled = True  # a layer skips a transform that is not
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,32 +88,40 @@ class Transform(Replicated):
         self.register_forward_pre_hook(_do_nothing)
 
     def settings(self) -> dict[str, Any]:
-        """What a checkpoint must have been made with, for its state to mean the same here."""
+        """Return, as JSON values, the options that a checkpoint must match to be loaded."""
         raise NotImplementedError
 
-    def for_file(self) -> "Transform | None":
-        """What `save` records in its place."""
-        return self
+    def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
+        """Return its manifest entry and its tensors for `save`, given the names of all modules.
 
-    def refresh_(self) -> None:
-        """Catches up with state that changes outside any step, as `compat` allows it to."""
+        Raise a ValueError if `load` could not rebuild it from them.
+        """
+        return self.settings(), self.state_dict()
+
+    def saved_state(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """Return this transform's entries of a model's state dict, without `prefix`."""
+        names = (*self._parameters, *self._buffers, "_extra_state")
+        state = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
+        # Where a checkpoint has none of them, `set_model_state_dict` fills in the model's own
+        # tensors, and this placeholder.
+        return {} if type(state.get("_extra_state")).__name__ == "_EXTRA_STATE" else state
 
     def restart_(self, matrix: Tensor) -> None:
-        """Forgets what it knew of the layer's weight, which `matrix` has replaced."""
+        """Start over for a new weight, `matrix`, such as one from a dense checkpoint."""
 
     def reset_(self) -> None:
-        """Gives its tensors their first values, as when they have just left the meta device."""
+        """Give its tensors their initial values, as after leaving the meta device."""
 
     @property
     def is_meta(self) -> bool:
         return any(buffer is not None and buffer.is_meta for buffer in self._buffers.values())
 
     def axes(self) -> dict[str, Axes]:
-        """Its parameters and its large buffers, and how each lies along [outputs, inputs]."""
+        """Map each tensor that is sharded with the weight to its axes in [outputs, inputs]."""
         return {}
 
     def local_part(self: Self, sharding: Sharding) -> Self:
-        """A copy for this rank's part of a weight in `sharding`. It shares what memory it can."""
+        """Return a shallow copy that holds this rank's part of each tensor under `sharding`."""
         local_part = object.__new__(type(self))
         vars(local_part).update(vars(self), _parameters=dict(self._parameters))
         vars(local_part).update(_buffers=dict(self._buffers))
@@ -125,31 +135,26 @@ class Transform(Replicated):
     @torch.no_grad()
     def match_sharding_(self, sharding: Sharding, from_first_rank: bool) -> None:
         """Shard its tensors as its weight now is. Once sharded, parameters are left to FSDP."""
-        if self.made_by is not None and sharding.mesh is not None:
-            raise ValueError(
-                f"A layer made by {self.made_by} cannot be sharded by FSDP or as a DTensor; use "
-                "DDP, or compress() with the same rules."
-            )
-        is_first = "_followers" not in vars(self)
-        followers = vars(self).setdefault("_followers", {})
+        is_first = "_gathered_buffers" not in vars(self)
+        gathered = vars(self).setdefault("_gathered_buffers", {})
         for name, axes in self.axes().items():
             tensor = getattr(self, name)
             own = sharding.along(axes, tensor.shape)
             if is_first and from_first_rank and not (is_sharded(tensor) or tensor.is_meta):
                 sharding.broadcast_(tensor)
             if name in self._buffers and axes != (None,):
-                self._buffers[name] = followers.setdefault(name, GatheredBuffer()).follow(
+                self._buffers[name] = gathered.setdefault(name, GatheredBuffer()).follow(
                     tensor, own
                 )
             elif name in self._parameters and is_first and not is_sharded(tensor):
                 self._parameters[name] = nn.Parameter(own.adopt(tensor), tensor.requires_grad)
 
     def check_state(self, state: dict[str, Any]) -> None:
-        """Raises a ValueError unless `state`, a state dict of this module, can be loaded."""
+        """Raise a ValueError unless `state`, a state dict of this module, can be loaded."""
         for name, value in state.items():
             if not isinstance(value, Tensor):
                 raise ValueError(f"its {name} should be a tensor, found {type(value).__name__}")
-            if _has_other_bools(value):
+            if _has_invalid_bools(value):
                 raise ValueError(f"its {name} holds bytes other than true and false; it is damaged")
         saved = json_from_tensor(state["_extra_state"]) if "_extra_state" in state else {}
         own = self.settings()
@@ -164,7 +169,7 @@ class Transform(Replicated):
         return json_to_tensor(self.settings())
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Settings are compared, by `check_state` before anything loads, and never adopted."""
+        """Ignore the saved settings: `check_state` has compared them before anything loaded."""
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
@@ -173,11 +178,11 @@ class Transform(Replicated):
         buffers: dict[str, Any] = self._buffers
         was_meta = self.is_meta
         floats = [n for n, b in buffers.items() if b is not None and b.dtype == torch.float32]
-        buffers.update({name: _seen_as(buffers[name], torch.int32) for name in floats})
+        buffers.update({name: _view_as(buffers[name], torch.int32) for name in floats})
         try:
-            super()._apply(sparing_integers(fn), recurse)
+            super()._apply(_keeping_integers(fn), recurse)
         finally:
-            buffers.update({name: _seen_as(buffers[name], torch.float32) for name in floats})
+            buffers.update({name: _view_as(buffers[name], torch.float32) for name in floats})
         if was_meta and not self.is_meta:
             self.reset_()
         return self

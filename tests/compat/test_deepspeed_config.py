@@ -170,7 +170,7 @@ def test_a_config_becomes_a_recipe_with_the_same_targets_and_offsets(tmp_path):
     expected = model.eval()(x)
     assert_outputs_close(compressor.pack()(x), expected)
     assert (len(model.layers), block.up.out_features, block.key.out_features) == (1, 6, 6)
-    assert block.up.activation_quantizer.range and not block.up.activation_quantizer.symmetric
+    assert block.up.activation_quantizer.range and not block.up.activation_quantizer.grid.symmetric
 
 
 @pytest.mark.parametrize(("pattern", "ours"), [("4x1", "4x1"), ("1:4", "3:4")])

@@ -118,7 +118,7 @@ def test_a_module_under_two_names_is_one_layer(tmp_path):
         (lambda: [Quantize("mlp", 4, group_size=0)], "group_size"),
         (lambda: [Quantize("mlp", 1, symmetric=False)], "asymmetric"),
         (lambda: [Quantize("mlp", 4, rounding="up")], "unknown rounding"),
-        (lambda: [Quantize("mlp", 4, grid="nf4")], "not a grid"),
+        (lambda: [Quantize("mlp", 4, grid="nf4")], "unknown grid 'nf4'"),
         (lambda: [Quantize("mlp", 4, schedule=tsx.Schedule(end=2, initial=3))], "from 4 to 8"),
         (lambda: [Prune("mlp", 0.5), Prune("c_fc", 0.5)], "c_fc: selected by both"),
         (lambda: [Quantize("wte", 4), Quantize("lm_head", 8)], "lm_head: tied to transformer.wte"),

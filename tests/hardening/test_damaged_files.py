@@ -64,8 +64,8 @@ def assert_layers_work(model):
     for layer in model.modules():
         if isinstance(layer, PackedLayer):
             weight = layer.packed_weight
+            assert_identical(weight.decode(), weight.matrix().decode())
             expected = parse_layout(weight.layout).unpack(weight.data).decode()
-            assert_identical(weight.decode(), expected)
             for tokens in (1, 9):
                 x = torch.randn(tokens, weight.shape[1], dtype=weight.dtype)
                 y = layer(x) if isinstance(layer, tsx.PackedLinear) else None
@@ -193,7 +193,10 @@ LINEAR = "layers.0.linear1"
         (set_tensor("compression_step", torch.tensor(-1)), "compression_step should be.*count"),
         (set_tensor("conv.compression_step", torch.tensor(1)), "conv.compression_total_steps"),
         (set_tensor("layers.0.dropout.compression_step", torch.tensor(1)), "no parameters"),
-        (set_tensor(f"{LINEAR}.quantization.bits", torch.tensor(torch.inf)), "its width should"),
+        (
+            set_tensor(f"{LINEAR}.quantization.bits", torch.tensor(torch.inf)),
+            "its bit width should",
+        ),
         (set_tensor(f"{LINEAR}.quantization.float_share", torch.tensor(2.0)), "from 0 to 1"),
         (set_tensor(f"{LINEAR}.activation_quantizer.range", torch.ones(2) / 0), "range of its"),
         (

@@ -7,7 +7,7 @@ from torch import nn
 import torchsparse_ext as tsx
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.pruning import CRITERIA, SCOPES, STRUCTURED
-from torchsparse_ext.rules.quantize import ROUNDINGS
+from torchsparse_ext.quantization import ROUNDINGS
 from torchsparse_ext.rules.recipe import RULE_TYPES
 from torchsparse_ext.rules.schedule import CURVES
 

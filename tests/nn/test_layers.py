@@ -9,9 +9,9 @@ from torch import nn
 
 import torchsparse_ext as tsx
 from tests import models
+from tests.compat import helpers
 from tests.model.test_resume import through_pickle
 from tests.numerics import DTYPES, assert_identical, assert_outputs_close, assert_product_close
-from torchsparse_ext.quantization.grids.deepspeed import DeepSpeedGrid
 
 
 def test_the_constructor_is_that_of_linear():
@@ -239,9 +239,9 @@ def test_a_packed_layer_refuses_an_integer_dtype_and_stays_whole():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_type_leaves_row_factors_as_they_are(dtype):
-    rule = tsx.Quantize("", 4, grid=DeepSpeedGrid(None, symmetric=True))
-    packed, x = tsx.compress(nn.Linear(16, 8), [rule]).pack(), torch.randn(3, 16).to(dtype)
-    assert packed.row_factors is not None
+    helpers.start(model := nn.Sequential(nn.Linear(16, 8)), helpers.config(helpers.weights(["0"])))
+    packed, x = tsx.pack(model)[0], torch.randn(3, 16).to(dtype)
+    assert packed.packed_weight.row_factors is not None
     expected = copy.deepcopy(packed).to(dtype)(x)
     assert_identical(packed.type(dtype)(x), expected)
 

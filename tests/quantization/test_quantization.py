@@ -55,7 +55,7 @@ def test_a_static_range_moves_between_steps_and_only_in_training(symmetric, leve
     assert len(y.unique()) == levels and y.max().item() == pytest.approx(4, abs=0.25)
     assert (y - x)[inside].abs().max() <= y.unique().diff().max() / 2
     grid = compressor.pack().activation_quantizer
-    assert (grid.bits, grid.symmetric, grid.range) == (4, symmetric, pytest.approx((-3, 4)))
+    assert (grid.bits, grid.grid.symmetric, grid.range) == (4, symmetric, pytest.approx((-3, 4)))
     assert_identical(layer(x), y)
 
 

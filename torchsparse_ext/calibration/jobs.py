@@ -1,7 +1,8 @@
-"""What calibration has to do to each weight, and doing it once the statistics are in."""
+"""The pruning and rounding that calibration does to one weight, once it has the statistics."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -10,22 +11,20 @@ from torch import Tensor, nn
 from ..least_squares.moments import Moments, Regression
 from ..model.modules import first_names
 from ..nn import SparseLayer
-from ..nn.kind import EMBEDDING, bias_of
+from ..nn.kind import bias_of
 from ..pruning import Calibrated, Choice, Pruning, StructuredPruning, choose_masks
-from ..quantization import DefaultGrid, WeightQuantizer
-from ..quantization.roundings.gptq import round_with_compensation
-from .tokens import is_grouped
+from ..quantization import CalibratedRounding, WeightQuantizer
 
 
 @dataclass(eq=False)
 class Job:
-    """One weight, with the layers that share it. The first owns its transforms."""
+    """The work on one weight. `layers` share it, and the first of them owns its transforms."""
 
     name: str
     layers: list[SparseLayer]
-    # A structure of the layer before is here too, if this one must make up for its lost inputs.
+    # The sparsity for each mask; also for pruned rows of the layer before, to make up for them.
     sparsities: dict[Pruning, float] = field(default_factory=dict)
-    bits: int = 0  # to round to
+    bits: int = 0  # the bit width to quantize to, or 0
 
     @property
     def owner(self) -> SparseLayer:
@@ -34,7 +33,7 @@ class Job:
     @property
     def products(self) -> list[SparseLayer]:
         """The layers that have inputs to learn from: all but embeddings."""
-        return [layer for layer in self.layers if layer.kind != EMBEDDING]
+        return [layer for layer in self.layers if not layer.kind.takes_indices]
 
     @property
     def criteria(self) -> list[Calibrated]:
@@ -46,28 +45,32 @@ class Job:
 
     @property
     def needs_targets(self) -> bool:
-        """A tied weight serves other layers too, so it is not bent to correct one's inputs."""
-        is_plain = self.layers == self.products[:1] and not is_grouped(self.owner)
-        return is_plain and any(criterion.needs_targets for criterion in self.criteria)
+        """Whether to aim at the original model's outputs, and so correct earlier layers.
+
+        A tied weight serves other layers too, and a grouped convolution's groups share statistics.
+        """
+        is_plain = self.layers == self.products[:1] and getattr(self.owner, "groups", 1) == 1
+        methods = [*self.criteria, self._rounding] if self.bits else self.criteria
+        return is_plain and any(cast(Any, method).needs_targets for method in methods)
 
     @property
     def needs_sensitivity(self) -> bool:
         return any(criterion.needs_sensitivity for criterion in self.criteria)
 
     def masked_weight(self) -> Tensor:
-        """A new [outputs, inputs] in float32, not rounded."""
+        """Return a float32 [outputs, inputs] copy of the weight, masked but not quantized."""
         return self.owner.updated_matrix().float() * _mask_of(self.owner)
 
     def state(self) -> list[Tensor]:
-        """All that `finish_` writes to."""
+        """Return every tensor that `finish_` writes to."""
         layer = self.owner
         values = [layer.weight, bias_of(layer)] if self.needs_gram else []
         masks = [pruning.mask for pruning in self.sparsities if pruning in layer.prunings()]
-        width = layer.quantization.bits if self.bits and layer.quantization else None
-        return [tensor for tensor in (*values, *masks, width) if tensor is not None]
+        bits = layer.quantization.bits if self.bits and layer.quantization else None
+        return [tensor for tensor in (*values, *masks, bits) if tensor is not None]
 
     def finish_(self, moments: Moments | None, importance: Tensor | None) -> None:
-        """With no `moments`, all inputs count the same, and none can make up for another."""
+        """Prune and round the weight. With no `moments`, all inputs are taken to count the same."""
         layer, bias = self.owner, bias_of(self.owner)
         before, weight = layer.updated_matrix(), self.masked_weight()
         fits_bias = moments is not None and bias is not None and moments.has_targets(self)
@@ -75,11 +78,11 @@ class Job:
         if moments is not None:
             data = moments.regression(self, centred=fits_bias)._replace(importance=importance)
 
-        # Whole rows and heads go first, so that the finer patterns fit what is left.
+        # Whole rows and heads are pruned first, so that the finer patterns fit what is left.
         for pruning in sorted(self.sparsities, key=lambda p: not isinstance(p, StructuredPruning)):
             weight = self._prune_(pruning, weight, data)
         if self.bits:
-            weight = self._round_(weight, None if data is None else data.gram)
+            weight = self._round_(weight, data)
         if self.needs_gram:
             raw = layer.matrix()
             weight = torch.where(_mask_of(layer), weight - (before - raw), raw)
@@ -105,15 +108,22 @@ class Job:
         choice = Choice(pruning.pattern, kept, min(present, sparsity), sparsity, rank)
         return cast(Calibrated, pruning.criterion).solve(weight, data, choice) * _mask_of(layer)
 
-    def _round_(self, weight: Tensor, gram: Tensor | None) -> Tensor:
-        quantization, mask = cast(WeightQuantizer, self.owner.quantization), _mask_of(self.owner)
-        quantization.set_(self.bits)
-        grid = cast(DefaultGrid, quantization.grid)
+    def _round_(self, weight: Tensor, data: Regression | None) -> Tensor:
+        quantizer, mask = cast(WeightQuantizer, self.owner.quantization), _mask_of(self.owner)
+        quantizer.set_(self.bits)
+        solve = partial(self._rounding.solve, grid=quantizer.grid, bits=self.bits)
         if (order := self.owner.group_order()) is None:
-            return round_with_compensation(weight, mask, gram, grid, self.bits)
-        gram = None if gram is None else gram[order][:, order]
-        rounded = round_with_compensation(weight[:, order], mask[:, order], gram, grid, self.bits)
-        return rounded[:, order.argsort()]
+            return solve(weight, mask, data)
+        if data is not None and data.gram is not None:
+            cross = None if data.cross is None else data.cross[:, order]
+            data = Regression(
+                data.energy[order], data.gram[order][:, order], cross, data.importance
+            )
+        return solve(weight[:, order], mask[:, order], data)[:, order.argsort()]
+
+    @property
+    def _rounding(self) -> CalibratedRounding:
+        return cast(Any, self.owner.quantization).rounding
 
 
 class Jobs(dict[nn.Module, Job]):

@@ -2,31 +2,23 @@
 
 from typing import Any, cast
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..model.batches import Padding
 
 
-def input_rows(name: str, layer: nn.Module, input: Tensor, padding: Padding) -> Tensor:
-    """The groups of a convolution are pooled: each adds rows of its own."""
-    if not isinstance(layer, nn.Conv2d):
-        return padding.tokens(name, input)
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    padded = F.pad(input, layer._reversed_padding_repeated_twice, mode)
-    geometry = cast(Any, (layer.kernel_size, layer.dilation, 0, layer.stride))
-    return F.unfold(padded, *geometry).mT.reshape(-1, layer.weight[0].numel())
+def input_rows(name: str, layer: Any, input: Tensor, padding: Padding) -> Tensor:
+    return _without_padding(name, layer, layer.kind.input_rows(layer, input), padding)
 
 
-def output_rows(name: str, layer: nn.Module, output: Tensor, padding: Padding) -> Tensor:
-    if isinstance(layer, nn.Conv2d):
-        return output.movedim(-3, -1).reshape(-1, output.shape[-3])
-    return padding.tokens(name, output)
+def output_rows(name: str, layer: Any, output: Tensor, padding: Padding) -> Tensor:
+    return _without_padding(name, layer, layer.kind.output_rows(output), padding)
 
 
-def is_grouped(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Conv2d) and layer.groups > 1
+def _without_padding(name: str, layer: Any, rows: Tensor, padding: Padding) -> Tensor:
+    return rows.flatten(0, -2) if layer.kind.spatial_dims else padding.tokens(name, rows)
 
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Return the input of a call to a layer, whether it was passed by position or by name."""
     return cast(Tensor, args[0] if args else kwargs["input"])

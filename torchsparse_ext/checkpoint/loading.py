@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ..compressor import GOVERNED
 from ..distributed.fsdp import has_shards
 from ..formats import dtype_name
 from ..model import step_state
+from ..model.load_hooks import start_counting
 from ..model.modules import plain_key, prefix_of, unwrap, walk
 from ..model.rollback import rolled_back_on_error
 from ..model.save_guard import guard_save_pretrained
 from ..model.ties import Tie, find_ties
 from ..nn import PackedLayer
 from ..nn.convert import add_transform, make_packed, make_sparse, update_fused_paths
-from ..nn.encoding import Packed, RowFactors, any_rounds
+from ..nn.encoding import Packed, any_in_integers
 from ..nn.kind import Kind, kind_of
 from ..nn.packed_state import INPUT_KEY, STATE_KEYS, Description, read_weight
 from ..nn.projection import Projection
@@ -30,8 +30,9 @@ from ..shrinking.width import resize_
 from ..transform import Transform
 from ..utils.errors import and_more, located
 from ..utils.memory import release_freed_memory
+from ..utils.module_attributes import has_compressor
 from .contents import read_contents
-from .transforms import build_pruning, build_quantization, build_quantizer
+from .transforms import build_activation_quantizer, build_pruning, build_weight_quantizer
 
 if TYPE_CHECKING:
     from .manifest import Layer, Manifest
@@ -68,11 +69,10 @@ def read_packed(
 ) -> tuple[Packed, dict[str, InputGrid]]:
     """An entry's weight in the dtype and on the device of `like`; and its layers' input grids."""
     description = Description.from_json(entry.packed or {})
-    matrix, factors = read_weight(description, shape, saved, prefix_of(entry.name))
+    matrix = read_weight(description, shape, saved, prefix_of(entry.name))
     grids = {name: InputGrid.from_json(entry.inputs[name]) for name in _own(entry.inputs, entry)}
-    weight = PackedWeight(matrix.convert(like.dtype, like.device), any_rounds(grids.values()))
-    factors = None if factors is None else factors.to(like.device)
-    return Packed(weight, description, RowFactors(factors)), grids
+    weight = PackedWeight(matrix.convert(like.dtype, like.device), any_in_integers(grids.values()))
+    return Packed(weight, description), grids
 
 
 class _Loader:
@@ -98,9 +98,10 @@ class _Loader:
         for name, module in tracked.items():
             if next(module.parameters(), None) is None:
                 raise ValueError(f"the file counts the steps of {name}, which has no parameters")
-            counters = step_state.initial_state(torch.device("cpu"))
-            self.expected |= {prefix_of(name) + key: value for key, value in counters.items()}
-            self.swaps.insert(0, partial(step_state.start_tracking, module))
+            self.expected |= {
+                prefix_of(name) + key: torch.tensor(0, device="cpu") for key in step_state.COUNTERS
+            }
+            self.swaps.insert(0, partial(start_counting, module))
         self._check_tensors()
         for name, module in tracked.items():
             step_state.check_counters(self.saved, prefix_of(name))
@@ -133,7 +134,7 @@ class _Loader:
 
     def _prepare_packed(self, entry: "Layer", tie: Tie) -> None:
         layer, prefix = tie.layers[0], prefix_of(tie.name)
-        if layer in GOVERNED:
+        if has_compressor(layer):
             raise ValueError(
                 "it is packed in the file and under a compressor here; load a fresh model"
             )
@@ -174,12 +175,12 @@ class _Loader:
         for slot in MASKS:
             build = partial(build_pruning, slot, matrix=matrix, modules=self.modules)
             self._prepare_transform(tie, tie.layers, slot, getattr(entry, slot), build)
-        build = partial(build_quantization, matrix=matrix)
+        build = partial(build_weight_quantizer, matrix=matrix)
         self._prepare_transform(tie, tie.layers, "quantization", entry.quantization, build)
         for name in _own(entry.activation_quantizers, entry):
             settings, build = (
                 entry.activation_quantizers[name],
-                partial(build_quantizer, matrix=matrix),
+                partial(build_activation_quantizer, matrix=matrix),
             )
             self._prepare_transform(
                 tie, [tie.members[name]], "activation_quantizer", settings, build

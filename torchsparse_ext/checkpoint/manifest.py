@@ -69,7 +69,9 @@ class QuantizationSettings(_Strict):
     bits: int
     group_size: int | None
     symmetric: bool
-    stochastic: bool = False
+    grid: str | dict[str, Any] = "default"
+    rounding: str | dict[str, Any] = "nearest"
+    stochastic: bool = False  # the way to say that `rounding` is "stochastic"
     blends: bool = False
 
 
@@ -77,7 +79,7 @@ class ActivationSettings(_Strict):
     bits: int
     symmetric: bool
     static: bool
-    grid: str = "default"
+    grid: str | dict[str, Any] = "default"
 
 
 class Layer(_Strict):

@@ -3,8 +3,8 @@
 import os
 import secrets
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,18 +16,16 @@ from torch import Tensor, nn
 
 from ..distributed.fsdp import gather_state, has_shards, ranks_of, resharded
 from ..model.modules import first_names, plain_key, prefix_of, unwrap
-from ..model.rollback import snapshot
 from ..model.ties import Tie, find_ties
-from ..nn import PackedLayer, SparseLayer
-from ..nn.kind import CompressedLayer, set_child
+from ..nn import PackedLayer
 from ..nn.packed_state import DESCRIPTION_KEY, INPUT_KEY
 from ..nn.sparse import TRANSFORMS, check_finite
+from ..quantization import GRIDS
 from ..shrinking.depth import reduced_stacks
 from ..shrinking.width import resized_modules
 from ..utils.errors import located
 from .contents import METADATA_KEY, header_text
 from .limits import check_shape
-from .transforms import describe
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -60,68 +58,69 @@ def serialize(
     named = [*model.named_parameters(), *model.named_buffers()]
     if lazy := [name for name, tensor in named if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} has no values yet; run the model once before saving it")
-    ties = [t for t in find_ties(model) if any(isinstance(m, CompressedLayer) for m in t.layers)]
-    # Only these change meanwhile. Other threads may be running the rest.
-    training = nn.ModuleList(m for tie in ties for m in tie.layers if isinstance(m, SparseLayer))
-    layers, names, restore = [], first_names(model), snapshot(training)
-    try:
-        for tie in ties:
-            with located(tie.name):
-                layers.append({"kinds": tie.kinds, **_describe(tie, names)})
-        own = model.state_dict() if state_dict is None else state_dict
-        state = {plain_key(model, key): value for key, value in own.items()}
-    finally:
-        restore()
-    for tie in ties:
-        if isinstance(tie.layers[0], PackedLayer):
-            _check_and_trim_packed(state, tie)
+    own = model.state_dict() if state_dict is None else state_dict
+    state = {plain_key(model, key): value for key, value in own.items()}
+    layers, names = [], first_names(model)
+    for tie in find_ties(model):
+        with located(tie.name):
+            if isinstance(tie.layers[0], PackedLayer):
+                layers.append({"kinds": tie.kinds, **_packed_entry(tie, state)})
+            elif tie.is_training:
+                layers.append({"kinds": tie.kinds, **_training_entry(tie, state, names)})
     tensors, aliases = _stored_once(state)
     fields = {"format_version": FORMAT_VERSION, "layers": layers, "aliases": aliases}
     fields |= {"stacks": reduced_stacks(model), "resized": resized_modules(model)}
     return tensors, {METADATA_KEY: Manifest.model_validate(fields).to_text()}
 
 
-def _describe(tie: Tie, names: Mapping[nn.Module, str]) -> dict[str, Any]:
-    """It also makes the first layer own the tie's transforms: their owner may not be saved."""
-    if isinstance(first := tie.layers[0], PackedLayer):
-        if first.packed_weight.dtype is torch.float64:
-            raise ValueError("a file holds no packed layer in float64; call .float() on the model")
-        grids = {name: cast(PackedLayer, m).activation_quantizer for name, m in tie.members.items()}
-        inputs = {name: asdict(grid) for name, grid in grids.items() if grid is not None}
-        return {"packed": first.description.to_json(), "inputs": inputs}
+def _packed_entry(tie: Tie, state: dict[str, Any]) -> dict[str, Any]:
+    """Return a packed weight's manifest entry, and remove from `state` what that repeats."""
+    first, prefix, inputs = cast(PackedLayer, tie.layers[0]), prefix_of(tie.name), {}
+    if first.packed_weight.dtype is torch.float64:
+        raise ValueError("a file holds no packed layer in float64; call .float() on the model")
+    if prefix + DESCRIPTION_KEY not in state:
+        raise ValueError("the state dict lacks its packed weight; pass a whole one")
+    if (values := state.get(f"{prefix}weight_values")) is not None and len(values):
+        check_finite(values)
+    for name, layer in tie.members.items():
+        for key in (DESCRIPTION_KEY, INPUT_KEY):
+            state.pop(prefix_of(name) + key, None)
+        if (input_grid := cast(PackedLayer, layer).activation_quantizer) is not None:
+            GRIDS.check_registered(input_grid.grid)
+            inputs[name] = input_grid.to_json()
+    return {"packed": first.description.to_json(), "inputs": inputs}
+
+
+def _training_entry(
+    tie: Tie, state: dict[str, Any], names: Mapping[nn.Module, str]
+) -> dict[str, Any]:
+    """Return the manifest entry of a weight in training, and put its transforms in `state`.
+
+    A weight's transforms go under its first layer, as their owner may be outside the saved module.
+    """
     if tie.obstacle:
         raise ValueError(f"the file could not be loaded again, as {tie.obstacle}")
     entry: dict[str, Any] = {"activation_quantizers": {}}
-    for layer in cast(list[SparseLayer], tie.layers):
-        for slot in TRANSFORMS if layer is first else TRANSFORMS[-1:]:
-            if (transform := getattr(layer, slot)) is None:
-                continue
-            if slot == "input_pruning" and transform.side == "outputs":
-                if transform not in names:
-                    raise ValueError("it shrinks with a layer outside this module; save the model")
-                continue
-            set_child(layer, slot, transform := transform.for_file())
-            if transform is None:
-                continue
-            if not transform.is_meta:
-                transform.check_state(transform.state_dict())
-            if slot == "activation_quantizer":
-                entry["activation_quantizers"][names[layer]] = describe(transform, names)
-            else:
-                entry[slot] = describe(transform, names)
+    for (name, layer), slot in product(tie.members.items(), TRANSFORMS):
+        if (transform := getattr(layer, slot)) is None:
+            continue
+        if slot == "input_pruning" and transform.side == "outputs":  # the layer before saves it
+            if transform not in names:
+                raise ValueError("it shrinks with a layer outside this module; save the model")
+            continue
+        prefix, own = f"{prefix_of(name)}{slot}.", transform.state_dict()
+        given = {key: state.pop(prefix + key) for key in own if prefix + key in state}
+        if slot != "activation_quantizer" and layer is not tie.layers[0]:
+            continue
+        if not transform.is_meta:
+            transform.check_state(own)
+        settings, tensors = transform.serialize(names)
+        state |= {prefix + key: given.get(key, tensor) for key, tensor in tensors.items()}
+        if slot != "activation_quantizer":
+            entry[slot] = settings
+        elif settings is not None:
+            entry["activation_quantizers"][names[layer]] = settings
     return entry
-
-
-def _check_and_trim_packed(state: dict[str, Any], tie: Tie) -> None:
-    """Drops the descriptions, which the manifest holds."""
-    if prefix_of(tie.name) + DESCRIPTION_KEY not in state:
-        raise ValueError(f"{tie.name}: the state dict lacks its packed weight; pass a whole one")
-    if (values := state.get(f"{prefix_of(tie.name)}weight_values")) is not None and len(values):
-        with located(tie.name):
-            check_finite(values)
-    for name in tie.members:
-        for key in (DESCRIPTION_KEY, INPUT_KEY):
-            state.pop(prefix_of(name) + key, None)
 
 
 def _stored_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -1,36 +1,19 @@
-"""A training layer's transforms as a manifest has them, in both directions."""
+"""Builds a training layer's transforms from their entries in a manifest."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from ..nn.kind import kind_of
 from ..nn.resizing import size_of
 from ..pruning import CRITERIA, STRUCTURED, Member, Pruning, StructuredPruning, parse_pattern
-from ..quantization import ActivationQuantizer, DefaultGrid, WeightQuantizer
-from ..quantization.activations import check_activation_grid
-from ..transform import Transform
+from ..quantization import GRIDS, ActivationQuantizer, WeightQuantizer
+from ..quantization.activations import activation_grid
 from ..utils.errors import check_count
 
 if TYPE_CHECKING:
     from .manifest import ActivationSettings, PruningSettings, QuantizationSettings
-
-
-def describe(transform: Transform, names: Mapping[nn.Module, str]) -> dict[str, Any]:
-    settings = transform.settings()
-    if transform.made_by is not None:
-        return {"made_by": transform.made_by}
-    if isinstance(transform, Pruning):
-        settings["pool"] = transform.pool
-    if isinstance(transform, StructuredPruning):
-        if any(module not in names for module, _, _ in transform.dependents):
-            raise ValueError("a layer that shrinks with it is outside this module; save the model")
-        settings["dependents"] = [
-            {"name": names[module], "side": side, "parts": parts}
-            for module, side, parts in transform.dependents
-        ]
-    return settings
 
 
 def build_pruning(
@@ -58,14 +41,17 @@ def build_pruning(
     return pruning
 
 
-def build_quantization(settings: "QuantizationSettings", matrix: Tensor) -> WeightQuantizer:
-    grid = DefaultGrid(settings.group_size, settings.symmetric)
-    grid.check("its settings", settings.bits)
-    options = {"stochastic": settings.stochastic, "blends": settings.blends}
-    return WeightQuantizer(matrix, grid, settings.bits, **options)
-
-
-def build_quantizer(settings: "ActivationSettings", matrix: Tensor) -> ActivationQuantizer:
+def build_weight_quantizer(settings: "QuantizationSettings", matrix: Tensor) -> WeightQuantizer:
     s = settings
-    check_activation_grid(s.bits, s.symmetric, s.grid)
-    return ActivationQuantizer(matrix.device, s.bits, s.symmetric, s.static, s.grid)
+    grid = GRIDS.parse(s.grid, group_size=s.group_size, symmetric=s.symmetric)
+    grid.check("its settings", s.bits)
+    return WeightQuantizer(
+        matrix, grid, s.bits, "stochastic" if s.stochastic else s.rounding, s.blends
+    )
+
+
+def build_activation_quantizer(
+    settings: "ActivationSettings", matrix: Tensor
+) -> ActivationQuantizer:
+    grid = activation_grid(settings.grid, settings.bits, settings.symmetric, settings.static)
+    return ActivationQuantizer(matrix.device, grid, settings.bits, settings.static)

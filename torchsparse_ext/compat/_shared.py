@@ -1,7 +1,7 @@
 """What the translations share: others' checks, state dict keys and habits."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..distributed import Sharding, is_sharded
 from ..distributed.ddp import wrappers_around
 from ..nn import SparseLayer
+from ..nn.kind import matrix_of
+from ..nn.sparse import check_finite
 from ..ops import topk_mask
 from ..pruning import Pruning, choose_masks
-from ..transform import Transform
+from ..transform import Serialized, Transform
 from ..utils.errors import warn
 
 
@@ -48,13 +51,43 @@ def adding_scores(model: nn.Module) -> Iterator[None]:
         )
 
 
+def checked_matrix(layer: nn.Module) -> Tensor:
+    """Return the weight as [outputs, inputs], or raise unless it is whole, loaded and finite."""
+    if layer.weight.is_meta:
+        raise ValueError("its weight is on the meta device; load the weights first")
+    if is_sharded(layer.weight):
+        raise ValueError("its weight is sharded; use DDP, or compress() with the same rules")
+    check_finite(matrix := matrix_of(layer))
+    return matrix
+
+
 def highest(scores: Tensor, count: int) -> Tensor:
     """1 for the `count` highest scores and 0 for the rest, in their dtype."""
     ranked = scores if scores.is_floating_point() else scores.double()
     return topk_mask(ranked, count).to(scores.dtype)
 
 
-class Unsaved(Transform):
+class CompatTransform(Transform):
+    """A transform that `load` cannot build: the function `made_by` must be called on the model."""
+
+    made_by: str | None = None
+
+    def refresh_(self) -> None:
+        """Catch up with state that the original library changes outside any step."""
+
+    def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
+        return {"made_by": self.made_by}, self.state_dict()
+
+    def match_sharding_(self, sharding: Sharding, from_first_rank: bool) -> None:
+        if self.made_by is not None and sharding.mesh is not None:
+            raise ValueError(
+                f"A layer made by {self.made_by} cannot be sharded by FSDP or as a DTensor; use "
+                "DDP, or compress() with the same rules."
+            )
+        super().match_sharding_(sharding, from_first_rank)
+
+
+class Unsaved(CompatTransform):
     """Adds no keys of ours to a state dict, which so stays what the original library wrote."""
 
     get_extra_state = nn.Module.get_extra_state
@@ -69,6 +102,14 @@ class Unsaved(Transform):
 
 class Refreshing(SparseLayer):
     """Ranks anew at every use of its weight, as the originals do, and not only between steps."""
+
+    def refresh_(self) -> None:
+        for pruning in self.prunings():
+            if isinstance(pruning, CompatTransform):
+                pruning.refresh_()
+
+    def prepare_to_finish_(self, action: str) -> None:
+        self.refresh_()
 
     def forward(self, input: Tensor) -> Tensor:
         self.refresh_()

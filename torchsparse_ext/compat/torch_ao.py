@@ -16,15 +16,16 @@ from torch.ao.pruning.sparsifier.utils import (
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 from torch.nn.utils.prune import BasePruningMethod
 
-from ..compressor.plan import checked_matrix
 from ..model.modules import first_names, prefix_of, walk
 from ..model.rollback import rolled_back_on_error
 from ..model.ties import Tie, find_ties
 from ..nn.convert import add_transform, update_fused_paths
-from ..nn.kind import Kind, kind_of, remove_attributes
+from ..nn.kind import Kind, kind_of
 from ..nn.projection import PROJECTIONS
 from ..pruning import Magnitude, Pruning, parse_pattern
 from ..utils.errors import located, warn
+from ..utils.module_attributes import remove_attributes
+from ._shared import checked_matrix
 
 __all__ = [
     "FakeSparsity",

@@ -1,7 +1,6 @@
 """Takes a model from its rules, through training, to plain or packed layers."""
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
@@ -14,15 +13,22 @@ from ..calibration.jobs import Jobs
 from ..distributed.fsdp import reshard_, resharded
 from ..model import step_state
 from ..model.batches import Forward
+from ..model.load_hooks import start_counting
 from ..model.modules import prefix_of, unwrap, walk
 from ..model.rollback import rolled_back_on_error
 from ..model.ties import Tie
 from ..nn import SparseLayer
 from ..nn.convert import update_fused_paths
-from ..nn.sharded import LISTENERS
 from ..quantization import ActivationQuantizer
 from ..rules import KeepLayers, LayerRule, Rule
 from ..utils.errors import located, warn
+from ..utils.module_attributes import (
+    COMPRESSOR_LINK,
+    CompressorLink,
+    compressor_of,
+    has_compressor,
+    remove_attributes,
+)
 from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
 from .distributed import check_wrappers, commit_ranges_, join_ranks
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
@@ -33,11 +39,6 @@ from .warnings import FirstStepChecks, finishing_warnings, warn_of_lost_zeros
 
 Model = TypeVar("Model", bound=nn.Module)
 Rules = Rule | Sequence[Rule | Mapping[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
-
-# The unfinished compressor of each model and layer. A deep copy of one is free.
-GOVERNED: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Compressor]]" = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) -> "Compressor":
@@ -54,7 +55,7 @@ def pack(model: Model) -> Model:
     """Packs, in place, all training layers of a model, however it came by them."""
     root = unwrap(model)
     for module in model.modules():
-        if (compressor := GOVERNED.get(module, lambda: None)()) is not None:
+        if (compressor := compressor_of(module)) is not None:
             if compressor._root is not root:
                 raise ValueError("A compressor governs only part of this; call its pack() first.")
             compressor.pack()
@@ -78,7 +79,7 @@ class Compressor:
         self._final_progress: tuple[int, int | None] | None = None
 
         for name, module in walk(model):
-            if module in GOVERNED:
+            if has_compressor(module):
                 raise ValueError(
                     f"{name or 'the model'}: already has a compressor; give all rules to one "
                     "compress(), finalize() the first, or go on with copy.deepcopy(model)."
@@ -101,18 +102,15 @@ class Compressor:
         for assignment in self._assignments:
             assignment.install()
         ties = list({tie.name: tie for a in self._assignments for tie in a.ties}.values())
-        for module in (self._root, *(layer for tie in ties for layer in tie.layers)):
-            GOVERNED[module] = weakref.ref(self)
         self._first_step_checks = FirstStepChecks(ties)
         self._gradient_hooks = GradientHooks(
             dict.fromkeys(m for a in self._assignments if a.rule.reads_weights for m in a.owners)
         )
         update_fused_paths(model)
-        step_state.start_tracking(self._root)
+        start_counting(self._root)
         self._meta_start = MetaDeviceStart(self._root, ties, self._catch_up)
-        LISTENERS.update(
-            {tie.layers[0]: partial(_on_new_weight, weakref.ref(self)) for tie in ties}
-        )
+        for module in (self._root, *(layer for tie in ties for layer in tie.layers)):
+            vars(module)[COMPRESSOR_LINK] = CompressorLink(self)
         due = [
             (assignment, value)
             for assignment, value in zip(self._assignments, values, strict=True)
@@ -240,6 +238,11 @@ class Compressor:
             reshard_(self.model)
         self._meta_start.end(action)
 
+    def _on_new_weight(self, layer: SparseLayer) -> None:
+        """Move hooks to a weight that sharding or `to_empty` has put on `layer`."""
+        self._gradient_hooks.follow(layer)
+        self._meta_start.stay_first()
+
     def _catch_up(self) -> None:
         self._move_to([], *self._progress, catch_up=True)
 
@@ -253,7 +256,9 @@ class Compressor:
             for a in self._assignments
             if a.rule.updates_at(a.rule.timeline(total_steps), step + 1)
         ]
-        self._move_to(due, step + 1, total_steps, catch_up=step_state.was_loaded(self._root))
+        self._move_to(
+            due, step + 1, total_steps, catch_up=step_state.state_of(self._root).was_loaded
+        )
 
     def _move_to(
         self, due: list[Assignment], step: int, total_steps: int | None, catch_up: bool
@@ -352,17 +357,9 @@ class Compressor:
         return self.model
 
 
-def _on_new_weight(reference: "weakref.ref[Compressor]", layer: SparseLayer) -> None:
-    """Sharding and `to_empty` replace a weight, and hooks do not move with it."""
-    if (compressor := reference()) is not None:
-        compressor._gradient_hooks.follow(layer)
-        compressor._meta_start.stay_first()
-
-
 def _release(model: nn.Module) -> None:
     for module in model.modules():
-        GOVERNED.pop(module, None)
-        LISTENERS.pop(module, None)
+        remove_attributes(module, COMPRESSOR_LINK)
 
 
 def _read_rules(rules: Rules) -> list[Rule]:

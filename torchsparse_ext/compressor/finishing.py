@@ -11,7 +11,7 @@ from ..model import step_state
 from ..model.save_guard import guard_save_pretrained
 from ..model.ties import Tie, find_ties
 from ..nn import SparseLayer
-from ..nn.convert import make_packed, make_plain, settle, update_fused_paths
+from ..nn.convert import make_packed, make_plain, update_fused_paths, write_back_
 from ..nn.encoding import input_grid, pack_weight
 from ..nn.sharded import gathered
 from ..nn.sparse import check_finite
@@ -25,12 +25,12 @@ def training_ties(model: nn.Module, action: str) -> list[Tie]:
     """Those to finish; a ValueError if any of them cannot be."""
     ties = [tie for tie in find_ties(model) if tie.is_training]
     for tie in ties:
-        if obstacle := tie.obstacle or _layers(tie)[0].why_unfinishable:
-            raise ValueError(f"{tie.name or 'the model'}: cannot {action}(), as {obstacle}.")
+        with located(tie.name):
+            if tie.obstacle:
+                raise ValueError(f"cannot {action}(), as {tie.obstacle}")
+            _layers(tie)[0].prepare_to_finish_(action)
     check_weights(ties)
     _warn_of_adapters(ties, action)
-    for tie in ties:
-        _layers(tie)[0].refresh_()
     return ties
 
 
@@ -67,14 +67,14 @@ def _plan_shrinking(model: nn.Module, ties: list[Tie]) -> Shrinking:
 def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
     shrinking = _plan_shrinking(model, ties if shrink else [])
     for name, layer in (item for tie in ties for item in tie.members.items()):
-        if (quantizer := cast(SparseLayer, layer).activation_quantizer) and quantizer.fixed():
+        if (quantizer := cast(SparseLayer, layer).activation_quantizer) and quantizer.frozen():
             warn(
                 f"{name}: a plain layer does not quantize its input, so the outputs will differ a "
                 "little from those in training; pack() keeps that."
             )
             break
     for tie in ties:
-        settle(_layers(tie))
+        write_back_(_layers(tie))
     for tie in ties:
         make_plain(_layers(tie))
     if shrinking:
@@ -86,9 +86,9 @@ def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
 def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
     shrinking, packing = _plan_shrinking(model, ties), []
     as_floats = []
-    dense = [tie for tie in ties if all(map(_ends_dense, _layers(tie)))]
+    dense = {tie.name for tie in ties if all(map(_ends_dense, _layers(tie)))}
     for tie in ties:
-        if not any(tie is other for other in dense):
+        if tie.name not in dense:
             layers = _layers(tie)
             with located(tie.name):
                 inputs = [input_grid(layer) for layer in layers]
@@ -105,7 +105,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
             "over 8 bits, or training since it was cleaned."
         )
     for tie in ties:
-        settle(_layers(tie), weight=any(tie is other for other in dense))
+        write_back_(_layers(tie), weight=tie.name in dense)
     for tie in ties:
         make_plain(_layers(tie))
     make_whole_(model, unneeded={id(layers[0].weight) for layers, _, _ in packing})
@@ -117,7 +117,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
 
 def _tidy_up(model: nn.Module) -> None:
     for module in model.modules():
-        step_state.stop_tracking(module)
+        step_state.stop_counting(module)
     update_fused_paths(model)
     guard_save_pretrained(model)
     release_freed_memory()

@@ -10,8 +10,8 @@ from ..distributed import is_sharded
 from ..model.ties import Tie, find_ties
 from ..nn import SparseLayer
 from ..nn.convert import add_transform, make_sparse
-from ..nn.kind import EMBEDDING, Kind, kind_of
-from ..nn.sharded import matrix_sharding, stand_in
+from ..nn.kind import kind_of, matrix_of
+from ..nn.sharded import matrix_sharding, placeholder_matrix
 from ..nn.sparse import check_finite
 from ..pruning import StructuredPattern
 from ..rules import LayerRule
@@ -85,7 +85,7 @@ def _readers(ties: list[Tie]) -> list[Tie]:
         replace(tie, members={name: m for name, m in tie.members.items() if m is layer})
         for tie in ties
         for layer in tie.layers
-        if kind_of(layer) != EMBEDDING
+        if not ((kind := kind_of(layer)) and kind.takes_indices)
     ]
 
 
@@ -140,7 +140,7 @@ def _add_transforms(assignment: Assignment, index: int, finder: CutFinder) -> No
             previous = getattr(layer, rule.slot, None)
             if is_sharded(layer.weight):
                 check_finite(cast(Tensor, layer.weight))
-                transform = rule.new_transform(stand_in(layer), previous, index, *cut)
+                transform = rule.new_transform(placeholder_matrix(layer), previous, index, *cut)
                 transform.match_sharding_(matrix_sharding(layer), from_first_rank=True)
             else:
                 transform = rule.new_transform(_matrix(layer), previous, index, *cut)
@@ -148,16 +148,6 @@ def _add_transforms(assignment: Assignment, index: int, finder: CutFinder) -> No
     rule.check_transforms({t.name: new for t, new in zip(ties, assignment.transforms, strict=True)})
 
 
-def checked_matrix(layer: nn.Module) -> Tensor:
-    """The weight as [outputs, inputs], for those who need all of its values here and now."""
-    if layer.weight.is_meta:
-        raise ValueError("its weight is on the meta device; load the weights first")
-    if is_sharded(layer.weight):
-        raise ValueError("its weight is sharded; use DDP, or compress() with the same rules")
-    return _matrix(layer)
-
-
 def _matrix(layer: nn.Module) -> Tensor:
-    weight = cast(Tensor, layer.weight)
-    check_finite(weight)
-    return cast(Kind, kind_of(layer)).to_matrix(weight.detach())
+    check_finite(cast(Tensor, layer.weight))
+    return matrix_of(layer)

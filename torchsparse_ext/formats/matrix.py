@@ -20,12 +20,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts to `dtype` without overflow: a scale rounded up can carry the top code out of range."""
+    """Cast to `dtype`, clamping: with a scale that was rounded up, the top code can overflow."""
     return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
 
+def scale_rows(rows: Tensor, factors: Tensor | None) -> Tensor:
+    """Multiply each vector along the last dimension by its factor, keeping the dtype."""
+    return rows if factors is None else (rows * factors.unsqueeze(-1)).to(rows.dtype)
+
+
 def select(values: Tensor, present: Tensor) -> Tensor:
-    """`masked_select`, a few rows at a time: on the CPU it takes 16 bytes for each element."""
+    """Run `masked_select` on a few rows at a time, as on the CPU it takes 16 bytes an element."""
     rows = ceil_div(1 << 22, values.shape[1]) if values.is_cpu else len(values)
     return torch.cat(list(map(torch.masked_select, values.split(rows), present.split(rows))))
 
@@ -51,7 +56,7 @@ class Encoding:
 
     @property
     def code_bits(self) -> int:
-        """The room that a kernel layout gives a code; 0 for floats."""
+        """The bits that a kernel layout stores for each code; 0 for floats."""
         return 0 if self.bits is None else 4 if self.bits <= 4 else 8
 
     @property
@@ -63,7 +68,7 @@ class Encoding:
 
 
 class GridParams(NamedTuple):
-    """The default grid as a kernel takes it. Only a layer's input may have a fixed range."""
+    """The default grid's parameters, for a kernel. Only activations may have a fixed range."""
 
     bits: int
     symmetric: bool
@@ -73,10 +78,12 @@ class GridParams(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """`values` is [rows, cols]; or, with a `bitmask`, one value for each set bit, row by row.
+    """A compressed weight as contiguous tensors. Grids, files and layouts all convert through it.
 
-    Values are uint8 codes or floats. `bitmask` is uint8 [rows, ceil(cols / 8)]; `scales` (bfloat16)
-    and `zero_points` (uint8) are [rows, groups]. All are contiguous.
+    `values` holds uint8 codes or floats: [rows, cols], or with a `bitmask` (uint8 [rows,
+    ceil(cols / 8)]) one for each set bit, row by row. `scales` (bfloat16) and `zero_points` (uint8)
+    are [rows, groups]. `row_factors` (float32 [rows]) multiply the decoded rows, for a grid whose
+    scales need more precision than bfloat16 has.
     """
 
     encoding: Encoding
@@ -84,6 +91,7 @@ class Matrix:
     scales: Tensor | None = None
     zero_points: Tensor | None = None
     bitmask: Tensor | None = None
+    row_factors: Tensor | None = None
 
     @staticmethod
     def of_floats(weight: Tensor) -> "Matrix":
@@ -91,57 +99,58 @@ class Matrix:
         return Matrix(Encoding(rows, cols, weight.dtype, None, cols), weight.contiguous())
 
     def count_nonzero(self) -> int:
-        """Exact for a dense matrix; a sparse one counts every value that it stores."""
+        """Count the non-zero weights. A sparse matrix counts every value that it stores."""
         if self.bitmask is not None:
             return count_bits(self.bitmask)
-        return int(torch.count_nonzero(self.values != self._zeros()))
+        return int(torch.count_nonzero(self.values != self.zero_values()))
 
     def sparse(self) -> "Matrix":
         if self.bitmask is not None:
             return self
-        present = self.values != self._zeros()
+        present = self.values != self.zero_values()
         bitmask = pack_bits(present.view(torch.uint8), 1)
         return replace(self, values=select(self.values, present), bitmask=bitmask)
 
     def block_bitmask(self, height: int) -> Tensor:
-        """A bit for each column of each `height` rows, set where any of them has a value."""
+        """Return the bitmask with each `height` rows merged into one, by a bitwise or."""
         bitmask = self.bitmask
         if bitmask is None:
-            bitmask = pack_bits((self.values != self._zeros()).view(torch.uint8), 1)
+            bitmask = pack_bits((self.values != self.zero_values()).view(torch.uint8), 1)
         return reduce(torch.bitwise_or, bitmask.unflatten(0, (-1, height)).unbind(1))
 
     def dense(self) -> "Matrix":
         if self.bitmask is None:
             return self
         present = self.present()
-        values = self.values.new_empty(present.shape).copy_(self._zeros())
+        values = self.values.new_empty(present.shape).copy_(self.zero_values())
         return replace(self, values=values.masked_scatter_(present, self.values), bitmask=None)
 
     def present(self) -> Tensor:
-        """The bitmask of a sparse matrix as bool [rows, cols]."""
+        """Return the bitmask of a sparse matrix as bool [rows, cols]."""
         assert self.bitmask is not None
         return unpack_bits(self.bitmask, 1, self.encoding.cols).view(torch.bool)
 
     def decode(self) -> Tensor:
-        """The weight itself. Of a dense float matrix that is `values`, not a copy."""
-        values = self.dense().values
-        if self.scales is None:
-            return values
-        levels = values.float() - self._zeros()
-        return saturate(levels * self._per_column(self.scales), self.encoding.dtype)
+        """Return the weight as floats. For a dense float matrix that is `values`, not a copy."""
+        weight = self.dense().values
+        if self.scales is not None:
+            levels = weight.float() - self.zero_values()
+            weight = saturate(levels * self.per_column(self.scales), self.encoding.dtype)
+        return scale_rows(weight, self.row_factors)
 
     def convert(self, dtype: torch.dtype, device: torch.device) -> "Matrix":
         values = self.values.to(device, dtype if self.scales is None else torch.uint8)
-        others = (self.scales, self.zero_points, self.bitmask)
+        others = (self.scales, self.zero_points, self.bitmask, self.row_factors)
         moved = (None if tensor is None else tensor.to(device) for tensor in others)
         return Matrix(replace(self.encoding, dtype=dtype), values, *moved)
 
-    def _zeros(self) -> Tensor:
-        """The value that means zero, broadcastable to [rows, cols]."""
+    def zero_values(self) -> Tensor:
+        """Return the value that means zero, broadcastable to [rows, cols]."""
         if self.zero_points is not None:
-            return self._per_column(self.zero_points)
+            return self.per_column(self.zero_points)
         return self.values.new_full((), self.encoding.zero_code or 0)
 
-    def _per_column(self, per_group: Tensor) -> Tensor:
+    def per_column(self, per_group: Tensor) -> Tensor:
+        """Expand a [rows, groups] tensor to [rows, cols]."""
         repeated = per_group.unsqueeze(2).expand(-1, -1, self.encoding.group_size)
         return repeated.flatten(1)[:, : self.encoding.cols]

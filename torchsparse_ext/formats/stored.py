@@ -12,21 +12,22 @@ from torch import Tensor
 from .bits import ceil_div, count_bits, pack_bits, unpack_bits
 from .matrix import Encoding, Matrix
 
-PARTS = ("bitmask", "values", "codes", "scales", "zero_points")
+PARTS = ("bitmask", "values", "codes", "scales", "zero_points", "row_factors")
 
 
 def uses_bitmask(e: Encoding, nonzeros: int) -> bool:
-    """Whether leaving the zeros out saves more than a bitmask costs, or they have no code."""
+    """Return whether to leave zeros out: if that saves more than a bitmask costs, or at 1 bit."""
     zeros, width = e.rows * e.cols - nonzeros, e.bits or 8 * e.dtype.itemsize
     return zeros > 0 if e.bits == 1 else zeros * width > e.rows * ceil_div(e.cols, 8) * 8
 
 
 def to_stored(matrix: Matrix) -> dict[str, Tensor]:
-    """The smaller of the two forms, with a bitmask or without, in tensors of their own."""
+    """Return the tensors to store, with a bitmask or without, whichever is smaller."""
     e = matrix.encoding
     matrix = matrix.sparse() if uses_bitmask(e, matrix.count_nonzero()) else matrix.dense()
 
-    parts = {} if matrix.bitmask is None else {"bitmask": matrix.bitmask}
+    optional = {"bitmask": matrix.bitmask, "row_factors": matrix.row_factors}
+    parts = {name: tensor for name, tensor in optional.items() if tensor is not None}
     values = matrix.values.flatten()
     if e.bits is None:
         return parts | {"values": values.clone()}
@@ -39,7 +40,7 @@ def to_stored(matrix: Matrix) -> dict[str, Tensor]:
 
 
 def from_stored(encoding: Encoding, parts: Mapping[str, Tensor]) -> Matrix:
-    """Checks every size and count, so that what it returns is safe to hand to native code."""
+    """Read stored tensors, checking every size so that the result is safe for native code."""
     e, unread = encoding, dict(parts)
 
     def take(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -75,6 +76,8 @@ def from_stored(encoding: Encoding, parts: Mapping[str, Tensor]) -> Matrix:
         if not e.symmetric:
             zero_points = take_numbers("zero_points", e.bits, e.rows * e.groups)
             matrix = replace(matrix, zero_points=zero_points.view(e.rows, e.groups))
+    if "row_factors" in unread:
+        matrix = replace(matrix, row_factors=take("row_factors", torch.float32, e.rows).clone())
     if unread:
         raise ValueError(f"its encoding has no use for the tensor '{next(iter(unread))}'")
     return matrix

@@ -14,16 +14,17 @@ def _is_wrapped(parent: nn.Module, name: str) -> bool:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
+    """Return the module inside any parallel, compile or checkpoint wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, found {type(model).__name__}.")
-    for name, child in model.named_children():
-        if _is_wrapped(model, name):
+    for name in (*_WRAPPED, "module"):
+        if (child := model._modules.get(name)) is not None and _is_wrapped(model, name):
             return unwrap(child)
     return model
 
 
 def plain_key(model: nn.Module, key: str) -> str:
-    """A state dict's key as it would be with no wrappers in the model."""
+    """Return a state dict's key as it would be with no wrappers in the model."""
     kept, module = [], model
     for part in key.split("."):
         if not _is_wrapped(module, part):
@@ -35,7 +36,7 @@ def plain_key(model: nn.Module, key: str) -> str:
 
 
 def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its names, with wrappers left out."""
+    """Yield every module under each of its names, with wrappers left out."""
     module = unwrap(module)
     yield name, module
     for part, child in module._modules.items():
@@ -44,6 +45,7 @@ def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
 
 
 def first_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Map each module to the first name that `walk` gives it."""
     names: dict[nn.Module, str] = {}
     for name, module in walk(model):
         names.setdefault(module, name)

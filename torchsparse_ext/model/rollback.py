@@ -1,28 +1,32 @@
-"""Takes back changes to how a model is put together. Changes to tensors' values stay."""
+"""Undoes changes to how a model is put together, but not to the values in its tensors."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
+from .step_state import StepState
+
 
 def snapshot(model: nn.Module) -> Callable[[], None]:
-    """A function that brings back every module's class, attributes, children and tensors."""
+    """Return a function that restores every module's class, attributes, children and tensors."""
+    owners: list[object] = [*model.modules()]
+    owners += [v for module in owners for v in vars(module).values() if isinstance(v, StepState)]
     saved = [
         (
-            module,
-            type(module),
-            dict(vars(module)),
-            {k: v.copy() for k, v in vars(module).items() if isinstance(v, dict | set)},
+            owner,
+            type(owner),
+            dict(vars(owner)),
+            {k: v.copy() for k, v in vars(owner).items() if isinstance(v, dict | set)},
         )
-        for module in model.modules()
+        for owner in owners
     ]
 
     def restore() -> None:
-        for module, cls, attributes, contents in saved:
-            module.__class__ = cls
-            vars(module).clear()
-            vars(module).update(attributes)
+        for owner, cls, attributes, contents in saved:
+            owner.__class__ = cls
+            vars(owner).clear()
+            vars(owner).update(attributes)
             for name, content in contents.items():  # in place: hook handles refer to these
                 attributes[name].clear()
                 attributes[name].update(content)

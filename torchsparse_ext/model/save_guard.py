@@ -16,7 +16,7 @@ def has_packed_layers(model: nn.Module) -> bool:
 
 
 def guard_save_pretrained(model: nn.Module) -> None:
-    """Until the integration is imported, `save_pretrained` of the model and its parts raises."""
+    """Make `save_pretrained` of the model and its parts raise until the integration is imported."""
     if INTEGRATION in sys.modules:
         return
     for module in model.modules():

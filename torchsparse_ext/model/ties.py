@@ -1,4 +1,4 @@
-"""A model's weight matrices: their names, who shares them, and which cannot be compressed."""
+"""Finds a model's weight matrices, the layers that share each, and what cannot be compressed."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,19 +8,17 @@ from torch import Tensor, nn
 
 from ..nn import PackedLayer, SparseLayer
 from ..nn.kind import Kind, kind_of, weight_of, why_unsupported
-from ..nn.kinds.attention import UnfusedAttention
-from ..nn.projection import PROJECTIONS, Projection, projections_of
+from ..nn.kinds.attention import is_attention, projection_layers, why_out_proj_is_bypassed
+from ..nn.projection import PROJECTIONS
 from ..nn.sparse import MASKS
 from ..transform import Transform
 from ..utils.targets import Targets, as_list, matches
 from .modules import prefix_of, walk
 
-_KNOWN_ATTENTION = (nn.MultiheadAttention, UnfusedAttention)
-
 
 @dataclass
 class Tie:
-    """The modules that share one weight, in the model's order; usually there is just one."""
+    """The modules that share one weight, in the model's order. An untied layer is a tie of one."""
 
     members: dict[str, nn.Module] = field(default_factory=dict)  # under every name that they have
     obstacle: str | None = None  # why they cannot be compressed
@@ -44,7 +42,7 @@ class Tie:
         return any(isinstance(layer, SparseLayer) for layer in self.layers)
 
     def matching(self, targets: Targets) -> list[str]:
-        """The names of the members that `targets` describes. A class covers all inside it."""
+        """Return the names of the members that `targets` selects. A class selects all inside it."""
         return [
             name
             for name, layer in self.members.items()
@@ -57,8 +55,8 @@ class Tie:
         ]
 
     def _aliases(self, name: str) -> list[str]:
-        """An attention's projections also answer to its name, and to that of their parameter."""
-        if not self.ancestors[name] or type(self.ancestors[name][-1]) not in _KNOWN_ATTENTION:
+        """Return the names that select a member: a projection's include its attention's."""
+        if not self.ancestors[name] or not is_attention(self.ancestors[name][-1]):
             return [name]
         parent, _, own = name.rpartition(".")
         return [name, parent, *[f"{name}_weight"] * (own in PROJECTIONS)]
@@ -70,46 +68,37 @@ def own_matrices(module: nn.Module) -> list[Tensor]:
 
 
 def _walk_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """`walk`, with the input projections of each attention as layers."""
-    views: dict[nn.Module, dict[str, Projection]] = {}
+    """Yield what `walk` does, and the input projections of each attention as layers."""
+    projections: dict[nn.Module, dict[str, nn.Module]] = {}
     for name, module in walk(model):
         yield name, module
-        if isinstance(module, nn.MultiheadAttention) and type(module) in _KNOWN_ATTENTION:
-            found = views.setdefault(module, projections_of(module))
-            for part in PROJECTIONS:
-                if (child := found.get(part, module._modules.get(part))) is not None:
-                    yield prefix_of(name) + part, child
+        for part, layer in projections.setdefault(module, projection_layers(module)).items():
+            yield prefix_of(name) + part, layer
 
 
 def find_ties(model: nn.Module) -> list[Tie]:
-    """Every layer, and every other module that holds a matrix of its own."""
+    """Group every layer, and every other module with a matrix of its own, by its weight."""
     ties: dict[int, Tie] = defaultdict(Tie)
-    holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
-    lines: dict[str, list[nn.Module]] = {}  # from the model down to each module
-    hidden = {}
+    holders: dict[int, list[tuple[str, str]]] = defaultdict(list)  # of each parameter, by its id
+    lineages: dict[str, list[nn.Module]] = {}  # from the model down to each module
+    bypassed = {}
     for name, module in _walk_layers(model):
         if isinstance(module, Transform):
             continue
-        ancestors = lines[name.rpartition(".")[0]] if name else []
-        lines[name], is_attention = [*ancestors, module], type(module) in _KNOWN_ATTENTION
+        ancestors = lineages[name.rpartition(".")[0]] if name else []
+        lineages[name] = [*ancestors, module]
         for attribute, parameter in module._parameters.items():
-            if is_attention and attribute.endswith("_weight"):
+            if is_attention(module) and attribute.endswith("_weight"):  # a projection borrows it
                 holders[id(parameter)].append((prefix_of(name) + attribute[:-7], "weight"))
             else:
                 holders[id(parameter)].append((name, attribute))
-        if isinstance(module, nn.MultiheadAttention) and (
-            not is_attention
-            or (type(module) is nn.MultiheadAttention and isinstance(module.out_proj, SparseLayer))
-        ):
-            hidden[id(module.out_proj)] = (
-                f"{type(module).__name__} uses its weight without calling it"
-                + "; select it with a rule instead of swapping it by hand" * is_attention
-            )
+        if reason := why_out_proj_is_bypassed(module):
+            bypassed[id(module.out_proj)] = reason
         if isinstance(module, PackedLayer):
             key = id(module.packed_weight)
         elif kind_of(module) is not None:
             key = id(module if (weight := weight_of(module)) is None else weight)
-        elif own_matrices(module) and not is_attention:
+        elif own_matrices(module) and not is_attention(module):
             key = id(module)
         else:
             continue
@@ -117,7 +106,7 @@ def find_ties(model: nn.Module) -> list[Tie]:
 
     for key, tie in ties.items():
         for name, layer in tie.members.items():
-            if reason := why_unsupported(layer) or hidden.get(id(layer)):
+            if reason := why_unsupported(layer) or bypassed.get(id(layer)):
                 tie.obstacle = reason if name == tie.name else f"it is tied to {name}, and {reason}"
                 break
         else:
@@ -128,7 +117,7 @@ def find_ties(model: nn.Module) -> list[Tie]:
 def _why_not_shared(tie: Tie, holders: list[tuple[str, str]]) -> str | None:
     for name, attribute in holders:
         if name not in tie.members or attribute != "weight":
-            return f"its weight is also {f'{name}.{attribute}'.lstrip('.')}, which is no layer's"
+            return f"its weight is also the plain parameter {prefix_of(name)}{attribute}"
     if len({kind.transposed for layer in tie.layers if (kind := kind_of(layer))}) > 1:
         return "it is tied to a layer that reads the weight transposed"
     for name, layer in tie.members.items():

@@ -1,4 +1,4 @@
-"""Training layers, which mask and quantize their weight on the way in, and packed layers."""
+"""Training layers, which mask and quantize their weight on each call, and packed layers."""
 
 from .kinds.conv import PackedConv2d, SparseConv2d
 from .kinds.embedding import PackedEmbedding, SparseEmbedding

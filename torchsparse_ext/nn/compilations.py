@@ -4,7 +4,7 @@ _compilations = [0]
 
 
 def times_compiled() -> int:
-    """How often `torch.compile` has traced a call to any training layer."""
+    """Return how often `torch.compile` has traced a call to any training layer."""
     return _compilations[0]
 
 

@@ -1,9 +1,11 @@
-"""Converts layers in place, a tie at a time, and keeps their parents off the fused paths.
+"""Converts layers in place between plain, training and packed, and manages their parents.
 
-A tie is the layers that share one weight. The first owns the transforms, or the packed weight.
+Each function takes the layers that share one weight. The first of them owns the transforms, or the
+packed weight.
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import nn
@@ -12,18 +14,13 @@ from ..distributed import assign_
 from ..pruning import Pruning, StructuredPruning
 from ..quantization import InputGrid
 from ..transform import Transform
+from ..utils.module_attributes import set_child
 from .encoding import Packed
-from .kind import CompressedLayer, kind_of, set_child
-from .kinds.attention import UnfusedAttention
-from .kinds.conv import PackedConv2d, SparseConv2d
-from .kinds.embedding import PackedEmbedding, SparseEmbedding
-from .kinds.linear import PackedLinear, SparseConv1D, SparseLinear, SparseProjection
+from .kind import CompressedLayer, Kind, kind_of, mixed_class
+from .kinds.attention import UnfusedAttention, is_attention
 from .packed import PackedLayer
 from .projection import Projection
 from .sparse import SparseLayer
-
-_SPARSE: Sequence[type[SparseLayer]] = (SparseLinear, SparseConv1D, SparseConv2d, SparseEmbedding)
-_PACKED: Sequence[type[PackedLayer]] = (PackedLinear, PackedConv2d, PackedEmbedding)
 
 # The attribute of each parent that, when false, keeps it from reading its children's weights.
 _FUSED_SWITCHES = {
@@ -34,15 +31,16 @@ _SAVED_SWITCH = "_fused_switch_when_dense"
 
 
 def make_sparse(layer: nn.Module) -> SparseLayer:
+    """Turn a plain layer into a training layer with no transforms. A training layer stays."""
     if isinstance(layer, Projection):
-        layer.join_()
-        return SparseProjection.convert_(layer)
-    return next(cls for cls in _SPARSE if cls.kind == kind_of(layer)).convert_(layer)
+        layer.attach_()
+    return (cast(Kind, kind_of(layer)).training_class(layer) or SparseLayer).convert_(layer)
 
 
-def add_transform(tie: Sequence[nn.Module], name: str, transform: Transform) -> None:
-    for layer in map(make_sparse, tie):
-        set_child(layer, name, transform, owned=layer is tie[0])
+def add_transform(tied: Sequence[nn.Module], slot: str, transform: Transform) -> None:
+    """Put `transform` in the attribute `slot` of the layers, and of those that shrink with them."""
+    for layer in map(make_sparse, tied):
+        set_child(layer, slot, transform, owned=layer is tied[0])
         if isinstance(transform, Pruning) and transform.criterion.freezes_layer:
             layer.freeze_()
     for module, side, _ in transform.dependents if isinstance(transform, StructuredPruning) else ():
@@ -51,33 +49,34 @@ def add_transform(tie: Sequence[nn.Module], name: str, transform: Transform) -> 
 
 
 def make_packed(
-    tie: Sequence[nn.Module], packed: Packed, inputs: Sequence[InputGrid | None]
+    tied: Sequence[nn.Module], packed: Packed, inputs: Sequence[InputGrid | None]
 ) -> None:
-    for layer, grid in zip(tie, inputs, strict=True):
-        cls = next(cls for cls in _PACKED if kind_of(layer) in cls.kinds)
-        cls.convert_(layer, packed, grid, owned=layer is tie[0])
+    """Turn the layers into packed ones. `inputs` says how each quantizes its activations."""
+    for layer, grid in zip(tied, inputs, strict=True):
+        cls = cast(Kind, kind_of(layer)).packed_class() or mixed_class(PackedLayer, layer)
+        cls.convert_(layer, packed, grid, owned=layer is tied[0])
 
 
 @torch.no_grad()
-def settle(tie: Sequence[SparseLayer], weight: bool = True) -> None:
-    """Writes the effective weight and bias into the parameters."""
+def write_back_(tied: Sequence[SparseLayer], weight: bool = True) -> None:
+    """Write the effective bias, and with `weight` the effective weight, into the parameters."""
     if weight:
-        assign_(tie[0].weight, tie[0].effective_weight())
-    if tie[0].output_pruning is not None and (bias := tie[0].effective_bias()) is not None:
-        assign_(tie[0].get_parameter("bias"), bias)
+        assign_(tied[0].weight, tied[0].effective_weight())
+    if tied[0].output_pruning is not None and (bias := tied[0].effective_bias()) is not None:
+        assign_(tied[0].get_parameter("bias"), bias)
 
 
-def make_plain(tie: Sequence[SparseLayer]) -> None:
-    for layer in tie:
+def make_plain(tied: Sequence[SparseLayer]) -> None:
+    for layer in tied:
         layer.strip_()
         if isinstance(layer, Projection):
-            layer.leave_()
+            layer.detach_()
 
 
 def update_fused_paths(model: nn.Module) -> None:
-    """Turns off each fused path that would pass over a compressed layer, and restores the rest."""
+    """Turn off each of torch's fused paths that would skip a compressed layer; restore the rest."""
     for module in model.modules():
-        if type(module) in (nn.MultiheadAttention, UnfusedAttention):
+        if is_attention(module):
             module.__class__ = UnfusedAttention if _is_changed(module) else nn.MultiheadAttention
         if isinstance(peeked := module._modules.get("wo"), PackedLayer):  # T5's feed-forward block
             peeked.is_peeked_at = True
@@ -90,6 +89,7 @@ def update_fused_paths(model: nn.Module) -> None:
 
 
 def _is_changed(parent: nn.Module) -> bool:
+    """Return whether `parent` holds a compressed layer, or an attention that has lost heads."""
     return any(
         isinstance(m, CompressedLayer)
         or (isinstance(m, nn.MultiheadAttention) and m.num_heads * m.head_dim != m.embed_dim)

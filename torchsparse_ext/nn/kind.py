@@ -1,21 +1,59 @@
-"""The kinds of layer that can be compressed, and how each weight is seen as [outputs, inputs]."""
+"""What a layer kind must say, and how the kind of a module is found. The kinds are in `kinds/`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import isfunction
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from ..distributed import is_sharded
 from ..formats import DTYPES, MAX_SIDE, dtype_name
+from ..pruning.patterns import Side
+from ..utils.module_attributes import shallow_copy
+from ..utils.registry import Registry
 from .projection import Projection
+
+# One side of a layer: the attributes that hold its size, and each tensor's dimension along it.
+Axis = tuple[tuple[str, ...], dict[str, int]]
+
+# Methods that a subclass may define and still compute the same as its base.
+_HARMLESS_METHODS = {"__init__", "__repr__", "__annotate_func__", "extra_repr", "reset_parameters"}
 
 
 @dataclass(frozen=True)
 class Kind:
-    name: str
-    transposed: bool = False
-    spatial_dims: int = 0  # of the input, after its features
+    """Describes one class of module whose `weight` can be seen as an [outputs, inputs] matrix.
+
+    `name` and `module_class` are enough to prune, quantize, pack, save and load it. The methods add
+    calibration, shrinking and faster layers.
+    """
+
+    name: ClassVar[str]  # as files have it
+    module_class: ClassVar[type[nn.Module]]
+    transposed: ClassVar[bool] = False  # whether the weight is stored as [inputs, outputs]
+    spatial_dims: ClassVar[int] = 0  # how many dimensions follow the features of an input
+    takes_indices: ClassVar[bool] = False  # such inputs are neither quantized nor calibrated on
+    structured_patterns: ClassVar[tuple[str, ...]] = ()  # those that can prune it, by name
+
+    @classmethod
+    def matches(cls, base: type, module: nn.Module) -> bool:
+        """Return whether `base`, one of the classes of `module`, makes it a layer of this kind."""
+        return base is cls.module_class
+
+    def training_class(self, layer: nn.Module) -> Any:
+        """Return the class for `layer` in training, or None to mix `SparseLayer` into its own."""
+
+    def packed_class(self) -> Any:
+        """Return the class of a packed layer, or None to mix `PackedLayer` into its own."""
+
+    def compute(self, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Return what the plain layer would, with `weight` and `bias` in place of its own."""
+        plain: Any = shallow_copy(layer)
+        plain.__class__ = layer.plain_class
+        plain._parameters.update(weight=weight, bias=bias)
+        return plain.forward(input)
 
     def to_matrix(self, weight: Tensor) -> Tensor:
         return weight.T if self.transposed else weight.flatten(1)
@@ -23,38 +61,46 @@ class Kind:
     def from_matrix(self, matrix: Tensor, shape: Sequence[int]) -> Tensor:
         return matrix.T if self.transposed else matrix.reshape(shape)
 
+    def axes(self, layer: nn.Module) -> dict[Side, Axis]:
+        """Return the sides of `layer` that shrinking may cut."""
+        return {}
+
+    def input_rows(self, layer: nn.Module, input: Tensor) -> Tensor:
+        """Return the vectors that the matrix multiplies, as [..., inputs], for calibration."""
+        if self.spatial_dims:
+            raise ValueError(f"{self.name} layers cannot be calibrated; exclude them")
+        return input
+
+    def output_rows(self, output: Tensor) -> Tensor:
+        """Return the output as [..., outputs], in the order of `input_rows`."""
+        return output.movedim(-1 - self.spatial_dims, -1)
+
     def by_token(self, function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        """`function` of the input, seen with a token or an image along its last dimension."""
+        """Apply `function` to the input, viewed with a token or image as its last dimension."""
         if not self.spatial_dims:
             return function(input)
         return function(input.flatten(-1 - self.spatial_dims)).view(input.shape)
 
     def along_features(self, vector_of: Callable[[int], Tensor], input: Tensor) -> Tensor:
-        """A vector as long as the input has features, shaped to broadcast against it."""
+        """Return `vector_of(features)`, shaped to broadcast along the input's features."""
         return vector_of(input.shape[-1 - self.spatial_dims]).view(-1, *[1] * self.spatial_dims)
 
 
-LINEAR = Kind("linear")
-CONV1D = Kind("transposed_linear", transposed=True)
-# A filter is a row: input channel, then height, then width.
-CONV2D = Kind("conv2d", spatial_dims=2)
-EMBEDDING = Kind("embedding")  # an entry is a row, as it is in a tied output head
-
-_TORCH_KINDS: dict[type, Kind] = {nn.Linear: LINEAR, nn.Conv2d: CONV2D, nn.Embedding: EMBEDDING}
-
-# What a subclass may define, and still compute the same as its base.
-_HARMLESS_METHODS = {"__init__", "__repr__", "__annotate_func__", "extra_repr", "reset_parameters"}
+KINDS: Registry[Kind] = Registry("layer kind", Kind)
 
 
 class CompressedLayer(nn.Module):
-    """A layer is converted by changing its class, so that its parent, hooks and mode all stay."""
+    """The base of training and packed layers.
+
+    A layer is converted by changing its class, so that its parent, hooks and mode all stay.
+    """
 
     kind: Kind
-    plain_class: type[nn.Module]  # what it turns back into
+    plain_class: type[nn.Module]  # the class that it had before, and turns back into
 
     @classmethod
     def check_source(cls, layer: nn.Module, kinds: Sequence[Kind]) -> None:
-        """For `from_dense`."""
+        """Raise unless `from_dense` can convert `layer`, which must be of one of `kinds`."""
         where = f"{cls.__name__}.from_dense"
         if kind_of(layer) not in kinds:
             names = " or ".join(kind.name for kind in kinds)
@@ -63,38 +109,66 @@ class CompressedLayer(nn.Module):
             raise ValueError(f"{where}: {reason}.")
 
 
-def _base_and_kind(module: nn.Module) -> tuple[type, Kind] | None:
+def mixed_class(ours: Any, layer: nn.Module) -> Any:
+    """Return a subclass of `ours` that is also of the library class of the plain `layer`.
+
+    Other libraries, such as PEFT, recognize a layer by that class.
+    """
+    base, _ = _base_and_kind(layer)
+    return ours if issubclass(ours, base) else _mix(ours, base)
+
+
+@functools.cache
+def _mix(ours: type, theirs: type) -> type:
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return new_mixed_layer, (ours, theirs), self.__getstate__()  # pickle cannot find the class
+
+    members = {"__module__": ours.__module__, "__reduce_ex__": reduce}
+    members["__repr__"] = nn.Module.__repr__  # Transformers' Conv1D has one that hides children
+    return type(ours.__name__.replace("Layer", theirs.__name__), (ours, theirs), members)
+
+
+def new_mixed_layer(ours: type, theirs: type) -> Any:
+    """Make the empty layer that unpickling fills in."""
+    return object.__new__(_mix(ours, theirs))
+
+
+def _base_and_kind(module: nn.Module) -> tuple[type, Kind | None]:
     for base in type(module).__mro__:
-        if base in _TORCH_KINDS:
-            return base, _TORCH_KINDS[base]
-        # GPT-2's layer, recognized without importing transformers.
-        if base.__name__ == "Conv1D" and hasattr(module, "nf"):
-            return base, CONV1D
-    return None
+        for kind in KINDS.values():
+            if kind.matches(base, module):
+                return base, kind()
+    return nn.Module, None
 
 
 def kind_of(module: nn.Module) -> Kind | None:
-    if isinstance(module, CompressedLayer):
-        return module.kind
-    found = _base_and_kind(module)
-    return found and found[1]
+    """Return the kind of a plain, training or packed layer, or None for any other module."""
+    return module.kind if isinstance(module, CompressedLayer) else _base_and_kind(module)[1]
+
+
+def matrix_of(layer: nn.Module) -> Tensor:
+    """Return the weight of a layer as [outputs, inputs], detached."""
+    kind, weight = kind_of(layer), layer.weight
+    assert kind is not None and isinstance(weight, Tensor)
+    return kind.to_matrix(weight.detach())
 
 
 def weight_of(module: nn.Module) -> Tensor | None:
-    """The parameter that is the layer's weight, if one is."""
+    """Return the layer's weight parameter, or None if its weight is computed or absent."""
     return module.weight if isinstance(module, Projection) else module._parameters.get("weight")
 
 
 def bias_of(module: nn.Module) -> Tensor | None:
-    """A parameter when a layer is converted, but not in a replica, or once it is parametrized."""
+    """Return the layer's bias, which is no parameter in a replica or under a parametrization."""
     parameters = module._parameters
     return parameters["bias"] if "bias" in parameters else getattr(module, "bias", None)
 
 
 def why_unsupported(module: nn.Module) -> str | None:
-    """Why a module that has a weight matrix cannot become a training layer, or None if it can."""
+    """Return why a module with a weight matrix cannot be compressed, or None if it can."""
     if kind_of(module) is None:
-        return f"{type(module).__name__} is not a Linear, Conv1D, Conv2d or Embedding"
+        *names, last = sorted((k.module_class.__name__ for k in KINDS.values()), reverse=True)
+        return f"{type(module).__name__} is not a {', '.join(names)} or {last}"
     if "packed_weight" in vars(module) or "packed_weight" in module._modules:
         return "it is already packed"
     weight = weight_of(module)
@@ -124,34 +198,11 @@ def why_unsupported(module: nn.Module) -> str | None:
 
 
 def _own_method(module: nn.Module) -> str | None:
-    found, classes = _base_and_kind(module), type(module).__mro__
-    assert found is not None
-    for subclass in classes[: classes.index(found[0])]:
+    """Return a method by which a subclass may compute something other than its base does."""
+    classes = type(module).__mro__
+    for subclass in classes[: classes.index(_base_and_kind(module)[0])]:
         for name, member in vars(subclass).items():
             is_method = isfunction(member) or isinstance(member, property)
             if is_method and name not in _HARMLESS_METHODS:
                 return name
     return None
-
-
-def shallow_copy(module: nn.Module) -> nn.Module:
-    """A module with the same tensors, children and hooks, in containers of its own."""
-    twin = object.__new__(type(module))
-    for name, value in vars(module).items():
-        vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
-    return twin
-
-
-def set_child(module: nn.Module, name: str, child: nn.Module | None, owned: bool = True) -> None:
-    """Of layers that share a child, only the owner registers it, so that it is saved once."""
-    remove_attributes(module, name)
-    if owned and child is not None:
-        module.add_module(name, child.train(module.training))
-    else:
-        vars(module)[name] = child
-
-
-def remove_attributes(module: nn.Module, *names: str) -> None:
-    for name in names:
-        for container in (vars(module), module._modules, module._parameters, module._buffers):
-            container.pop(name, None)

@@ -1,7 +1,7 @@
-"""What all packed layers share: a packed weight, and its portable form in the state dict."""
+"""The base of packed layers: a packed weight, and its portable form in the state dict."""
 
 import threading
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.stored import to_stored
+from ..ops._packed_linear import packed_linear, try_rounded_linear
 from ..ops._packed_weight import PackedWeight
 from ..quantization import InputGrid
 from ..transform import json_from_tensor, json_to_tensor
 from ..utils.errors import located
-from .encoding import Packed, RowFactors, any_rounds, input_grid, pack_weight
-from .kind import CompressedLayer, Kind, kind_of, remove_attributes, set_child, shallow_copy
+from ..utils.module_attributes import remove_attributes, set_child, shallow_copy
+from .encoding import Packed, any_in_integers, input_grid, pack_weight
+from .kind import KINDS, CompressedLayer, Kind, bias_of, kind_of
 from .lazy_tensor import LazyTensor
 from .packed_state import (
     DESCRIPTION_KEY,
-    FACTORS_KEY,
     INPUT_KEY,
     STATE_KEYS,
     Description,
@@ -31,10 +32,10 @@ Self = TypeVar("Self", bound="PackedLayer")
 
 
 class _Visited(threading.local):
-    """A tie's weight goes under the first of its layers that a state dict reaches.
+    """Tells a layer that a tied one has saved or loaded their shared weight earlier in this call.
 
-    In a part of a model that need not be the owner. These tell the later ones: the key and tensor
-    that this thread last wrote, and the list of missing keys of the load that last brought it.
+    The weight goes under the first layer reached, which in a part of a model need not be its owner.
+    A call is recognized by the entry that it wrote, or by its list of missing keys.
     """
 
     def __init__(self) -> None:
@@ -46,15 +47,18 @@ _VISITED = _Visited()
 
 
 class PackedLayer(CompressedLayer):
-    """For inference. It keeps the attributes and the bias of the layer that it was made from."""
+    """An inference layer that holds only a compressed weight, beside its bias and attributes.
+
+    Unless a subclass has a kernel to call, the weight is decoded on every call.
+    """
 
     kinds: ClassVar[tuple[Kind, ...]]
-    kernel_op: ClassVar[str]
+    kernel_op: ClassVar[str] = "lookup"  # the op that reads the weight: this, or "linear"
     packed_weight: PackedWeight
     weight_shape: torch.Size
     activation_quantizer: InputGrid | None
-    _factors: RowFactors
-    is_peeked_at = False  # its parent looks at the dtype of `weight` in every call
+    bias: Tensor | None
+    is_peeked_at = False  # its parent reads `weight.dtype` in every call
     _description: Description
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -63,7 +67,7 @@ class PackedLayer(CompressedLayer):
 
     @classmethod
     def from_dense(cls: type[Self], layer: nn.Module) -> Self:
-        """A packed copy of a training layer, or of a plain one with whatever zeros it has."""
+        """Return a packed copy of a training layer, or of a plain one with whatever zeros it has."""
         cls.check_source(layer, cls.kinds)
         with located(f"{cls.__name__}.from_dense"):
             check_finite(cast(Tensor, layer.weight))
@@ -79,7 +83,7 @@ class PackedLayer(CompressedLayer):
         inputs: InputGrid | None,
         owned: bool = True,
     ) -> Self:
-        """Turns `layer` into a packed layer, dropping its dense weight."""
+        """Turn `layer` into a packed layer, dropping its dense weight."""
         if isinstance(layer, SparseLayer):
             layer.strip_()
         if isinstance(layer, Projection):
@@ -95,46 +99,62 @@ class PackedLayer(CompressedLayer):
             layer.__class__ = cls
         set_child(layer, "packed_weight", packed.weight, owned)
         vars(layer).update(_description=packed.description, activation_quantizer=inputs)
-        set_child(layer, "_factors", packed.factors, owned)
         return cast(Self, layer)
 
-    @property
-    def row_factors(self) -> Tensor | None:
-        """What each row of `packed_weight` is still to be multiplied by, on DeepSpeed's grids."""
-        bits = self._factors.bits
-        return None if bits is None else bits.view(torch.float32)
+    def forward(self, input: Tensor) -> Tensor:
+        if (grid := self.activation_quantizer) is not None:
+            input = self.kind.by_token(grid, input)
+        return self.kind.compute(self, input, self._decoded(), bias_of(self))
+
+    def _linear(self, x: Tensor, grid: InputGrid | None) -> Tensor:
+        """Return `F.linear` of `x`, quantized on `grid`, straight from the packed weight."""
+        # Module.__getattr__ would take as long as all the rest of a small layer's call.
+        weight: Any = self._modules.get("packed_weight") or self.packed_weight
+        factors = weight._buffers["row_factors"]
+        bias = bias_of(self) if factors is None else None
+        y = try_rounded_linear(x, weight, bias, grid.params) if grid and grid.params else None
+        if y is None:
+            y = packed_linear(x if grid is None else grid(x), weight, bias)
+        if factors is None:
+            return y
+        return (y * factors if self.bias is None else y * factors + self.bias).to(y.dtype)
 
     @property
     def weight(self) -> Tensor:
-        """Decoded anew on every read; writing to it changes nothing."""
+        """The weight as floats. It is decoded on every read, so writing to it changes nothing."""
         if self.is_peeked_at and not torch.compiler.is_dynamo_compiling():
             packed = self.packed_weight
             return LazyTensor(self._decoded, self.weight_shape, packed.dtype, packed.data.device)
         return self._decoded()
 
     def _decoded(self) -> Tensor:
-        matrix = self.packed_weight.decode()
-        if (factors := self.row_factors) is not None:
-            matrix = (matrix * factors[:, None]).to(matrix.dtype)
-        return self.kind.from_matrix(matrix, self.weight_shape).contiguous()
+        return self.kind.from_matrix(self.packed_weight.decode(), self.weight_shape).contiguous()
 
     @property
     def description(self) -> Description:
         return replace(self._description, encoding=self.packed_weight.encoding)
 
     def to_dense(self) -> nn.Module:
-        """A new plain layer with the decoded weight. It does not quantize its input."""
+        """Return a new plain layer with the decoded weight. It does not quantize its input."""
         plain, weight = _with_own_bias(self, trainable=True), nn.Parameter(self._decoded())
         own = ("kind", "plain_class", "weight_shape", "_description", "packed_weight", "weight")
-        remove_attributes(plain, *own, "activation_quantizer", "_factors", "is_peeked_at")
+        remove_attributes(plain, *own, "activation_quantizer", "is_peeked_at")
         plain.__class__ = self.plain_class
         plain._parameters = {"weight": weight, **plain._parameters}
         return plain
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (factors := getattr(self, "_factors", None)) is not None:  # pickled by version 0.1.0
+            self.kind = KINDS[self.kind.name]()
+            if factors.bits is not None:
+                self.packed_weight.row_factors = factors.bits.view(torch.float32)
+            remove_attributes(self, "_factors")
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif not (isinstance(value, Tensor) and torch.equal(value, self.weight)):  # else a re-tie
+        elif not (isinstance(value, Tensor) and torch.equal(value, self.weight)):  # else it re-ties
             raise AttributeError(
                 f"The weight of a {type(self).__name__} is read-only; call to_dense() to change it."
             )
@@ -148,10 +168,8 @@ class PackedLayer(CompressedLayer):
             destination[key], _VISITED.written[self.packed_weight] = written, (key, written)
             for part, tensor in to_stored(self.packed_weight.matrix()).items():
                 destination[f"{prefix}weight_{part}"] = tensor
-            if (factors := self.row_factors) is not None:
-                destination[prefix + FACTORS_KEY] = factors
         if self.activation_quantizer is not None:
-            destination[prefix + INPUT_KEY] = json_to_tensor(asdict(self.activation_quantizer))
+            destination[prefix + INPUT_KEY] = json_to_tensor(self.activation_quantizer.to_json())
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}weight"]
 
@@ -170,14 +188,13 @@ class PackedLayer(CompressedLayer):
             inputs = None if saved is None else InputGrid.from_json(json_from_tensor(saved))
             if key in state_dict:
                 description = Description.from_json(json_from_tensor(state_dict[key]))
-                matrix, factors = read_weight(description, packed.shape, state_dict, prefix)
+                matrix = read_weight(description, packed.shape, state_dict, prefix)
         if inputs is not None or key in state_dict:
             self.activation_quantizer = inputs
         if key in state_dict:
-            packed.rounds_input |= any_rounds([inputs])
+            packed.rounds_input |= any_in_integers([inputs])
             packed.assign(matrix.convert(packed.dtype, packed.data.device))
             self._description, _VISITED.loaded[packed] = description, missing_keys
-            self._factors.assign(None if factors is None else factors.to(packed.data.device))
             for name in STATE_KEYS:
                 state_dict.pop(prefix + name, None)
         elif _VISITED.loaded.get(packed) is not missing_keys:
@@ -198,6 +215,7 @@ class PackedLayer(CompressedLayer):
 
 
 def _with_own_bias(layer: nn.Module, trainable: bool) -> nn.Module:
+    """Return a shallow copy of `layer` with a copy of its effective bias, ready to convert."""
     twin, bias = shallow_copy(layer), layer._parameters.get("bias")
     if isinstance(twin, SparseLayer):
         bias, twin.frozen_by_criterion = twin.effective_bias(), ()  # type: ignore[assignment]

@@ -7,20 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..formats import DTYPES, Encoding, dtype_name
+from ..formats import DTYPES, Encoding, Matrix, dtype_name
 from ..formats.stored import PARTS, from_stored
 from ..ops._fake_quantize import check_grid
-from ..quantization import Encoded
 
 DESCRIPTION_KEY = "weight_description"
 INPUT_KEY = "input_description"
-FACTORS_KEY = "weight_row_factors"
-STATE_KEYS = (DESCRIPTION_KEY, FACTORS_KEY, *(f"weight_{part}" for part in PARTS))
+STATE_KEYS = (DESCRIPTION_KEY, *(f"weight_{part}" for part in PARTS))
 
 
 @dataclass(frozen=True)
 class Description:
-    """All that is recorded about a packed weight beside its tensors."""
+    """What a file or state dict records about a packed weight, beside its tensors."""
 
     encoding: Encoding
     pattern: str | None  # None if no rule pruned it
@@ -51,29 +49,22 @@ class Description:
 
 def read_weight(
     description: Description, shape: tuple[int, ...], state: Mapping[str, Any], prefix: str
-) -> Encoded:
-    """The checked weight of a layer whose matrix has `shape`, from a state dict."""
+) -> Matrix:
+    """Read and check the packed weight of a layer whose matrix has `shape`, from a state dict."""
     found = (description.encoding.rows, description.encoding.cols)
     if found != shape:
         raise ValueError(
             f"the saved weight is {found[0]} x {found[1]} and this layer's "
             f"{shape[0]} x {shape[1]}; build the model with the sizes that it was saved with"
         )
-    for name in STATE_KEYS:
-        if (saved := state.get(prefix + name)) is not None and not _has_own_memory(saved):
-            raise ValueError(f"its {name} should be a plain tensor with values")
-    keys = {part: f"{prefix}weight_{part}" for part in PARTS}
-    parts = {part: state[key] for part, key in keys.items() if state.get(key) is not None}
-    factors = state.get(prefix + FACTORS_KEY)
-    if factors is not None and not (
-        factors.dtype == torch.float32 and factors.shape == shape[:1] and factors.isfinite().all()
-    ):
-        raise ValueError(f"its tensor 'row_factors' should be {shape[0]} finite float32 values")
-    matrix = from_stored(description.encoding, parts)
-    return Encoded(matrix, None if factors is None else factors.clone())
+    parts = {p: saved for p in PARTS if (saved := state.get(f"{prefix}weight_{p}")) is not None}
+    for part, saved in parts.items():
+        if not _has_own_memory(saved):
+            raise ValueError(f"its weight_{part} should be a plain tensor with values")
+    return from_stored(description.encoding, parts)
 
 
 def _has_own_memory(saved: Any) -> bool:
-    """Whether its address is that of its values, as the kernels that pack it will take it."""
+    """Return whether `saved` is a plain tensor, whose values a kernel can read at its address."""
     is_plain = type(saved) in (Tensor, nn.Parameter) and saved.layout is torch.strided
     return is_plain and not (saved.is_meta or saved.is_nested or saved.is_neg())

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ..pruning.patterns import Side
-from .kind import CONV1D, CONV2D, LINEAR, kind_of
-from .projection import PROJECTIONS, Projection
+from .kind import Axis, kind_of
+from .kinds.attention import HEADS_AXIS
+from .projection import Projection
 
-# What was changed, as {attribute: its first value}. It is how `save` knows what `load` must resize.
+# An attribute of a shrunk module: {size attribute: its original value}. `save` records these.
 ORIGINAL_SIZES = "_sizes_before_shrinking"
 
 # The names under which blocks keep a count of heads or a width that shrinking changes.
@@ -19,45 +20,19 @@ HEAD_SIZES = (
 )
 WIDTH_SIZES = ("intermediate_size", "ffn_dim", "hidden_features")
 
-# Each holds one number for each feature, and treats the features apart.
+# Modules that treat each feature on its own, and so shrink with the layer before them.
 PER_FEATURE = (nn.modules.batchnorm._NormBase, nn.PReLU)
-
-Axis = tuple[tuple[str, ...], dict[str, int]]  # size attributes; tensors, each with its dimension
-
-
-def is_depthwise(module: nn.Module) -> bool:
-    return (
-        isinstance(module, nn.Conv2d)
-        and 1 < module.groups == len(module.weight) == module.in_channels
-    )
 
 
 def axes(module: nn.Module) -> dict[Side, Axis]:
-    """The sides along which the module can be cut."""
-    kind, filters = kind_of(module), {"weight": 0, "bias": 0}
+    """Return the sides along which the module can be cut."""
     if isinstance(module, nn.MultiheadAttention):
-        tensors = {f"{name}_weight": 0 for name in PROJECTIONS}
-        return {
-            "outputs": (("num_heads",), tensors | {"in_proj_bias": 0, "bias_k": 2, "bias_v": 2})
-        }
+        return {"outputs": HEADS_AXIS}
     if isinstance(module, PER_FEATURE):
         size = "num_parameters" if isinstance(module, nn.PReLU) else "num_features"
-        return {"outputs": ((size,), filters | {"running_mean": 0, "running_var": 0})}
-    if is_depthwise(module):
-        return {"outputs": (("out_channels", "in_channels", "groups"), filters)}
-    if kind == CONV2D and module.groups == 1:
-        return {
-            "outputs": (("out_channels",), filters),
-            "inputs": (("in_channels",), {"weight": 1}),
-        }
-    if kind == LINEAR:
-        return {
-            "outputs": (("out_features",), filters),
-            "inputs": (("in_features",), {"weight": 1}),
-        }
-    if kind == CONV1D:
-        return {"outputs": (("nf",), {"weight": 1, "bias": 0}), "inputs": (("nx",), {"weight": 0})}
-    return {}
+        tensors = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), 0)
+        return {"outputs": ((size,), tensors)}
+    return kind.axes(module) if (kind := kind_of(module)) else {}
 
 
 def size_of(module: nn.Module, side: Side) -> int | None:
@@ -67,7 +42,7 @@ def size_of(module: nn.Module, side: Side) -> int | None:
 
 @torch.no_grad()
 def narrow_(module: nn.Module, side: Side, kept: Tensor) -> None:
-    """Leaves the units that the bool `kept` marks along `side`, in new parameters."""
+    """Cut `side` down to the units where `kept` is true, making new parameters."""
     sizes, tensors = axes(module)[side]
     for name, dim in tensors.items():
         container: dict = module._parameters if name in module._parameters else module._buffers
@@ -84,7 +59,7 @@ def narrow_(module: nn.Module, side: Side, kept: Tensor) -> None:
 
 
 def scaled(module: nn.Module, names: tuple[str, ...], kept: Tensor) -> dict[str, int]:
-    """Those of the attributes `names` that count the units of `kept`, as they are after the cut."""
+    """Return the new value of each attribute in `names` that is a multiple of the unit count."""
     sizes = {name: size for name in names if type(size := vars(module).get(name)) is int}
     units, left = len(kept), int(kept.count_nonzero())
     return {name: size // units * left for name, size in sizes.items() if size % units == 0}

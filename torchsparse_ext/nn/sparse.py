@@ -1,4 +1,4 @@
-"""What all training layers share: a raw weight, and the transforms between it and the product."""
+"""The base of training layers: a raw weight, and the transforms that mask and quantize it."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
@@ -18,12 +18,13 @@ from ..pruning import (
     parse_pattern,
     update_masks,
 )
-from ..quantization import ActivationQuantizer, DefaultGrid, Encoded, Submatrix, WeightQuantizer
+from ..quantization import ActivationQuantizer, DefaultGrid, Submatrix, WeightQuantizer
 from ..transform import Transform
 from ..utils.errors import located
+from ..utils.module_attributes import remove_attributes, set_child, shallow_copy
 from . import sharded
 from .compilations import count_compilation
-from .kind import bias_of, remove_attributes, set_child, shallow_copy
+from .kind import bias_of, kind_of, mixed_class
 
 Self = TypeVar("Self", bound="SparseLayer")
 Slot = TypeVar("Slot", bound=Transform)
@@ -45,9 +46,10 @@ def if_enabled(transform: Slot | None) -> Slot | None:
 
 
 class SparseLayer(sharded.Shardable):
-    """The masks and the grid apply on every use of the raw `weight`, and leave it as it is.
+    """A layer that masks and quantizes its raw `weight` on every use, and leaves it unchanged.
 
-    `input_pruning` is either this layer's own heads, or the rows or channels of the layer before.
+    Each of `TRANSFORMS` is a slot that holds a transform or None. `input_pruning` is either this
+    layer's own pruned heads, or the pruned rows or channels of the layer that feeds it.
     """
 
     weight: Tensor
@@ -61,11 +63,32 @@ class SparseLayer(sharded.Shardable):
     is_bypassed = False  # some other module was seen to compute with the raw weight
     was_reranked = False  # by the last load, which brought a weight but no mask
     frozen_by_criterion: tuple[str, ...] = ()
-    why_unfinishable: str | None = None  # for a subclass that does more than its plain class
+
+    def __init__(
+        self,
+        *args: Any,
+        sparsity: float = 0.0,
+        pattern: str = "unstructured",
+        bits: int | None = None,
+        group_size: int | None = 128,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.is_sharded:
+            raise RuntimeError(
+                f"{self!r} was called with a sharded weight, which only linear layers and "
+                "embeddings can be; shard it with fully_shard, and call the wrapped module."
+            )
+        input = self._effective_input(input)
+        weight = self.kind.from_matrix(self._effective_matrix(), self.weight.shape)
+        return self.kind.compute(self, input, weight, self.effective_bias())
 
     @classmethod
     def from_dense(cls: type[Self], layer: nn.Module, **options: Any) -> Self:
-        """A new layer that shares the parameters of `layer`. `options` are the constructor's."""
+        """Return a layer that shares the parameters of `layer`. `options` are the constructor's."""
         cls.check_source(layer, [cls.kind])
         sparse = cls.convert_(shallow_copy(layer))
         sparse._configure(**options)
@@ -73,10 +96,10 @@ class SparseLayer(sharded.Shardable):
 
     @classmethod
     def convert_(cls: type[Self], layer: nn.Module) -> Self:
-        """Turns a plain layer into a training layer with no transforms yet."""
+        """Turn a plain layer into a training layer with no transforms yet."""
         if not isinstance(layer, SparseLayer):
             vars(layer).update(dict.fromkeys(TRANSFORMS), plain_class=type(layer))
-            layer.__class__ = cls
+            vars(layer)["kind"], layer.__class__ = kind_of(layer), mixed_class(cls, layer)
             cast(Self, layer).on_new_weight_(None)
         return cast(Self, layer)
 
@@ -104,7 +127,7 @@ class SparseLayer(sharded.Shardable):
             raise ValueError(
                 f"pattern must be text, such as '2:4'; give {pattern!r} to a Prune rule"
             )
-        matrix = sharded.stand_in(self) if self.is_sharded else self.matrix()
+        matrix = sharded.placeholder_matrix(self) if self.is_sharded else self.matrix()
         return Pruning(matrix, Magnitude(), parse_pattern(pattern), "layer")
 
     @property
@@ -118,23 +141,25 @@ class SparseLayer(sharded.Shardable):
         return self.kind.from_matrix(mask.clone() if self.is_gathered else mask, self.weight.shape)
 
     def effective_weight(self) -> Tensor:
-        """The weight that the layer computes with: quantized, then masked."""
+        """Return the weight that the layer computes with: quantized, then masked."""
         if self.is_sharded:
-            return sharded.like_weight(self, SparseLayer.effective_weight, self.rounding_period())
-        matrix = self._transformed()
+            return sharded.like_weight(
+                self, SparseLayer.effective_weight, self.quantization_period()
+            )
+        matrix = self._effective_matrix()
         if (source := self._pruned_source) is not None:
             matrix = apply_mask(matrix, source.kept(matrix.shape[1]).expand(matrix.shape))
         return self.kind.from_matrix(matrix, self.weight.shape)
 
     def effective_bias(self) -> Tensor | None:
-        """The bias that the layer computes with: zero for a pruned row or channel."""
+        """Return the bias that the layer computes with: zero for a pruned row or channel."""
         bias, rows = bias_of(self), if_enabled(self.output_pruning)
         if bias is None or rows is None:
             return bias
-        return sharded.masked_bias(self) if self.is_sharded else rows.masked_bias(bias)
+        return sharded.masked_bias(self, rows) if self.is_sharded else rows.masked_bias(bias)
 
     def prune_(self: Self, sparsity: float) -> Self:
-        """Prunes to a total of `sparsity`. Pruned weights come back only if that is a fall."""
+        """Prune to a total of `sparsity`. Pruned weights come back only if that is lower."""
         pruning = self.pruning or self._new_pruning("unstructured")
         with located(type(self).__name__):
             sparsity = check_sparsity("sparsity", sparsity, pruning.pattern)
@@ -158,11 +183,11 @@ class SparseLayer(sharded.Shardable):
                     transform.reset_()
 
     def matrix(self) -> Tensor:
-        """The raw weight as [outputs, inputs]."""
+        """Return the raw weight as [outputs, inputs]."""
         return sharded.as_matrix(self) if self.is_sharded else self.kind.to_matrix(self.weight)
 
     def updated_matrix(self) -> Tensor:
-        """The same with what criteria add to it: what gets ranked, quantized and masked."""
+        """Return the raw matrix plus any update that a criterion trains, such as PST's."""
         if self.is_sharded:
             sharding = sharded.matrix_sharding(self)
             return sharding.wrap(sharded.local_layer(self, sharding).updated_matrix())
@@ -172,18 +197,18 @@ class SparseLayer(sharded.Shardable):
         return matrix
 
     def transforms(self) -> dict[str, Transform]:
-        """Those that this layer owns; in a tie, the weight's belong to the first layer."""
+        """Return the transforms that this layer owns. A tied weight's belong to its first layer."""
         return {name: cast(Transform, m) for name, m in self._modules.items() if name in TRANSFORMS}
 
     def prunings(self) -> list[Pruning]:
-        """Those in use that rank this layer's weight."""
+        """Return the enabled masks that are chosen by scoring this layer's own weight."""
         heads = self.input_pruning if self._pruned_source is None else None
         return [
             p for p in (self.pruning, self.output_pruning, heads) if p is not None and p.enabled
         ]
 
     def combined_mask(self) -> Tensor | None:
-        """All masks in one, as [outputs, inputs]."""
+        """Return all masks in one, as [outputs, inputs]."""
         masks = [pruning.spread(pruning.mask) for pruning in self.prunings()]
         if (source := self._pruned_source) is not None:
             shape = self.matrix().shape
@@ -208,58 +233,60 @@ class SparseLayer(sharded.Shardable):
         return None if quantization is None else int(quantization.bits) or None
 
     @torch.no_grad()
-    def encode(self, kept: Submatrix) -> Encoded:
-        """The `kept` part of the effective weight as codes and scales, or else as floats."""
-        quantization = if_enabled(self.quantization)
-        if quantization is not None and not quantization.is_blending:
-            cut = self._range_cut
-            if cut is None or not cut.dependents or kept.cols is not None:
-                return quantization.encode(
-                    self.updated_matrix().detach(), self.combined_mask(), kept
-                )
-        matrix = self.kind.to_matrix(self.effective_weight()).detach()
-        return Encoded(Matrix.of_floats(kept.of(matrix)))
+    def encode(self, remaining: Submatrix) -> Matrix:
+        """Return what shrinking leaves of the effective weight: as codes if exact, else floats."""
+        quantizer, codes = if_enabled(self.quantization), None
+        if quantizer is not None and self.current_bits and not quantizer.is_blending:
+            codes = quantizer.encode(
+                self.updated_matrix().detach(), self.combined_mask(), remaining
+            )
+            if type(quantizer.grid) is DefaultGrid and self.group_order() is None:
+                return codes  # exact by construction
+        floats = remaining.of(self.kind.to_matrix(self.effective_weight()).detach())
+        is_exact = codes is not None and torch.equal(codes.decode(), floats)
+        return cast(Matrix, codes) if is_exact else Matrix.of_floats(floats)
 
     def group_order(self) -> Tensor | None:
-        """The order of the columns in the grid's groups, where shrinking will remove some."""
-        if (cut := self._range_cut) is None or not cut.dependents:
+        """Return the column order in which quantization groups are formed, or None if it is plain.
+
+        Columns that shrinking will remove come last, so that removing them changes no other weight.
+        """
+        if (cut := if_enabled(self.input_pruning)) is None or not cut.dependents:
             return None
         return cut.kept(self.matrix().shape[1]).logical_not().byte().argsort(stable=True)
 
-    def rounding_period(self) -> tuple[int, int]:
-        """The size of the tiles of the matrix that are each rounded without the others."""
-        if (quantization := if_enabled(self.quantization)) is None:
+    def quantization_period(self) -> sharded.Period:
+        """Return the size of the tiles of the matrix that are quantized independently."""
+        if (quantizer := if_enabled(self.quantization)) is None:
             return 1, 1
-        rows, cols = sharded.matrix_sharding(self).shape
-        height, width = quantization.grid.period(rows, cols)
-        is_reordered = (cut := self._range_cut) is not None and cut.dependents
-        return height, cols if is_reordered else width
+        is_reordered = (cut := if_enabled(self.input_pruning)) is not None and cut.dependents
+        cols = sharded.matrix_sharding(self).shape[1]
+        return 1, cols if is_reordered else quantizer.grid.group_size or cols
 
-    def refresh_(self) -> None:
-        for pruning in self.prunings():
-            pruning.refresh_()
+    def prepare_to_finish_(self, action: str) -> None:
+        """Get ready for `action`, "finalize" or "pack", or raise a ValueError to refuse it."""
 
     def freeze_(self) -> None:
-        """Until `strip_`."""
+        """Stop the weight and bias from training, until `strip_`."""
         for name in ("weight", "bias"):
             if (parameter := getattr(self, name, None)) is not None and parameter.requires_grad:
                 parameter.requires_grad, parameter.grad = False, None
                 self.frozen_by_criterion = (*self.frozen_by_criterion, name)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """In torch 2.8, tensor parallel makes every parameter that it shards trainable."""
+        """Keep a frozen parameter frozen: in torch 2.8, tensor parallel makes it trainable."""
         if param is not None and name in self.frozen_by_criterion:
             param.requires_grad = False
         super().register_parameter(name, param)
 
     def strip_(self) -> None:
-        """Turns this back into its plain class, leaving `weight` as it is."""
+        """Turn this back into its plain class, leaving `weight` as it is."""
         for name in self.frozen_by_criterion:
             getattr(self, name).requires_grad = True
         plain_class = self.plain_class
         flags = ("was_called", "is_bypassed", "was_reranked", "frozen_by_criterion")
-        remove_attributes(self, "plain_class", *TRANSFORMS, *flags)
-        self.leave_shards_()
+        remove_attributes(self, "kind", "plain_class", *TRANSFORMS, *flags)
+        self.forget_sharding_()
         self.__class__ = plain_class  # type: ignore[assignment]
 
     @property
@@ -268,59 +295,36 @@ class SparseLayer(sharded.Shardable):
         cut = if_enabled(self.input_pruning)
         return cut if cut is not None and cut.side == "outputs" else None
 
-    @property
-    def _range_cut(self) -> StructuredPruning | None:
-        """The structure whose pruned columns the grid leaves out of its groups."""
-        sees_mask = self.quantization is not None and self.quantization.grid.sees_mask
-        return if_enabled(self.input_pruning) if sees_mask else None
-
-    def _transformed(self) -> Tensor:
-        """The effective weight as [outputs, inputs], but for columns whose input is zero anyway."""
+    def _effective_matrix(self) -> Tensor:
+        """Return the effective weight as a matrix. Columns with a zeroed input are not masked."""
         weight, pruning = self.updated_matrix(), if_enabled(self.pruning)
         mask = None if pruning is None else pruning.mask
-        quantization = if_enabled(self.quantization)
-        if quantization is not None and quantization.grid.sees_mask:
-            unmasked, matrix = weight, self._quantize_kept(quantization, weight, mask)
+        if (quantizer := if_enabled(self.quantization)) is None:
+            unmasked, matrix = weight, apply_mask(weight, mask)
         else:
-            unmasked = weight if quantization is None else quantization.quantize(weight, None)
-            matrix = apply_mask(unmasked, mask)
+            cut = if_enabled(self.input_pruning)
+            columns = None if cut is None else cut.kept(weight.shape[1])
+            unmasked, matrix = quantizer.quantize_layer(weight, mask, columns, self.group_order())
         for each in self.prunings():
             if each is not pruning:
                 unmasked, matrix = matrix, apply_mask(matrix, each.spread(each.mask))
             matrix = each.criterion.with_gradients(each, matrix, unmasked, weight)
         return matrix
 
-    def _quantize_kept(
-        self, quantization: WeightQuantizer, weight: Tensor, mask: Tensor | None
-    ) -> Tensor:
-        """Groups run over the columns that shrinking will leave, so that it changes no weight."""
-        if (cut := self._range_cut) is None:
-            return quantization.quantize(weight, mask)
-        columns = cut.kept(weight.shape[1])
-        kept = columns.expand(weight.shape) if mask is None else mask & columns
-        rounded = quantization.quantize(weight, kept, self.group_order())
-        return torch.where(columns, rounded, apply_mask(weight, mask))
-
-    def _prepared(self, input: Tensor) -> Tensor:
-        """The input, zero where the layer before is pruned, and quantized."""
+    def _effective_input(self, input: Tensor) -> Tensor:
+        """Return the input, zeroed where the layer before is pruned, and quantized."""
         self._note_call()
         cut, quantizer = if_enabled(self.input_pruning), if_enabled(self.activation_quantizer)
-        if cut is None:
-            return input if quantizer is None else self.kind.by_token(quantizer.quantize, input)
-        kept, is_own = self.kind.along_features(cut.kept, input), cut.side == "inputs"
-        if not is_own:
+        if cut is not None:
+            kept = self.kind.along_features(cut.kept, input)
+            if cut.side == "inputs":
+                return input if quantizer is None else quantizer.quantize_heads(input, kept)
             # A pruned row is zero, but what BatchNorm or a sigmoid makes of it is not.
             zeroed = torch.where(kept, input, 0)
             input = (
                 straight_through(zeroed, input) if cut.criterion.needs_dense_gradient else zeroed
             )
-        if quantizer is None:
-            return input
-        if not is_own or quantizer.grid != "default":
-            return self.kind.by_token(quantizer.quantize, input)
-        # Pruned heads stay out of the range, but still reach their scores' gradient.
-        quantized = self.kind.by_token(quantizer.quantize, torch.where(kept, input, 0))
-        return torch.where(kept, quantized, input)
+        return input if quantizer is None else self.kind.by_token(quantizer.quantize, input)
 
     def _note_call(self) -> None:
         if torch.compiler.is_compiling():
@@ -334,10 +338,10 @@ class SparseLayer(sharded.Shardable):
             )
 
     def check_state(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        """Raises, naming the layer, if what `state_dict` holds for it must not be loaded."""
+        """Raise a ValueError if this layer's entries in `state_dict` cannot be loaded."""
         with located(prefix.rstrip(".") or type(self).__name__):
             for name, transform in self.transforms().items():
-                state = _saved_state(state_dict, f"{prefix}{name}.")
+                state = transform.saved_state(state_dict, f"{prefix}{name}.")
                 transform.check_state(state)
                 if not state and f"{prefix}weight" in state_dict:
                     check_finite(state_dict[f"{prefix}weight"])
@@ -350,23 +354,12 @@ class SparseLayer(sharded.Shardable):
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.was_reranked = False
         for name, transform in self.transforms().items():
-            if not brings_weight or _saved_state(state_dict, f"{prefix}{name}."):
+            if not brings_weight or transform.saved_state(state_dict, f"{prefix}{name}."):
                 continue
-            # A plain layer's weight. The transform, which torch loads next, is given its own state.
+            # A dense checkpoint: rank its weight, and give torch the resulting state to load.
             if not self.weight.is_meta:
                 if transform.is_meta:
                     transform.to_empty(device=self.weight.device)
                 transform.restart_(self.matrix())
                 self.was_reranked = True
             state_dict.update(transform.state_dict(prefix=f"{prefix}{name}.", keep_vars=True))
-
-
-def _saved_state(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """A transform's. `set_model_state_dict` fills what a checkpoint lacks from the model itself,
-    but for settings, where it leaves a placeholder."""
-    state = entries_under(state_dict, prefix)
-    return {} if type(state.get("_extra_state")).__name__ == "_EXTRA_STATE" else state
-
-
-def entries_under(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}

@@ -47,7 +47,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
     else:
         check_dtype("packed_linear", "the input, like the layer,", x, (weight.dtype,))
     if needs_torch_ops() or x.dtype is torch.float64:
-        return F.linear(x, weight.decode().to(x.dtype), bias)
+        return F.linear(x, decode(weight.data, weight.layout, weight.shape[0]).to(x.dtype), bias)
     return _op(x, weight.data, weight.layout, bias)
 
 

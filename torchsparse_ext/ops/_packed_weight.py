@@ -1,6 +1,7 @@
 """A compressed weight in the layout that its device runs fastest."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,28 +10,32 @@ from torch import Tensor, nn
 from .. import backends
 from ..backends.native.extension import has_byte_products
 from ..formats import Encoding, Matrix, choose_layout, dtype_name, parse_layout
+from ..formats.matrix import scale_rows
 from ..formats.stored import from_stored, to_stored
 from ._checks import ANY_FLOAT
-from ._packed_lookup import decode
+from ._packed_lookup import packed_lookup
 
 
 class PackedWeight(nn.Module):
-    """Owns one buffer, `data`, and the key of its `layout`. Tied layers share one instance.
+    """Holds a weight in the buffer `data`, laid out as the key `layout` says. Tied layers share it.
 
-    It is a module so that `.to()` reaches it. The buffer is never saved or pickled: a layout
-    belongs to one release and one kind of device. Only an exported program keeps it.
+    It is a module so that `.to()` reaches it. The buffer is never saved or pickled, as a layout
+    belongs to one release and one kind of device; only an exported program keeps it. Kernels do not
+    apply `row_factors`, so those are held beside the buffer.
     """
 
     data: Tensor
+    row_factors: Tensor | None
 
     def __init__(self, matrix: Matrix, rounds_input: bool = False) -> None:
         super().__init__()
-        self.rounds_input = rounds_input  # then dense codes stay the faster layout for longer
+        self.rounds_input = rounds_input  # integer kernels favour a dense layout
         self.assign(matrix)
 
     def assign(self, matrix: Matrix) -> None:
         device, dtype = matrix.values.device, matrix.encoding.dtype
-        nonzeros = matrix.count_nonzero()
+        self.register_buffer("row_factors", matrix.row_factors, persistent=False)
+        matrix, nonzeros = replace(matrix, row_factors=None), matrix.count_nonzero()
         if dtype is torch.float64:  # only by conversion, so float32 holds every value
             matrix = matrix.convert(torch.float32, device)
         layout = choose_layout(matrix, nonzeros, self.rounds_input, has_byte_products())
@@ -45,13 +50,18 @@ class PackedWeight(nn.Module):
         return parse_layout(self.layout).encoding
 
     def matrix(self) -> Matrix:
-        return parse_layout(self.layout).unpack(self.data)
+        return replace(parse_layout(self.layout).unpack(self.data), row_factors=self.row_factors)
 
     def decode(self) -> Tensor:
-        return decode(self.data, self.layout, self.shape[0]).to(self.dtype)
+        return self.lookup(torch.arange(self.shape[0], device=self.data.device))
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        """Decode the rows at `indices`, as `F.embedding` would look them up."""
+        rows = packed_lookup(indices, self.data, self.layout).to(self.dtype)
+        return rows if self.row_factors is None else scale_rows(rows, self.row_factors[indices])
 
     def kernel(self, op: str) -> str:
-        """The backend and layout that would run `op` ("linear" or "lookup") now."""
+        """Name the backend and layout that would run `op` ("linear" or "lookup") now."""
         name = parse_layout(self.layout).name
         if op == "linear" and self.dtype is torch.float64:
             return f"reference {name}"
@@ -72,15 +82,15 @@ class PackedWeight(nn.Module):
         if moves or target.dtype != self.dtype:
             self.assign(self.matrix().convert(target.dtype, target.device))
         else:
-            self.data = self.data.to(target.device)
-            if target.is_cpu and target.is_shared():
-                self.data.share_memory_()
+            is_shared = target.is_cpu and target.is_shared()
+            super()._apply(lambda t: t.share_memory_() if is_shared else t.to(target.device))
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         twin = memo[id(self)] = PackedWeight.__new__(PackedWeight)
         nn.Module.__init__(twin)
-        twin.register_buffer("data", self.data.clone(), persistent=False)
+        for name, buffer in self._buffers.items():
+            twin.register_buffer(name, buffer if buffer is None else buffer.clone(), False)
         for name in ("layout", "dtype", "nonzeros", "shape", "rounds_input", "training"):
             setattr(twin, name, getattr(self, name))
         return twin

@@ -1,7 +1,7 @@
 """A layer's mask, and how masks are brought to a sparsity."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..distributed import Axes, Sharding, assign_, count_nonzero, is_sharded, local
 from ..distributed.topk import Part, share_out
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
-from ..transform import Transform
-from .criteria import Criterion
+from ..transform import Serialized, Transform
+from .criteria import CRITERIA, Criterion
 from .patterns import Pattern, Ranked
 
 SCOPES = ("layer", "row", "global")
@@ -46,6 +46,10 @@ class Pruning(Transform):
     def settings(self) -> dict[str, Any]:
         criterion = self.criterion.to_json()
         return {"criterion": criterion, "pattern": str(self.pattern), "scope": self.scope}
+
+    def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
+        CRITERIA.check_registered(self.criterion)
+        return self.settings() | {"pool": self.pool}, self.state_dict()
 
     def spread(self, like_mask: Tensor) -> Tensor:
         """From the shape of the mask to that of the weight; they differ for whole rows or heads."""

@@ -1,6 +1,6 @@
 """Patterns whose units are whole rows, heads or channels, which shrinking can then remove."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from ..distributed import Sharding
 from ..distributed.collectives import sum_
 from ..distributed.topk import Part
 from ..ops._apply_mask import apply_mask
+from ..transform import Serialized
 from .criteria import Criterion
 from .patterns import Ranked, Side, StructuredPattern
 from .ranking import Pruning
@@ -48,6 +49,13 @@ class StructuredPruning(Pruning):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"units": self.units}
+
+    def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
+        if any(module not in names for module, _, _ in self.dependents):
+            raise ValueError("a layer that shrinks with it is outside this module; save the model")
+        entry, state = super().serialize(names)
+        dependents = [{"name": names[m], "side": s, "parts": n} for m, s, n in self.dependents]
+        return entry and entry | {"dependents": dependents}, state
 
     def kept(self, size: int, parts: int = 1) -> Tensor:
         """The mask along a side of length `size`; in a piece, along its columns."""

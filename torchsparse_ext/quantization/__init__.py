@@ -1,15 +1,17 @@
-"""Which values a weight or an input may take: a grid, at a width that a schedule may lower."""
+"""Quantization of weights and activations: grids, roundings, and the transforms that use them."""
 
 from .activations import ActivationQuantizer, InputGrid
-from .grids.deepspeed import DeepSpeedGrid
-from .grids.default import DefaultGrid, Encoded, Grid, Submatrix
-from .weights import WeightQuantizer
+from .grids import GRIDS, DefaultGrid, Grid
+from .roundings import ROUNDINGS, CalibratedRounding
+from .weights import WHOLE, Submatrix, WeightQuantizer
 
 __all__ = [
+    "GRIDS",
+    "ROUNDINGS",
+    "WHOLE",
     "ActivationQuantizer",
-    "DeepSpeedGrid",
+    "CalibratedRounding",
     "DefaultGrid",
-    "Encoded",
     "Grid",
     "InputGrid",
     "Submatrix",

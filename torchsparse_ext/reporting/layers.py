@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from ..formats.stored import uses_bitmask
 from ..model import step_state
 from ..model.modules import unwrap
 from ..model.ties import Tie, find_ties, own_matrices
-from ..nn import PackedConv2d, PackedEmbedding, PackedLayer, SparseLayer
+from ..nn import PackedLayer, SparseLayer
 from ..nn.projection import Projection
 from ..nn.resizing import original_sizes
 from .records import LayerReport, Report
@@ -54,7 +54,7 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
             tie.name,
             "packed",
             weights,
-            nbytes=_nbytes([packed.data, *layer._factors.buffers()]),
+            nbytes=_nbytes(packed.buffers()),
             dense_nbytes=weights * e.dtype.itemsize,
             zeros=1 - packed.nonzeros / weights,
             sparsity=description.pruned / weights,
@@ -134,15 +134,14 @@ def _with_shrinking(row: LayerReport, layer: nn.Module) -> LayerReport:
 
 def _packed_note(tie: Tie, is_timed: bool) -> str | None:
     """What is known without timing it; docs/performance.md has the measurements."""
-    layer = next((m for m in tie.layers if not isinstance(m, PackedEmbedding)), tie.layers[0])
-    assert isinstance(layer, PackedLayer)
+    layer = min(cast(list[PackedLayer], tie.layers), key=lambda m: m.kind.takes_indices)
     packed, notes = layer.packed_weight, []
     layout, weights = parse_layout(packed.layout).name, layer.weight_shape.numel()
     if layout == "plain":
         notes.append("too dense for a sparse kernel here: dense speed and memory")
     elif _decodes_whole(layer):
         notes.append("decoded on every call: smaller, but slower than dense")
-    elif is_timed or isinstance(layer, PackedEmbedding):
+    elif is_timed or layer.kind.takes_indices:
         pass
     elif weights < _SMALL_LAYER:
         notes.append("so small that it is slower than dense on a few tokens")
@@ -158,8 +157,8 @@ def _packed_note(tie: Tie, is_timed: bool) -> str | None:
 
 
 def _decodes_whole(layer: PackedLayer) -> bool:
-    is_spatial = isinstance(layer, PackedConv2d) and not layer.is_pointwise
-    return is_spatial or layer.packed_weight.kernel(layer.kernel_op).startswith("reference")
+    has_no_kernel = layer.kernel_op == "lookup" and not layer.kind.takes_indices
+    return has_no_kernel or layer.packed_weight.kernel(layer.kernel_op).startswith("reference")
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import Tensor
 
 from ..nn import SparseLayer
-from ..quantization import ActivationQuantizer
-from ..quantization.activations import check_activation_grid
+from ..quantization import ActivationQuantizer, Grid
+from ..quantization.activations import activation_grid
 from ..utils.errors import check_flag, located
 from ..utils.targets import Targets
 from .bits import BitsRule
@@ -16,9 +17,9 @@ from .schedule import Schedule, Timeline
 
 @dataclass(frozen=True)
 class QuantizeActivations(BitsRule):
-    """Rounds the inputs of `targets` to `bits`, each token (or image) over its own range.
+    """Quantizes the inputs of `targets` to `bits`, each token (or image) over its own range.
 
-    With `static`, a layer has one range instead: a moving average of what training brings it.
+    With `static`, a layer has one range instead: a moving average of its inputs' extremes.
     """
 
     acts_on_inputs = True
@@ -27,14 +28,15 @@ class QuantizeActivations(BitsRule):
     _: KW_ONLY
     static: bool = False
     symmetric: bool = True
+    grid: Any = None
     schedule: Schedule | None = None
     exclude: Targets = ()
 
     def __post_init__(self) -> None:
         with located(str(self)):
             self._check_common()
-            check_activation_grid(self.bits, self.symmetric)
             check_flag("static", self.static)
+            self._parse_grid()
         self._check_initial()
 
     @property
@@ -44,7 +46,7 @@ class QuantizeActivations(BitsRule):
     def new_transform(
         self, matrix: Tensor, previous: ActivationQuantizer | None, index: int
     ) -> ActivationQuantizer:
-        quantizer = ActivationQuantizer(matrix.device, self.bits, self.symmetric, self.static)
+        quantizer = ActivationQuantizer(matrix.device, self._parse_grid(), self.bits, self.static)
         if previous is not None and previous.settings() == quantizer.settings():
             quantizer.load_state_dict(previous.state_dict())
         return quantizer
@@ -56,5 +58,5 @@ class QuantizeActivations(BitsRule):
         for quantizer in self._transforms_of(layers):
             quantizer.bits.fill_(value)
 
-    def stands_at(self, layers: Sequence[SparseLayer], value: int) -> bool:
-        return False  # applying it again changes nothing
+    def _parse_grid(self) -> Grid:
+        return activation_grid(self.grid or "default", self.bits, self.symmetric, self.static)

@@ -1,8 +1,9 @@
-"""What the two quantization rules share: a width that falls on a schedule."""
+"""The base of the two quantization rules: a bit width that falls on a schedule."""
 
 import math
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 from ..nn import SparseLayer
 from .base import LayerRule
@@ -12,6 +13,9 @@ from .schedule import Timeline
 class BitsRule(LayerRule):
     bits: int
 
+    def stands_at(self, layers: Sequence[SparseLayer], value: Any) -> bool:
+        return False  # it is cheap to apply again, which changes nothing
+
     def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
         bits = int(self._transforms_of(layers)[0].bits)
         if bits == self.bits:
@@ -19,7 +23,7 @@ class BitsRule(LayerRule):
         return f"{f'{bits} bits' if bits else 'no quantization'}, short of {self.bits} bits"
 
     def _bits_at(self, timeline: Timeline, step: int) -> int:
-        """0 while off."""
+        """Return the bit width after `step` steps, or 0 before the schedule starts."""
         bits = timeline.value(step, self._initial or max(8, self.bits), self.bits)
         return 0 if bits is None else math.ceil(bits - 1e-9)
 

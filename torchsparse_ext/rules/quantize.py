@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from ..calibration.jobs import Jobs
 from ..nn import SparseLayer
-from ..quantization import DefaultGrid, Grid, WeightQuantizer
+from ..quantization import GRIDS, ROUNDINGS, CalibratedRounding, Grid, WeightQuantizer
+from ..quantization.roundings import NoiseRounding
 from ..utils.errors import located
 from ..utils.targets import Targets
 from .bits import BitsRule
 from .schedule import Schedule, Timeline, check_time, needs_total_steps, to_steps
 
-ROUNDINGS = ("nearest", "stochastic", "gptq")
-
 
 class BitWidth(NamedTuple):
+    """What the schedule asks for at `step`, which also seeds the rounding's noise."""
+
     bits: int
     float_share: float
     step: int
@@ -25,11 +26,11 @@ class BitWidth(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantize(BitsRule):
-    """Rounds the weights of `targets` to `bits`, in groups of `group_size` along the inputs.
+    """Quantizes the weights of `targets` to `bits`, in groups of `group_size` along the inputs.
 
     Symmetric, 2 bits are ternary and 1 bit is binary. With `blend` (steps, or a share of
-    `total_steps`), each new width fades in from the float weight over that long. `rounding` is
-    "nearest", "stochastic", or "gptq", under which the width moves in `Compressor.calibrate`.
+    `total_steps`), each new bit width fades in from the float weight over that long. `rounding` is
+    "nearest", "stochastic", or "gptq", which takes effect only in `Compressor.calibrate`.
     """
 
     targets: Targets
@@ -37,8 +38,8 @@ class Quantize(BitsRule):
     _: KW_ONLY
     group_size: int | None = 128
     symmetric: bool = True
-    rounding: str = "nearest"
-    grid: Grid | None = None
+    rounding: Any = "nearest"
+    grid: Any = None
     blend: int | float = 0
     schedule: Schedule | None = None
     exclude: Targets = ()
@@ -47,24 +48,16 @@ class Quantize(BitsRule):
         with located(str(self)):
             self._check_common()
             check_time("blend", self.blend)
-            if self.rounding not in ROUNDINGS:
-                raise ValueError(
-                    f"unknown rounding {self.rounding!r}; choose from {', '.join(ROUNDINGS)}"
-                )
-            if not isinstance(self.grid, Grid | None):
-                raise ValueError(f"{self.grid!r} is not a grid; leave it out for the default one")
-        self._grid.check(str(self), self.bits)
+            grid, rounding = self._grid, ROUNDINGS.parse(self.rounding)
+        grid.check(str(self), self.bits)
         self._check_initial()
-        if self.needs_data and (self.blend or not isinstance(self._grid, DefaultGrid)):
-            raise ValueError(
-                f"{self}: rounding 'gptq' moves the weights onto the default grid at once; leave "
-                "out blend and grid, or use rounding='nearest'."
-            )
-        if self._is_stochastic and self.symmetric and self.bits < 3:
-            raise ValueError(
-                f"{self}: ternary and binary weights are chosen by sign, not rounded; "
-                "use rounding='nearest', or 3 bits or more."
-            )
+        with located(str(self)):
+            rounding.check(grid, self.bits)
+            if self.needs_data and self.blend:
+                raise ValueError(
+                    f"rounding {rounding.name!r} moves the weights onto the grid at once; leave "
+                    "out blend, or use rounding='nearest'"
+                )
 
     @property
     def slot(self) -> str:
@@ -76,7 +69,7 @@ class Quantize(BitsRule):
 
     @property
     def needs_data(self) -> bool:
-        return self.rounding == "gptq"
+        return isinstance(ROUNDINGS.parse(self.rounding), CalibratedRounding)
 
     def add_jobs(self, jobs: Jobs, layers: Sequence[nn.Module], value: BitWidth) -> None:
         if value.bits:
@@ -86,22 +79,22 @@ class Quantize(BitsRule):
         return not self.needs_data or all(layer.current_bits for layer in layers)
 
     def new_transform(self, matrix: Tensor, previous: Any, index: int) -> WeightQuantizer:
-        options = {"stochastic": self._is_stochastic, "blends": self.blend > 0}
-        quantization = WeightQuantizer(matrix, self._grid, self.bits, **options)
-        if self.needs_data:  # it is off until calibrated, unless it goes on from a loaded run
-            goes_on = previous is not None and previous.settings() == quantization.settings()
-            quantization.set_(int(previous.bits) if goes_on else 0)
-        return quantization
+        quantizer = WeightQuantizer(matrix, self._grid, self.bits, self.rounding, self.blend > 0)
+        if self.needs_data:  # it is off until calibrated, unless it continues a loaded run
+            continues = previous is not None and previous.settings() == quantizer.settings()
+            quantizer.set_(int(previous.bits) if continues else 0)
+        return quantizer
 
     def updates_at(self, timeline: Timeline, step: int) -> bool:
+        has_noise = isinstance(ROUNDINGS.parse(self.rounding), NoiseRounding)
         fades = step <= timeline.end + to_steps(self.blend, timeline.total_steps)
-        return step >= timeline.start and (fades or self._is_stochastic)
+        return step >= timeline.start and (fades or has_noise)
 
     def value(self, timeline: Timeline, step: int) -> BitWidth:
         bits, fade = self._bits_at(timeline, step), to_steps(self.blend, timeline.total_steps)
         if not bits or not fade:
             return BitWidth(bits, 0.0, step)
-        # The first step at this width, by bisection: widths only fall.
+        # Find the first step at this bit width by bisection, since bit widths only fall.
         early, late = timeline.start, step
         while early < late:
             middle = (early + late) // 2
@@ -113,22 +106,17 @@ class Quantize(BitsRule):
     def apply(self, layers: Sequence[SparseLayer], value: BitWidth) -> None:
         if self.needs_data:
             return
-        for index, quantization in enumerate(self._transforms_of(layers)):
-            quantization.set_(value.bits, value.float_share, seed=value.step * len(layers) + index)
-
-    def stands_at(self, layers: Sequence[SparseLayer], value: BitWidth) -> bool:
-        return False  # applying it again changes nothing
+        for index, quantizer in enumerate(self._transforms_of(layers)):
+            quantizer.set_(value.bits, value.float_share, seed=value.step * len(layers) + index)
 
     def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
-        quantization = self._transforms_of(layers)[0]
-        if quantization.is_blending:
-            return f"{float(quantization.float_share):.0%} of the float weight still blended in"
+        quantizer = self._transforms_of(layers)[0]
+        if quantizer.is_blending:
+            return f"{float(quantizer.float_share):.0%} of the float weight still blended in"
         return super().shortfall(layers)
 
     @property
     def _grid(self) -> Grid:
-        return self.grid or DefaultGrid(self.group_size, self.symmetric)
-
-    @property
-    def _is_stochastic(self) -> bool:
-        return self.rounding == "stochastic"
+        return GRIDS.parse(
+            self.grid or "default", group_size=self.group_size, symmetric=self.symmetric
+        )

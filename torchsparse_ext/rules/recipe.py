@@ -218,6 +218,8 @@ def _value(name: str, value: Any) -> Any:
         return _typed(
             f"a {name} with options", CRITERIA if name == "criterion" else STRUCTURED, value
         )
+    if name in ("grid", "rounding") and isinstance(value, Mapping):
+        return {key: _value(key, item) for key, item in _lowered(value).items()}
     if name in ("targets", "exclude", "dependents"):
         return [_target(item) for item in value] if isinstance(value, list) else _target(value)
     if name == "schedule" and isinstance(value, Mapping):

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
 from ..model.modules import first_names, walk
-from ..nn.kind import CONV1D, CONV2D, LINEAR, kind_of, why_unsupported
+from ..nn.kind import Kind, kind_of, why_unsupported
+from ..nn.kinds.conv import is_depthwise
 from ..nn.projection import Projection
-from ..nn.resizing import PER_FEATURE, axes, is_depthwise, size_of
+from ..nn.resizing import PER_FEATURE, axes, size_of
 from ..pruning import Channels, Heads, Member, StructuredPattern
 from ..utils.errors import located
 from ..utils.targets import as_list, describe, matches
@@ -74,16 +75,11 @@ class CutFinder:
         return cut
 
     def _check_kind(self, pattern: StructuredPattern, layer: nn.Module, shrinks: bool) -> None:
-        kind, is_channels = kind_of(layer), isinstance(pattern, Channels)
-        if kind not in ((CONV2D,) if is_channels else (LINEAR, CONV1D)):
-            remedy = (
-                "use Channels()"
-                if kind == CONV2D
-                else "use Rows()"
-                if kind in (LINEAR, CONV1D)
-                else "exclude it"
-            )
-            needed = "a convolution" if is_channels else "a linear layer"
+        kind = cast(Kind, kind_of(layer))
+        if pattern.name not in kind.structured_patterns:
+            needed = "a convolution" if isinstance(pattern, Channels) else "a linear layer"
+            other = "".join(kind.structured_patterns[:1]).title()
+            remedy = f"use {other}()" if other else "exclude it"
             raise ValueError(f"pattern '{pattern}' needs {needed}; {remedy}")
         if isinstance(layer, Projection):
             raise ValueError("it makes attention heads; use Heads() on the output projection")
@@ -93,9 +89,8 @@ class CutFinder:
                 "pass dependents=[] to mask them only"
             )
 
-    def _outputs(self, name: str, layer: nn.Module, named: list[nn.Module] | None) -> Cut:
-        units = layer.out_channels if kind_of(layer) == CONV2D else size_of(layer, "outputs")
-        assert isinstance(units, int)
+    def _outputs(self, name: str, layer: Any, named: list[nn.Module] | None) -> Cut:
+        units = layer.weight.shape[cast(Kind, kind_of(layer)).transposed]
         if named == []:
             return Cut(units, ())
         try:
@@ -121,7 +116,7 @@ class CutFinder:
             raise ValueError("none of its dependents reads its outputs; add the layer that does")
         for module, side, _ in members:
             size = size_of(module, side)
-            flattened = side == "inputs" and kind_of(layer) == CONV2D != kind_of(module)
+            flattened = side == "inputs" and _is_spatial(layer) and not _is_spatial(module)
             if size is not None and (size % units if flattened else size != units):
                 raise ValueError(
                     f"it has {units} outputs, but its dependent {self.names[module]} "
@@ -222,11 +217,8 @@ class CutFinder:
         if kind_of(module) and (reason := why_unsupported(module)):
             raise ValueError(f"its dependent {name} cannot be cut, as {reason}")
         if side not in axes(module):
-            what = (
-                "a grouped convolution"
-                if kind_of(module) == CONV2D
-                else f"a {type(module).__name__}"
-            )
+            is_grouped = getattr(module, "groups", 1) != 1
+            what = "a grouped convolution" if is_grouped else f"a {type(module).__name__}"
             raise ValueError(
                 f"its dependent {name} is {what}, whose {side} cannot be cut; exclude it"
             )
@@ -235,3 +227,7 @@ class CutFinder:
         parts = name.split(".") if name else []
         names = [".".join(parts[:length]) for length in reversed(range(len(parts)))]
         return [(ancestor, self.modules[ancestor]) for ancestor in names]
+
+
+def _is_spatial(module: nn.Module) -> bool:
+    return (kind := kind_of(module)) is not None and kind.spatial_dims > 0

@@ -8,9 +8,11 @@ import torch
 from torch import fx, nn
 
 from ..model.modules import unwrap
-from ..nn.kind import CONV2D, kind_of, shallow_copy
-from ..nn.resizing import PER_FEATURE, is_depthwise
+from ..nn.kind import kind_of
+from ..nn.kinds.conv import CONV2D, is_depthwise
+from ..nn.resizing import PER_FEATURE
 from ..pruning import Member
+from ..utils.module_attributes import shallow_copy
 
 # Operations by name, in lower case and without underscores, be they modules, functions or methods.
 _ELEMENTWISE = frozenset(

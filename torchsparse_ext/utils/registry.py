@@ -1,6 +1,6 @@
 """Tables of classes by name, through which recipes and files refer to them."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -55,10 +55,10 @@ class Registry(dict[str, type[Item]]):
         cls, name = type(item), getattr(item, "name", "")
         return name if self.get(name) is cls else f"{cls.__module__}.{cls.__qualname__}"
 
-    def describe(self, item: Any) -> str | dict[str, Any]:
+    def describe(self, item: Any, omit: Container[str] = ()) -> str | dict[str, Any]:
         """Return what `parse` rebuilds the dataclass `item` from: a name, with any options."""
-        name, options = self.name_of(item), asdict(item)
-        return {"type": name, **options} if options else name
+        options = {key: value for key, value in asdict(item).items() if key not in omit}
+        return {"type": self.name_of(item), **options} if options else self.name_of(item)
 
     def check_registered(self, item: Any) -> None:
         """Raise a ValueError unless a file that names `item` would be read back as its class."""

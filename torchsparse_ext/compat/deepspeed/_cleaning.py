@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ...nn import SparseLayer
 from ...nn.convert import update_fused_paths
-from ...nn.kind import remove_attributes, set_child
 from ...nn.resizing import HEAD_SIZES, narrow_, original_sizes, scaled, set_sizes_, size_of
 from ...nn.sparse import TRANSFORMS
 from ...ops._apply_mask import apply_mask
@@ -17,6 +16,7 @@ from ...pruning.patterns import Side
 from ...shrinking.width import Shrinking
 from ...transform import Transform
 from ...utils.errors import warn
+from ...utils.module_attributes import remove_attributes, set_child
 from .._shared import require
 from ._layers import prepared
 from ._transforms import SCORE_NAMES, Masking, Settled, WeightRounding

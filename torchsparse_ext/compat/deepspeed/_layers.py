@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from ...nn import SparseConv2d, SparseEmbedding, SparseLayer, SparseLinear
 from ...nn.convert import make_sparse
-from ...nn.kind import kind_of, remove_attributes
+from ...nn.kind import kind_of
 from ...nn.sparse import TRANSFORMS
+from ...utils.module_attributes import remove_attributes
 from .._shared import Refreshing, require
 from ._transforms import MASK_NAMES, SCORE_NAMES, SLOTS, Masking, Switched
 from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...quantization.grids.deepspeed import round_groups, scheme_for
+from ...ops._deepspeed_fake_quantize import round_groups, scheme_for
 from .._shared import require
 
 _LOGGER = logging.getLogger(__name__)

@@ -27,12 +27,14 @@ class _Exchange(torch.autograd.Function):
 
 
 class _Parallel(LinearLayer_Compress):
-    why_unfinishable = (
-        "it is one shard of a Megatron layer, whose collectives any other class would lose; "
-        "use redundancy_clean()"
-    )
     mpu: Any
     skip_bias_add: bool
+
+    def prepare_to_finish_(self, action: str) -> None:
+        raise ValueError(
+            f"cannot {action}(), as it is one shard of a Megatron layer, whose collectives any "
+            "other class would lose; use redundancy_clean()"
+        )
 
     def _shard_of(self, what: str, size: int, mpu: Any) -> int:
         ranks = mpu.get_model_parallel_world_size()
@@ -44,7 +46,7 @@ class _Parallel(LinearLayer_Compress):
         return size // ranks
 
     def _product(self, input: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(self._prepared(input), self._transformed(), bias)
+        return F.linear(self._effective_input(input), self._effective_matrix(), bias)
 
     def _exchange(self, x: Tensor, forth: Move, back: Move) -> Tensor:
         is_alone = self.mpu.get_model_parallel_world_size() == 1

@@ -5,17 +5,20 @@ from typing import Any
 
 from torch import nn
 
-from ...compressor.plan import checked_matrix
 from ...model.modules import walk
 from ...model.rollback import rolled_back_on_error
 from ...model.ties import Tie, find_ties
 from ...nn.convert import add_transform, update_fused_paths
-from ...nn.kind import CONV2D, EMBEDDING, LINEAR, kind_of
+from ...nn.kind import kind_of
+from ...nn.kinds.conv import CONV2D
+from ...nn.kinds.embedding import EMBEDDING
+from ...nn.kinds.linear import LINEAR
 from ...pruning import Channels, Heads, Rows, StructuredPattern, parse_pattern
-from ...quantization import DeepSpeedGrid
+from ...quantization.grids import DeepSpeedActivationGrid
 from ...shrinking.dependents import Cut, CutFinder
 from ...utils.errors import and_more, located, warn
-from .._shared import Unsaved, adding_scores, require
+from .._shared import Unsaved, adding_scores, checked_matrix, require
+from ._grid import WeightGrid
 from ._layers import prepared, wrap
 from ._moq import check_groups, check_widths
 from ._parallel import adopt_
@@ -163,10 +166,10 @@ def _weight_rounding(
     )
     groups = None if in_forward and kind_of(layer) == EMBEDDING else options["quantize_groups"]
     check_groups(name, matrix, groups or 1)
-    grid = DeepSpeedGrid(groups, symmetric)
+    grid = WeightGrid(symmetric=symmetric, groups=groups)
     grid.check(name, bits if in_forward else options["start_bits"])
     blends = bool(options.get("fp16_mixed_quantize")) and not in_forward
-    rounding = WeightRounding(matrix, grid, bits, stochastic=stochastic, blends=blends)
+    rounding = WeightRounding(matrix, grid, bits, "stochastic" if stochastic else "nearest", blends)
     rounding.set_(bits)
     return rounding
 
@@ -177,7 +180,8 @@ def _input_rounding(name: str, matrix: Any, options: dict[str, Any]) -> InputRou
         bits in (4, 8), f"{name}: DeepSpeed quantizes activations to 4 or 8 bits, found {bits}."
     )
     if options["range_calibration"] != "static":
-        return InputRounding(matrix.device, bits, mode == "symmetric", False, "deepspeed")
+        grid = DeepSpeedActivationGrid(symmetric=mode == "symmetric")
+        return InputRounding(matrix.device, grid, bits, static=False)
     quantizer = QuantAct(quant_mode=mode).to(matrix.device)
     quantizer.target_bits = int(quantizer.bits.fill_(bits))
     return quantizer

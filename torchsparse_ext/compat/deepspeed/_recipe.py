@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...quantization.grids.deepspeed import MAX_BITS
 from ...rules.recipe import RECIPE_VERSION, read_recipe
 from .._shared import require
+from ._grid import MAX_BITS
 from ._selection import groups_in_use
 from .config import (
     ACTIVATIONS,

@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compressor.plan import checked_matrix
-from ...model.counters import restore_counters, set_counter
 from ...model.rollback import rolled_back_on_error
+from ...model.step_state import add_counter, restore_counters
 from ...model.ties import find_ties
 from ...nn import SparseLayer
 from ...nn.convert import add_transform, update_fused_paths
-from ...nn.kind import CONV2D, EMBEDDING, kind_of
+from ...nn.kind import kind_of
+from ...nn.kinds.conv import CONV2D
+from ...nn.kinds.embedding import EMBEDDING
 from ...ops import nm_mask, topk_mask
 from ...ops._straight_through import straight_through
 from ...pruning import Pruning, SnipMomentum, parse_pattern
+from ...pruning.criteria.base import MaskState
 from ...pruning.patterns import Blocks
 from ...rules.schedule import Timeline
 from ...utils.errors import and_more, located, warn
-from .._shared import require
+from .._shared import CompatTransform, checked_matrix, require
 from ._layers import wrap
 from ._transforms import MADE_BY
 from .config import as_patterns
@@ -43,9 +45,13 @@ class _Snip(SnipMomentum):
         return super().new_state(weight, mask) | {"is_final": mask.new_zeros(())}
 
     def with_gradients(
-        self, state: Pruning, masked: Tensor, unmasked: Tensor, weight: Tensor
+        self, state: MaskState, masked: Tensor, unmasked: Tensor, weight: Tensor
     ) -> Tensor:
         return straight_through(masked, unmasked)
+
+
+class _SnipPruning(CompatTransform, Pruning):
+    made_by = MADE_BY
 
 
 class _Units:
@@ -103,6 +109,12 @@ class Pruner:
         require(self.end > 0, "snip_momentum: schedule_offset_end must be above 0.")
         with rolled_back_on_error(model):
             self.modules = self._prepare(as_patterns(options["excluded_modules"]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for layer in self.layers.values():
+            if "made_by" in vars(layer.pruning):  # version 0.1.0 pickled a plain Pruning
+                layer.pruning.__class__ = _SnipPruning
 
     @property
     def masks(self) -> dict[str, Tensor]:
@@ -189,8 +201,7 @@ class Pruner:
             if len(matrix) % height or matrix.shape[1] % width:
                 skipped[names[0]] = f"{list(matrix.shape)} does not divide into {self.pattern}"
                 continue
-            pruning = Pruning(matrix, _Snip(), parse_pattern("unstructured"), "layer")
-            pruning.made_by = MADE_BY
+            pruning = _SnipPruning(matrix, _Snip(), parse_pattern("unstructured"), "layer")
             add_transform([wrap(layer) for layer in tie.layers], "pruning", pruning)
             layers[names[0]] = wrap(tie.members[names[0]])
         for name, reason in list(skipped.items())[:1]:
@@ -199,8 +210,7 @@ class Pruner:
         if not layers:
             warn("snip_momentum has no layer to prune.")
             return layers
-        device = next(iter(layers.values())).weight.device
-        set_counter(self.model, COUNTERS, torch.tensor([0, -1], device=device))
+        add_counter(self.model, COUNTERS, [0, -1])
         update_fused_paths(self.model)
         return layers
 

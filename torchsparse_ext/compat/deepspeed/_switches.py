@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ...model import step_state
+from ...model.load_hooks import start_counting
 from ._moq import Quantizer
 from ._snip import COUNTERS
 from ._transforms import Masking, Switched, WeightRounding
@@ -20,7 +21,7 @@ class Clock:
         self._is_resuming, self._moq = False, _MoQ()
         # The first hook must see the checkpoint before `progress` fills in a missing count.
         self.hooks = [model.register_load_state_dict_pre_hook(self._before_load)]
-        step_state.start_tracking(model)
+        start_counting(model)
         self.hooks.append(model.register_load_state_dict_post_hook(self._after_load))
         step_state.on_stop(model, self.hooks, [_CLOCK, COUNTERS, "pruners"])
 

@@ -1,7 +1,8 @@
 """The engine's transforms, with DeepSpeed's switches, counts and places for their state."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 from ...ops._apply_mask import apply_mask
 from ...pruning import Criterion, Magnitude, Pruning, StructuredPruning
 from ...pruning.criteria import Movement
-from ...quantization import ActivationQuantizer, DeepSpeedGrid, Encoded, Submatrix, WeightQuantizer
-from ...quantization.grids.deepspeed import encode_rounded
-from ...transform import Transform
+from ...pruning.criteria.base import MaskState
+from ...quantization import ActivationQuantizer
+from ...quantization.grids import DeepSpeedActivationGrid
+from ...transform import Serialized
 from .._shared import Unsaved, rank_, require
+from ._grid import QuantizeThenMask, WeightGrid
 from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
 from .utils import count_kept
 
@@ -60,7 +63,7 @@ class TopK(Movement):
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         return {}
 
-    def scores(self, state: Pruning, weight: Tensor) -> Tensor:
+    def scores(self, state: MaskState, weight: Tensor) -> Tensor:
         return state.scores.detach().reshape(state.mask.shape)
 
 
@@ -117,53 +120,44 @@ class UnitMasking(Masking, StructuredPruning):
     pass
 
 
-class WeightRounding(Switched, WeightQuantizer):
-    grid: DeepSpeedGrid
-
+class WeightRounding(Switched, QuantizeThenMask):
     @property
     def is_moq(self) -> bool:
         return not self.options["quantize_weight_in_forward"]
 
 
 @dataclass(frozen=True)
-class _SettledGrid(DeepSpeedGrid):
+class _SettledGrid(WeightGrid):
     """The weight is on the grid already, and rounding it again would shrink it."""
 
     scales: Tensor | None = None
 
-    @property
-    def is_rowwise(self) -> bool:
-        return True
-
     def fake_quantize(
-        self, weight: Tensor, bits: Tensor, mask: Tensor | None, noise: Tensor | None
+        self, weight: Tensor, bits: Tensor | int, mask: Tensor | None, noise: Tensor | None
     ) -> Tensor:
         return apply_mask(weight, mask)
 
-    def encode(
-        self, weight: Tensor, bits: int, mask: Tensor | None, noise: Tensor | None, kept: Submatrix
-    ) -> Encoded:
-        scales = (
-            None if self.scales is None else Submatrix(kept.rows).of(self.scales.to(weight.device))
-        )
-        return encode_rounded(kept.of(apply_mask(weight, mask)), scales, bits, self.symmetric)
+    def round_rows(
+        self, weight: Tensor, bits: int, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return weight, self.scales
 
 
-class Settled(Unsaved, WeightQuantizer):
+class Settled(Unsaved, QuantizeThenMask):
     """What cleaning leaves of quantization: each row's scale, for `pack` to find the codes by."""
 
     grid: _SettledGrid
 
     def __init__(self, matrix: Tensor, bits: int, symmetric: bool, scales: Tensor | None) -> None:
-        super().__init__(matrix, _SettledGrid(None, symmetric, scales), bits)
+        super().__init__(matrix, _SettledGrid(symmetric=symmetric, scales=scales), bits)
         self.unsave_("bits")
 
     def keep_rows_(self, rows: Tensor) -> None:
         if (scales := self.grid.scales) is not None:
-            self.grid = _SettledGrid(None, self.grid.symmetric, scales[rows.to(scales.device)])
+            self.grid = replace(self.grid, scales=scales[rows.to(scales.device)])
 
-    def for_file(self) -> None:
-        return None
+    def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
+        return None, {}
 
 
 class InputRounding(Switched, ActivationQuantizer):
@@ -184,21 +178,22 @@ class InputRounding(Switched, ActivationQuantizer):
         if self.static:
             self.x_min_max.zero_()
 
-    def for_file(self) -> Transform | None:
-        """Once cleaned, no step count says whether it is on, so a file records it as our own."""
+    def quantize_heads(self, x: Tensor, kept: Tensor) -> Tensor:
+        return self.quantize(x)  # DeepSpeed's range includes the pruned heads
+
+    def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
+        """Once cleaned, no step count says whether it is on, so save it as a plain quantizer."""
         if self.made_by is not None or not self.enabled:
-            return self if self.made_by else None
-        own = ActivationQuantizer(
-            self.bits.device, self.target_bits, self.symmetric, self.static, self.grid
-        )
+            return super().serialize(names) if self.made_by else (None, {})
+        own = ActivationQuantizer(self.bits.device, self.grid, self.target_bits, self.static)
         if self.static:
             own.range.copy_(self.x_min_max)
-        return own
+        return own.serialize(names)
 
     def _register_range(self, device: torch.device) -> None:
         self.register_buffer("x_min_max", torch.zeros(2, dtype=torch.float32, device=device))
 
-    def _note_(self, extremes: Tensor) -> None:
+    def _record_extremes_(self, extremes: Tensor) -> None:
         bounds, momentum = self.x_min_max, self.act_range_momentum
         earlier = torch.where(bounds[0] == bounds[1], extremes, bounds)
         moved = earlier * momentum + extremes * (1 - momentum)
@@ -212,9 +207,8 @@ class QuantAct(InputRounding):
         require(
             quant_mode in ("symmetric", "asymmetric"), f"QuantAct: unknown mode {quant_mode!r}."
         )
-        super().__init__(
-            torch.get_default_device(), 8, quant_mode == "symmetric", True, "deepspeed"
-        )
+        grid = DeepSpeedActivationGrid(symmetric=quant_mode == "symmetric")
+        super().__init__(torch.get_default_device(), grid, 8, static=True)
         self.act_range_momentum, self.quant_mode = act_range_momentum, quant_mode
         self.unsave_("bits")
 

@@ -87,7 +87,7 @@ def redundancy_clean(model: Model, deepspeed_config: Config, mpu: Any = None) ->
     left = switches_of(root)
     has_pruners = any(pruner.layers for pruner in getattr(root, "pruners", ()))
     if Clock.of(root) and not has_pruners and all(s.technique == ACTIVATIONS for s in left):
-        step_state.stop_tracking(root)
+        step_state.stop_counting(root)
         for switch in left:
             switch.made_by = None
     return model

@@ -10,9 +10,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ...model.modules import walk
 from ...nn.convert import update_fused_paths
-from ...nn.kind import kind_of, remove_attributes, shallow_copy, why_unsupported
+from ...nn.kind import kind_of, why_unsupported
 from ...nn.resizing import PER_FEATURE
 from ...pruning.patterns import Side
+from ...utils.module_attributes import remove_attributes, shallow_copy
 from .._shared import require
 from ._cleaning import narrow_one, settle_mask, settle_rounding
 from ._layers import prepared, wrap

@@ -62,14 +62,14 @@ class compression_scheduler:
 
     @property
     def training_steps(self) -> int:
-        if step_state.is_tracked(self._root):
+        if step_state.is_counting(self._root):
             self._steps = step_state.read(self._root)[0]
         return self._steps
 
     @training_steps.setter
     def training_steps(self, steps: int) -> None:
         self._steps = steps
-        if step_state.is_tracked(self._root):
+        if step_state.is_counting(self._root):
             step_state.write(self._root, steps, None)
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...quantization.grids.deepspeed import Scheme, round_groups
+from ...ops._deepspeed_fake_quantize import Scheme, round_groups
 from .._shared import highest, require
 
 __all__ = ["AsymQuantizer", "BinaryQuantizer", "SymQuantizer", "TernaryQuantizer", "TopKBinarizer"]

@@ -10,10 +10,11 @@ from ... import nn as layers
 from ...model.modules import walk
 from ...model.ties import find_ties
 from ...nn.convert import update_fused_paths
-from ...nn.kind import LINEAR, remove_attributes, set_child, shallow_copy
+from ...nn.kinds.linear import LINEAR
 from ...pruning import PST, Pruning, parse_pattern
 from ...rules.schedule import Timeline
 from ...utils.errors import check_number, located, warn
+from ...utils.module_attributes import remove_attributes, set_child, shallow_copy
 from .._shared import Refreshing, Unsaved, adding_scores, highest, rank_, require
 
 # The factors of our criterion, by the names that they have on ModelScope's layer.

@@ -19,9 +19,9 @@ from transformers import PreTrainedModel
 from ...checkpoint.saving import serialize
 from ...model.save_guard import has_packed_layers
 from ...nn import SparseLayer
-from ...nn.kind import shallow_copy
 from ...shrinking.width import resized_modules
 from ...utils.errors import located
+from ...utils.module_attributes import shallow_copy
 from ._quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
 
 _CONFIG_NAME = "config.json"

@@ -1,5 +1,6 @@
-"""Layer kinds."""
+"""The layer kinds. A new one is one class in one file, imported here; `Kind` says what it needs."""
 
-from ..kind import Kind
+from ..kind import KINDS, Kind
+from . import attention, conv, embedding, linear
 
-__all__ = ["Kind"]
+__all__ = ["KINDS", "Kind", "attention", "conv", "embedding", "linear"]

@@ -6,8 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..kind import Axis
 from ..projection import PROJECTIONS, Projection
 from ..sharded import Shardable
+
+# Cutting heads cuts the outputs of all input projections.
+HEADS_AXIS: Axis = (
+    ("num_heads",),
+    {f"{name}_weight": 0 for name in PROJECTIONS} | {"in_proj_bias": 0, "bias_k": 2, "bias_v": 2},
+)
 
 
 class UnfusedAttention(nn.MultiheadAttention):
@@ -51,7 +58,7 @@ class UnfusedAttention(nn.MultiheadAttention):
         return output if self.batch_first else output.transpose(0, 1), weights
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A projection follows the weight that it borrows, as other layers do their own."""
+        """Tell a projection when the weight that it borrows is replaced, as FSDP does."""
         before = vars(self).get("_parameters", {}).get(name)
         super().__setattr__(name, value)
         child = self._modules.get(name.removesuffix("_weight"))
@@ -85,14 +92,14 @@ class UnfusedAttention(nn.MultiheadAttention):
                 state_dict[f"{prefix}{name}.weight"] = child.weight
 
     def _split_heads(self, x: Tensor, batched: bool) -> Tensor:
-        """To [batch, heads, tokens, head_dim]."""
+        """Reshape a projection's output to [batch, heads, tokens, head_dim]."""
         x = x[None] if not batched else x if self.batch_first else x.transpose(0, 1)
         return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def _merge_masks(
         self, pairs: Tensor | None, padding: Tensor | None, q: Tensor
     ) -> Tensor | None:
-        """One additive mask that broadcasts to [batch, heads, queries, keys]."""
+        """Return one additive mask that broadcasts to [batch, heads, queries, keys]."""
 
         def additive(mask: Tensor) -> Tensor:
             if mask.is_floating_point():
@@ -118,3 +125,27 @@ class UnfusedAttention(nn.MultiheadAttention):
             k, v = torch.cat([k, extra_k], 2), torch.cat([v, extra_v], 2)
             mask = None if mask is None else F.pad(mask, (0, 1))
         return k, v, mask
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Return whether `module` is torch's own attention. A subclass may compute anything."""
+    return type(module) in (nn.MultiheadAttention, UnfusedAttention)
+
+
+def projection_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the input projections of torch's attention as layers; none for any other module."""
+    return {
+        name: module._modules.get(name) or Projection(module, name)
+        for name in (PROJECTIONS if is_attention(module) else ())
+        if name in module._modules or getattr(module, f"{name}_weight") is not None
+    }
+
+
+def why_out_proj_is_bypassed(module: nn.Module) -> str | None:
+    """Return why `module` would ignore the compression of its child `out_proj`, if it would."""
+    reason = f"{type(module).__name__} uses its weight without calling it"
+    if type(module) is nn.MultiheadAttention and isinstance(module.out_proj, Shardable):
+        return f"{reason}; select it with a rule instead of swapping it by hand"
+    return (
+        reason if isinstance(module, nn.MultiheadAttention) and not is_attention(module) else None
+    )

@@ -1,13 +1,58 @@
-"""Two-dimensional convolutions."""
+"""Two-dimensional convolutions. Each filter is a row: input channel, then height, then width."""
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backends.native.cpu.fast_path import move_channels
-from ..kind import CONV2D
+from ...pruning.patterns import Side
+from ..kind import KINDS, Axis, Kind
+from ..packed import PackedLayer
 from ..sparse import SparseLayer
-from .linear import PackedProduct
+
+
+@KINDS.register
+class Conv2dKind(Kind):
+    name, module_class = "conv2d", nn.Conv2d
+    spatial_dims, structured_patterns = 2, ("channels",)
+
+    def training_class(self, layer: nn.Module) -> Any:
+        return SparseConv2d
+
+    def packed_class(self) -> Any:
+        return PackedConv2d
+
+    def compute(self, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return layer._conv_forward(input, weight, bias)
+
+    def axes(self, layer: nn.Module) -> dict[Side, Axis]:
+        filters = {"weight": 0, "bias": 0}
+        if is_depthwise(layer):
+            return {"outputs": (("out_channels", "in_channels", "groups"), filters)}
+        if layer.groups != 1:
+            return {}
+        return {
+            "outputs": (("out_channels",), filters),
+            "inputs": (("in_channels",), {"weight": 1}),
+        }
+
+    def input_rows(self, layer: Any, input: Tensor) -> Tensor:
+        """Return each patch of the image as a row; with groups, a row for each group's channels."""
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        padded = F.pad(input, layer._reversed_padding_repeated_twice, mode)
+        patches = F.unfold(padded, layer.kernel_size, layer.dilation, 0, layer.stride)
+        return patches.mT.reshape(-1, layer.weight[0].numel())
+
+
+CONV2D = Conv2dKind()
+
+
+def is_depthwise(module: nn.Module) -> bool:
+    return (
+        isinstance(module, nn.Conv2d)
+        and 1 < module.groups == len(module.weight) == module.in_channels
+    )
 
 
 class SparseConv2d(SparseLayer, nn.Conv2d):
@@ -15,31 +60,9 @@ class SparseConv2d(SparseLayer, nn.Conv2d):
 
     kind, plain_class = CONV2D, nn.Conv2d
 
-    def __init__(
-        self,
-        *args: Any,
-        sparsity: float = 0.0,
-        pattern: str = "unstructured",
-        bits: int | None = None,
-        group_size: int | None = 128,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
 
-    def forward(self, input: Tensor) -> Tensor:
-        if self.is_sharded:
-            raise RuntimeError(
-                f"{self!r} was called with a sharded weight, which only linear layers and "
-                "embeddings can be; shard it with fully_shard, and call the wrapped module."
-            )
-        input = self._prepared(input)
-        weight = self.kind.from_matrix(self._transformed(), self.weight.shape)
-        return self._conv_forward(input, weight, self.effective_bias())
-
-
-class PackedConv2d(PackedProduct, nn.Conv2d):  # type: ignore[override]
-    """A pointwise one is a linear layer over pixels. Any other decodes `weight` on every call."""
+class PackedConv2d(PackedLayer, nn.Conv2d):  # type: ignore[override]
+    """Runs a 1x1 convolution as a linear layer over pixels. Any other is decoded on every call."""
 
     kinds = (CONV2D,)
 
@@ -53,17 +76,15 @@ class PackedConv2d(PackedProduct, nn.Conv2d):  # type: ignore[override]
         return "linear" if self.is_pointwise else "lookup"
 
     def forward(self, input: Tensor) -> Tensor:
-        grid = self.activation_quantizer
-        as_linear = (
+        if not (
             self.is_pointwise and input.dim() in (3, 4) and input.shape[-3] == self.in_channels
-        )
-        # A range that is not fixed belongs to a whole image, which the product cannot see.
-        if grid is not None and (grid.range is None or not as_linear):
+        ):
+            return super().forward(input)  # which also leaves a wrong shape to torch's own message
+        grid = self.activation_quantizer
+        if grid is not None and grid.range is None:  # the range is a whole image's, not a pixel's
             input, grid = self.kind.by_token(grid, input), None
-        if not as_linear:  # which also leaves a wrong shape to torch's own message
-            return self._conv_forward(input, self._decoded(), self.bias)
         pixels = move_channels(input[..., :: self.stride[0], :: self.stride[1]], to_last=True)
-        output = self._product(pixels, grid)
+        output = self._linear(pixels, grid)
         if input.dim() == 4 and input.stride(1) == 1 and not input.is_contiguous():
             return output.movedim(-1, -3)  # channels last, as the input is
         return move_channels(output, to_last=False).contiguous()

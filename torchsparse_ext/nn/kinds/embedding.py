@@ -1,4 +1,4 @@
-"""Embeddings."""
+"""Embeddings. Each entry is a row, as it is in a tied output head."""
 
 from typing import Any
 
@@ -6,11 +6,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops._apply_mask import apply_mask
-from ...ops._packed_lookup import packed_lookup
-from .. import sharded
-from ..kind import EMBEDDING
+from .. import tensor_parallel
+from ..kind import KINDS, Kind
 from ..packed import PackedLayer
 from ..sparse import SparseLayer, if_enabled
+
+
+@KINDS.register
+class EmbeddingKind(Kind):
+    name, module_class, takes_indices = "embedding", nn.Embedding, True
+
+    def training_class(self, layer: nn.Module) -> Any:
+        return SparseEmbedding
+
+    def packed_class(self) -> Any:
+        return PackedEmbedding
+
+
+EMBEDDING = EmbeddingKind()
 
 
 class SparseEmbedding(SparseLayer, nn.Embedding):
@@ -18,43 +31,27 @@ class SparseEmbedding(SparseLayer, nn.Embedding):
 
     kind, plain_class = EMBEDDING, nn.Embedding
 
-    def __init__(
-        self,
-        *args: Any,
-        sparsity: float = 0.0,
-        pattern: str = "unstructured",
-        bits: int | None = None,
-        group_size: int | None = 128,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
-
     def forward(self, input: Tensor) -> Tensor:
         self._note_call()
-        quantization = if_enabled(self.quantization)
-        if (
-            self.is_sharded
-            or self.needs_dense_gradient
-            or (quantization and not quantization.is_rowwise)
-        ):
-            weight = sharded.used_weight(self) if self.is_sharded else self._transformed()
+        quantizer = if_enabled(self.quantization)
+        if self.is_sharded or self.needs_dense_gradient or (quantizer and not quantizer.is_rowwise):
+            weight = (
+                tensor_parallel.effective_weight(self)
+                if self.is_sharded
+                else self._effective_matrix()
+            )
             options = (self.padding_idx, None, self.norm_type, self.scale_grad_by_freq)
             return F.embedding(input, weight, *options)
-        # No group spans two entries, so only those looked up need transforming.
-        rows, mask = super().forward(input), self.combined_mask()
+        # No group spans two entries, so only those looked up need masking and quantizing.
+        rows, mask = nn.Embedding.forward(self, input), self.combined_mask()
         mask = None if mask is None else F.embedding(input, mask)
-        return apply_mask(rows, mask) if quantization is None else quantization.quantize(rows, mask)
+        return apply_mask(rows, mask) if quantizer is None else quantizer.quantize(rows, mask)
 
 
 class PackedEmbedding(PackedLayer):
     """An embedding that decodes only the entries asked for."""
 
-    kinds, kernel_op = (EMBEDDING,), "lookup"
+    kinds = (EMBEDDING,)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.packed_weight
-        rows = packed_lookup(input, weight.data, weight.layout).to(weight.dtype)
-        if (factors := self.row_factors) is None:
-            return rows
-        return (rows * factors[input].unsqueeze(-1)).to(rows.dtype)
+        return self.packed_weight.lookup(input)

@@ -1,38 +1,95 @@
-"""Linear layers, and GPT-2's transposed one."""
+"""Linear layers, and GPT-2's `Conv1D`, which is a linear layer with a transposed weight."""
 
-import functools
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops._masked_matmul import masked_matmul, pruned_matmul
-from ...ops._packed_linear import packed_linear, try_rounded_linear
-from ...quantization import InputGrid
-from .. import sharded
-from ..kind import CONV1D, LINEAR, bias_of
+from ...pruning.patterns import Side
+from .. import tensor_parallel
+from ..kind import KINDS, Axis, Kind
 from ..packed import PackedLayer
 from ..projection import Projection
 from ..sparse import SparseLayer
 
-Self = TypeVar("Self", bound="SparseConv1D")
+
+class Conv1D(nn.Module):
+    """The plain form of a `SparseConv1D` that was not made from Transformers' own `Conv1D`."""
+
+    def __init__(self, nf: int, nx: int) -> None:
+        super().__init__()
+        self.nf, self.nx = nf, nx
+        self.weight: Tensor = nn.Parameter(torch.empty(nx, nf))
+        self.bias = nn.Parameter(torch.empty(nf))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.T, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"nf={self.nf}, nx={len(self.weight)}"
+
+
+@KINDS.register
+class LinearKind(Kind):
+    name = "linear"
+    module_class: ClassVar[Any] = nn.Linear
+    structured_patterns = ("rows", "heads")
+
+    def training_class(self, layer: nn.Module) -> Any:
+        return SparseProjection if isinstance(layer, Projection) else SparseLinear
+
+    def packed_class(self) -> Any:
+        return PackedLinear
+
+    def axes(self, layer: nn.Module) -> dict[Side, Axis]:
+        return {
+            "outputs": (("out_features",), {"weight": 0, "bias": 0}),
+            "inputs": (("in_features",), {"weight": 1}),
+        }
+
+
+@KINDS.register
+class TransposedLinearKind(LinearKind):
+    name, module_class, transposed = "transposed_linear", Conv1D, True
+
+    @classmethod
+    def matches(cls, base: type, module: nn.Module) -> bool:
+        return base.__name__ == "Conv1D" and hasattr(module, "nf")  # without importing Transformers
+
+    def training_class(self, layer: nn.Module) -> Any:
+        return SparseConv1D
+
+    def axes(self, layer: nn.Module) -> dict[Side, Axis]:
+        return {"outputs": (("nf",), {"weight": 1, "bias": 0}), "inputs": (("nx",), {"weight": 0})}
+
+
+LINEAR, TRANSPOSED_LINEAR = LinearKind(), TransposedLinearKind()
 
 
 class _SparseProduct(SparseLayer):
+    """A linear layer in training, whose kernels can skip the pruned weights."""
+
     bias: nn.Parameter
 
     def forward(self, input: Tensor) -> Tensor:
         if self.is_sharded:
-            weight = self.kind.to_matrix(sharded.used_weight(self))
-            return F.linear(sharded.prepared(self, input), weight, self.effective_bias())
-        input = self._prepared(input)
+            weight = self.kind.to_matrix(tensor_parallel.effective_weight(self))
+            input = tensor_parallel.effective_input(self, input)
+            return F.linear(input, weight, self.effective_bias())
+        input = self._effective_input(input)
         pruning = self.pruning
         if pruning is None or not pruning.enabled or input.is_nested:
-            return F.linear(input, self._transformed(), self.effective_bias())
+            return F.linear(input, self._effective_matrix(), self.effective_bias())
         if self.only_masks:
             return masked_matmul(input, self.matrix(), pruning.mask, self.bias)
-        weight, bias = self._transformed(), self.effective_bias()
+        weight, bias = self._effective_matrix(), self.effective_bias()
         return pruned_matmul(input, weight, pruning.mask, bias, self.needs_dense_gradient)
 
 
@@ -54,8 +111,10 @@ class SparseLinear(_SparseProduct, nn.Linear):
         bits: int | None = None,
         group_size: int | None = 128,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
+        sizes = (in_features, out_features, bias, device, dtype)
+        super().__init__(
+            *sizes, sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size
+        )
 
 
 class SparseProjection(_SparseProduct, Projection):
@@ -64,89 +123,22 @@ class SparseProjection(_SparseProduct, Projection):
     kind, plain_class = LINEAR, Projection
 
 
-class Conv1D(nn.Module):
-    """The plain form of a `SparseConv1D` that was not made from transformers' own."""
-
-    def __init__(self, nf: int, nx: int) -> None:
-        super().__init__()
-        self.nf, self.nx = nf, nx
-        self.weight: Tensor = nn.Parameter(torch.empty(nx, nf))
-        self.bias = nn.Parameter(torch.empty(nf))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=0.02)
-        nn.init.zeros_(self.bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight.T, self.bias)
-
-    def extra_repr(self) -> str:
-        return f"nf={self.nf}, nx={len(self.weight)}"
-
-
 class SparseConv1D(_SparseProduct, Conv1D):
     """GPT-2's linear layer from `nx` inputs to `nf` outputs, whose weight is [inputs, outputs].
 
     Groups and patterns run along the inputs. `options` are those of `SparseLinear`.
     """
 
-    kind, plain_class = CONV1D, Conv1D
+    kind, plain_class = TRANSPOSED_LINEAR, Conv1D
 
     def __init__(self, nf: int, nx: int, **options: Any) -> None:
-        super().__init__(nf, nx)
-        self._configure(**options)
-
-    @classmethod
-    def convert_(cls: type[Self], layer: nn.Module) -> Self:
-        """One of transformers' stays an instance of its class, by which PEFT knows it."""
-        if not isinstance(layer, SparseLayer):
-            base = next(base for base in type(layer).__mro__ if base.__name__ == "Conv1D")
-            super().convert_(layer)
-            if not isinstance(layer, base):
-                layer.__class__ = _joint_class(cast(type, cls), base)
-        return cast(Self, layer)
+        super().__init__(nf, nx, **options)
 
 
-@functools.cache
-def _joint_class(ours: type, theirs: type) -> type[nn.Module]:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_joint, (ours, theirs), self.__getstate__()  # pickle cannot find it by name
-
-    members = {"__module__": __name__, "__repr__": ours.__repr__, "__reduce_ex__": reduce}
-    return type(ours.__name__, (ours, theirs), members)
-
-
-def _new_joint(ours: type, theirs: type) -> nn.Module:
-    return object.__new__(_joint_class(ours, theirs))
-
-
-class PackedProduct(PackedLayer):
-    """A packed layer that multiplies by its weight."""
-
-    bias: Tensor | None
-
-    def _product(self, x: Tensor, grid: InputGrid | None) -> Tensor:
-        """`x`, rounded token by token, times the weight, plus the bias."""
-        # Module.__getattr__ would take as long as all the rest of a small layer's call.
-        weight, factors = self._child("packed_weight"), self._child("_factors")._buffers["bits"]
-        bias = bias_of(self) if factors is None else None
-        y = try_rounded_linear(x, weight, bias, grid.rounding) if grid and grid.rounding else None
-        if y is None:
-            y = packed_linear(x if grid is None else grid(x), weight, bias)
-        if factors is None:
-            return y
-        scaled = y * factors.view(torch.float32)
-        return (scaled if self.bias is None else scaled + self.bias).to(y.dtype)
-
-    def _child(self, name: str) -> Any:
-        return self._modules.get(name) or getattr(self, name)  # the second in a tie
-
-
-class PackedLinear(PackedProduct):
+class PackedLinear(PackedLayer):
     """A linear layer (or Conv1D) that runs straight from its compressed weight."""
 
-    kinds, kernel_op = (LINEAR, CONV1D), "linear"
+    kinds, kernel_op = (LINEAR, TRANSPOSED_LINEAR), "linear"
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._product(input, self.activation_quantizer)
+        return self._linear(input, self.activation_quantizer)

@@ -2,19 +2,28 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from ...utils.registry import Registry
-
-if TYPE_CHECKING:
-    from ..patterns import Pattern
-    from ..ranking import Pruning
+from ..patterns import Pattern
 
 # Scaled by this, magnitudes only order the weights whose learned score is still zero.
 _TIE_BREAK = 2.0**-90
+
+
+class MaskState(Protocol):
+    """One weight's mask, with the tensors of the criterion's `new_state` as attributes."""
+
+    mask: Tensor
+
+    def __getattr__(self, name: str) -> Tensor: ...
+
+    def spread(self, like_mask: Tensor) -> Tensor: ...
+
+    def gather(self, like_weight: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -40,26 +49,26 @@ class Criterion(ABC):
         return False
 
     @abstractmethod
-    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def scores(self, state: MaskState, weight: Tensor) -> Tensor:
         """In the shape of `weight`, or of `state.mask`."""
 
-    def check_pattern(self, pattern: "Pattern") -> None:  # noqa: B027
+    def check_pattern(self, pattern: Pattern) -> None:  # noqa: B027
         """Raises a ValueError if the two have no meaning together."""
 
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """Parameters, which the optimizer trains, and plain tensors, which become buffers."""
         return {}
 
-    def has_learned(self, state: "Pruning") -> bool:
+    def has_learned(self, state: MaskState) -> bool:
         """False while `scores` can only fall back on magnitude."""
         return True
 
-    def updated(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def updated(self, state: MaskState, weight: Tensor) -> Tensor:
         """The weight with whatever the criterion adds to it."""
         return weight
 
     def with_gradients(
-        self, state: "Pruning", masked: Tensor, unmasked: Tensor, weight: Tensor
+        self, state: MaskState, masked: Tensor, unmasked: Tensor, weight: Tensor
     ) -> Tensor:
         """The values of `masked`, with the criterion's own paths for their gradient.
 
@@ -67,11 +76,11 @@ class Criterion(ABC):
         """
         return masked
 
-    def bias_with_gradients(self, state: "Pruning", masked: Tensor, unmasked: Tensor) -> Tensor:
+    def bias_with_gradients(self, state: MaskState, masked: Tensor, unmasked: Tensor) -> Tensor:
         """The same for the bias of pruned rows."""
         return masked
 
-    def observe(self, state: "Pruning", weight: Tensor, grad: Tensor) -> None:  # noqa: B027
+    def observe(self, state: MaskState, weight: Tensor, grad: Tensor) -> None:  # noqa: B027
         """Sees the weight before each optimizer step, and the gradient of that step."""
 
     def to_json(self) -> str | dict[str, Any]:
@@ -79,7 +88,7 @@ class Criterion(ABC):
         return self.name if self == type(self)() else {"type": self.name, **asdict(self)}
 
 
-def falling_back_on_magnitude(state: "Pruning", learned: Tensor, weight: Tensor) -> Tensor:
+def falling_back_on_magnitude(state: MaskState, learned: Tensor, weight: Tensor) -> Tensor:
     magnitudes = state.gather(weight.abs()).float()
     return torch.add(
         learned.reshape(magnitudes.shape), magnitudes, alpha=_TIE_BREAK, out=magnitudes

@@ -3,22 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
 from ...least_squares.moments import Regression
-from .base import Criterion
-
-if TYPE_CHECKING:
-    from ..patterns import Pattern
-    from ..ranking import Pruning
+from ..patterns import Pattern
+from .base import Criterion, MaskState
 
 
 class Choice(NamedTuple):
     """The mask that one layer is to get."""
 
-    pattern: "Pattern"
+    pattern: Pattern
     kept: Tensor  # the weights that it has, under all of its masks
     present: float  # the sparsity that it has
     sparsity: float  # and the one that it must reach
@@ -43,7 +40,7 @@ class Calibrated(Criterion):
         """Whether it weighs errors by their effect on the model's output."""
         return False
 
-    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def scores(self, state: MaskState, weight: Tensor) -> Tensor:
         """`Choice.rank` passes its scores in the place of the weight."""
         return weight
 

@@ -1,16 +1,12 @@
 """The smallest weights go."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from ...ops._straight_through import straight_through
 from ...utils.errors import check_flag, located
-from .base import CRITERIA, Criterion
-
-if TYPE_CHECKING:
-    from ..ranking import Pruning
+from .base import CRITERIA, Criterion, MaskState
 
 
 @CRITERIA.register
@@ -33,13 +29,13 @@ class Magnitude(Criterion):
     def needs_dense_gradient(self) -> bool:
         return self.regrow
 
-    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def scores(self, state: MaskState, weight: Tensor) -> Tensor:
         return weight
 
     def with_gradients(
-        self, state: "Pruning", masked: Tensor, unmasked: Tensor, weight: Tensor
+        self, state: MaskState, masked: Tensor, unmasked: Tensor, weight: Tensor
     ) -> Tensor:
         return straight_through(masked, unmasked) if self.regrow else masked
 
-    def bias_with_gradients(self, state: "Pruning", masked: Tensor, unmasked: Tensor) -> Tensor:
+    def bias_with_gradients(self, state: MaskState, masked: Tensor, unmasked: Tensor) -> Tensor:
         return self.with_gradients(state, masked, unmasked, unmasked)

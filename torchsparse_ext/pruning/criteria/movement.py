@@ -1,16 +1,13 @@
 """Movement pruning (Sanh et al., 2020): the optimizer learns a score for each weight."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...distributed import count_nonzero
-from .base import CRITERIA, Criterion, falling_back_on_magnitude
-
-if TYPE_CHECKING:
-    from ..ranking import Pruning
+from .base import CRITERIA, Criterion, MaskState, falling_back_on_magnitude
 
 
 @CRITERIA.register
@@ -27,19 +24,19 @@ class Movement(Criterion):
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         return {"scores": nn.Parameter(weight.new_zeros(mask.shape))}
 
-    def has_learned(self, state: "Pruning") -> bool:
+    def has_learned(self, state: MaskState) -> bool:
         return count_nonzero(state.scores) > 0
 
-    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def scores(self, state: MaskState, weight: Tensor) -> Tensor:
         return falling_back_on_magnitude(state, state.scores, weight)
 
     def with_gradients(
-        self, state: "Pruning", masked: Tensor, unmasked: Tensor, weight: Tensor
+        self, state: MaskState, masked: Tensor, unmasked: Tensor, weight: Tensor
     ) -> Tensor:
         scores = state.spread(state.scores.reshape(state.mask.shape))
         return _ScoreGradient.apply(masked, unmasked.detach(), scores)
 
-    def bias_with_gradients(self, state: "Pruning", masked: Tensor, unmasked: Tensor) -> Tensor:
+    def bias_with_gradients(self, state: MaskState, masked: Tensor, unmasked: Tensor) -> Tensor:
         return _ScoreGradient.apply(masked, unmasked.detach(), state.scores.flatten())
 
 

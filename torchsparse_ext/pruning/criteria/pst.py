@@ -2,17 +2,14 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...distributed import count_nonzero
 from ...utils.errors import check_count, check_number, located
-from .base import CRITERIA, Criterion
-
-if TYPE_CHECKING:
-    from ..ranking import Pruning
+from .base import CRITERIA, Criterion, MaskState
 
 _ANY_LAYER_TAKES = 1024  # a rank that suits a rule's large layers is not refused by its small ones
 
@@ -60,22 +57,22 @@ class PST(Criterion):
         }
         return {name: nn.Parameter(factor) for name, factor in factors.items()}
 
-    def has_learned(self, state: "Pruning") -> bool:
+    def has_learned(self, state: MaskState) -> bool:
         return count_nonzero(state.v) + count_nonzero(state.b) > 0
 
-    def updated(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def updated(self, state: MaskState, weight: Tensor) -> Tensor:
         with _without_autocast(weight):
             return torch.addmm(weight, state.u * self.scale, state.v)
 
-    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def scores(self, state: MaskState, weight: Tensor) -> Tensor:
         return weight.abs().float().addmm_(*(part.float() for part in self._score_factors(state)))
 
     def with_gradients(
-        self, state: "Pruning", masked: Tensor, unmasked: Tensor, weight: Tensor
+        self, state: MaskState, masked: Tensor, unmasked: Tensor, weight: Tensor
     ) -> Tensor:
         return _ScoreGradient.apply(masked, unmasked.detach(), weight, *self._score_factors(state))
 
-    def _score_factors(self, state: "Pruning") -> tuple[Tensor, Tensor]:
+    def _score_factors(self, state: MaskState) -> tuple[Tensor, Tensor]:
         """Two thin matrices whose product is all of the score but |W'|."""
         r, c = state.r[:, None] * self.offset_scale, state.c[None] * self.offset_scale
         return (

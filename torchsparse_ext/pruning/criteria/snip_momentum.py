@@ -1,17 +1,13 @@
 """A decaying sum of |weight * gradient|: what the loss would lose without each weight."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ...distributed import count_nonzero
 from ...utils.errors import check_number, located
-from .base import CRITERIA, Criterion, falling_back_on_magnitude
-
-if TYPE_CHECKING:
-    from ..ranking import Pruning
+from .base import CRITERIA, Criterion, MaskState, falling_back_on_magnitude
 
 
 @CRITERIA.register
@@ -29,13 +25,13 @@ class SnipMomentum(Criterion):
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         return {"scores": mask.new_zeros(mask.shape, dtype=torch.float32)}
 
-    def has_learned(self, state: "Pruning") -> bool:
+    def has_learned(self, state: MaskState) -> bool:
         return count_nonzero(state.scores) > 0
 
-    def scores(self, state: "Pruning", weight: Tensor) -> Tensor:
+    def scores(self, state: MaskState, weight: Tensor) -> Tensor:
         return falling_back_on_magnitude(state, state.scores, weight)
 
-    def observe(self, state: "Pruning", weight: Tensor, grad: Tensor) -> None:
+    def observe(self, state: MaskState, weight: Tensor, grad: Tensor) -> None:
         saliency = state.gather((weight.float() * grad).abs_())
         # An overflow that no gradient scaler caught would otherwise stay in the scores for good.
         state.scores.mul_(self.momentum).add_(saliency.nan_to_num_(0, 0, 0))

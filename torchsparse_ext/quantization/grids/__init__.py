@@ -1,5 +1,10 @@
-"""Grids."""
+"""Grids: the values that a group of weights or activations may take.
 
+A new grid is one class in one file, imported here; `Grid` says what it needs.
+"""
+
+from .base import GRIDS, Grid
+from .deepspeed import DeepSpeedActivationGrid
 from .default import DefaultGrid
 
-__all__ = ["DefaultGrid"]
+__all__ = ["GRIDS", "DeepSpeedActivationGrid", "DefaultGrid", "Grid"]

@@ -1,4 +1,4 @@
-"""Error-compensated rounding onto the default grid.
+"""GPTQ (Frantar et al., 2022): the other weights of a row make up for each rounding error.
 
 The grid takes its scales from the weights on every call. So that it finds the ones chosen here,
 each group's extreme weights are pinned to its end codes: the result is then a fixed point of
@@ -13,8 +13,10 @@ from torch import Tensor
 from ...backends.reference.fake_quantize import divide, round_groups
 from ...formats.bits import pad_last
 from ...least_squares.error_feedback import damped, feedback, runs, settle_run_
+from ...least_squares.moments import Regression
 from ...ops import fake_quantize
-from ..grids.default import DefaultGrid
+from ..grids import DefaultGrid, Grid
+from .base import ROUNDINGS, CalibratedRounding
 
 DAMPING = 0.01
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6)  # shares of a group's range that are tried
@@ -38,10 +40,27 @@ class _Levels(NamedTuple):
         return levels.clamp_(self.low[i], self.high[i]).mul_(scale)
 
 
+@ROUNDINGS.register
+class GPTQ(CalibratedRounding):
+    name = "gptq"
+
+    def check(self, grid: Grid, bits: int) -> None:
+        if type(grid) is not DefaultGrid:
+            raise ValueError(
+                "rounding 'gptq' works on the default grid only; leave out grid, or use "
+                "rounding='nearest'"
+            )
+
+    def solve(
+        self, weight: Tensor, mask: Tensor, data: Regression | None, grid: Grid, bits: int
+    ) -> Tensor:
+        return round_with_compensation(weight, mask, data and data.gram, grid, bits)
+
+
 def round_with_compensation(
-    weight: Tensor, mask: Tensor, gram: Tensor | None, grid: DefaultGrid, bits: int
+    weight: Tensor, mask: Tensor, gram: Tensor | None, grid: Grid, bits: int
 ) -> Tensor:
-    """`weight`, [outputs, inputs] and zero outside `mask`, rounded to keep its outputs.
+    """Round an [outputs, inputs] weight, zero outside `mask`, so that its outputs change least.
 
     `gram` is the mean outer product of the inputs; None where they tell nothing, as in a lookup.
     """
@@ -51,7 +70,7 @@ def round_with_compensation(
     else:
         gram = damped(gram, DAMPING)
         energy = gram.diagonal()
-        order = energy.argsort(descending=True, stable=True)  # the last have no one to help them
+        order = energy.argsort(descending=True, stable=True)  # the last errors are not corrected
         gram = gram[order][:, order]
         moves, _ = feedback(gram)
 
@@ -81,7 +100,7 @@ def round_with_compensation(
 
 
 def _descend_(rounded: Tensor, wanted: Tensor, gram: Tensor, levels: _Levels) -> None:
-    """Gives each input in turn its best codes, with all the others held. The cost cannot rise."""
+    """Run one pass of coordinate descent over the inputs. The error cannot rise."""
     for run in runs(len(rounded)):
         span = slice(run.start, run.stop)
         relative = gram[span] / gram.diagonal()[span, None]
@@ -93,10 +112,8 @@ def _descend_(rounded: Tensor, wanted: Tensor, gram: Tensor, levels: _Levels) ->
             rounded[i] = chosen
 
 
-def _ranges(
-    weight: Tensor, mask: Tensor, energy: Tensor, grid: DefaultGrid, bits: int
-) -> list[Tensor]:
-    """The three tensors of `_Levels`, as [outputs, inputs]."""
+def _ranges(weight: Tensor, mask: Tensor, energy: Tensor, grid: Grid, bits: int) -> list[Tensor]:
+    """Return each weight's scale, lowest level and highest level, as [outputs, inputs]."""
     cols = weight.shape[1]
     size = min(grid.group_size or cols, cols)
     groups, energy = (
@@ -119,7 +136,7 @@ def _ranges(
 
 
 def _best_clipping(groups: Tensor, energy: Tensor, bits: int, symmetric: bool) -> Tensor:
-    """Each group's scale and end levels, stacked: those with the least energy-weighted error."""
+    """Clip each group's range for the least weighted error. Return its scale and end levels."""
     low, high = groups.aminmax(dim=2, keepdim=True)
     ends, best, least = torch.cat([low, high], 2).flatten(1), low.new_zeros(()), low + torch.inf
     for share in _CLIPPINGS:

@@ -1,0 +1,55 @@
+"""Quantization on the default grid, with noise added to each weight before it is rounded.
+
+`noise` is uint8 in the weight's shape.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..formats import Matrix
+from ._apply_mask import apply_mask
+from ._fake_quantize import quantize, scheduled_fake_quantize
+from ._library import define
+
+
+def dither(noise: Tensor) -> Tensor:
+    """Map uint8 noise evenly onto (-0.5, 0.5). Uniform noise makes the rounding unbiased."""
+    return (noise.float() - 127.5) / 256
+
+
+def requantize_with_noise(
+    nearest: Matrix, weight: Tensor, mask: Tensor | None, noise: Tensor
+) -> Matrix:
+    """Keep the scales of `nearest`, and let `noise` choose between each weight's two neighbours."""
+    e, scales, weight = nearest.encoding, nearest.scales, apply_mask(weight.detach(), mask)
+    assert e.bits is not None and scales is not None
+    step = nearest.per_column(torch.where(scales > 0, scales, 1)).float()
+    codes = (weight / step + dither(noise)).round_() + nearest.zero_values()
+    codes.clamp_(int(e.symmetric), 2**e.bits - 1)
+    return replace(nearest, values=codes.to(torch.uint8).contiguous())
+
+
+def _compute(
+    weight: Tensor,
+    bits: Tensor,
+    group_size: int | None,
+    symmetric: bool,
+    noise: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
+    if not int(bits):
+        return scheduled_fake_quantize(weight.detach(), bits, group_size, symmetric, mask)
+    nearest = quantize(weight, int(bits), group_size, symmetric, mask)
+    return requantize_with_noise(nearest, weight, mask, noise).decode().contiguous()
+
+
+stochastic_fake_quantize = define(
+    "stochastic_fake_quantize(Tensor weight, Tensor bits, int? group_size, bool symmetric, "
+    "Tensor noise, Tensor? mask) -> Tensor",
+    _compute,
+    lambda weight, *_: weight.new_empty(weight.shape),
+    lambda ctx, inputs, output: ctx.save_for_backward(inputs[-1]),
+    lambda ctx, grad: (apply_mask(grad, *ctx.saved_tensors), *[None] * 5),
+)
