@@ -18,7 +18,7 @@ from torchsparse_ext.cli import main
 
 pytest.importorskip("typer", reason="needs the extra 'cli'")
 
-from torchsparse_ext.cli import installation, measuring, passages
+from torchsparse_ext.cli import calibration_text, info_command, measurements
 
 UP = "model.layers.1.mlp.up_proj"
 BRIEFLY = "--calibration text --samples 3 --length 16"
@@ -29,8 +29,8 @@ def folder(tmp_path, monkeypatch, seed):
     """With a model in `in` and a text in `text`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(measuring, "_MOST_ROUNDS", 1)
-    monkeypatch.setattr(measuring, "_NEW_TOKENS", 2)
+    monkeypatch.setattr(measurements, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(measurements, "_NEW_TOKENS", 2)
     model = hub.smollm()
     model.generation_config.max_new_tokens = 7
     hub.publish(model, "in")
@@ -78,7 +78,7 @@ def test_the_defaults_give_a_folder_that_generates(run):
 
 def test_the_figures_are_those_of_the_two_models(run):
     found = run(f"compress in --out out --sparsity 50% --activation-bits 8 {BRIEFLY} --json")
-    held_out = passages.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).held_out
+    held_out = calibration_text.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).held_out
     ids = torch.cat([batch["input_ids"] for batch in held_out])
     for when, name in (("before", "in"), ("after", "out")):
         model, figures = loaded(name), found[when]
@@ -101,7 +101,9 @@ def test_calibration_changes_the_weights_in_the_same_way_however_its_text_was_sa
 def test_with_text_the_flags_prune_by_refit(run):
     run(f"compress in --out out --sparsity 0.7 --bits 0 --embedding-bits 0 {BRIEFLY}")
     compressor = tsx.compress(loaded("in"), tsx.Prune("layers", 0.7, criterion="refit"))
-    compressor.calibrate(passages.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).calibration)
+    compressor.calibrate(
+        calibration_text.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).calibration
+    )
     assert_outputs_close(models.logits(loaded()), models.logits(compressor.pack()))
 
 
@@ -159,17 +161,20 @@ def test_a_folder_that_fills_up_during_the_work_is_not_overwritten(run, monkeypa
         return {}
 
     os.mkdir("out")
-    monkeypatch.setattr(measuring, "_speed", another_run)
+    monkeypatch.setattr(measurements, "_speed", another_run)
     assert "is not empty" in run("compress in --out out", 1)
     assert [path.read_text() for path in Path("out").iterdir()] == ["theirs"]
 
 
 def test_passages_are_spread_over_the_text_and_held_out_ones_are_not_calibrated_on():
     text, tokenizer = "".join(f"{i:07d} " for i in range(800)), hub.tokenizer()
-    cut = passages.cut(text, tokenizer, hub.smollm(), samples=4, length=7)
+    cut = calibration_text.cut(text, tokenizer, hub.smollm(), samples=4, length=7)
     starts = [[int(tokenizer.decode(batch["input_ids"][0])) for batch in part] for part in cut]
     assert starts == [[0, 200, 400, 600], [700, 500, 300, 100]]
-    assert [len(part) for part in passages.cut("short", tokenizer, hub.smollm(), 4, 7)] == [1, 0]
+    assert [len(part) for part in calibration_text.cut("short", tokenizer, hub.smollm(), 4, 7)] == [
+        1,
+        0,
+    ]
 
 
 def edited_config(**fields):
@@ -258,7 +263,7 @@ def recipe(rule):
 def test_bad_input_gets_one_line_at_once_and_changes_nothing(
     run, monkeypatch, command, prepare, message
 ):
-    monkeypatch.setattr(measuring, "_speed", lambda _: pytest.fail("a model was timed first"))
+    monkeypatch.setattr(measurements, "_speed", lambda _: pytest.fail("a model was timed first"))
     if prepare:
         prepare()
     before = files()
@@ -335,8 +340,8 @@ def test_info_lists_every_extra_that_it_runs_without(run):
     text = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     table = text.partition("[project.optional-dependencies]")[2].partition("\n[")[0]
     extras = set(re.findall(r"^(\w+) = ", table, re.M)) - {"cli", "dev"}
-    assert set(installation._EXTRAS.values()) == extras
-    assert run("info --json")["packages"].keys() == installation._EXTRAS.keys()
+    assert set(info_command._EXTRAS.values()) == extras
+    assert run("info --json")["packages"].keys() == info_command._EXTRAS.keys()
 
 
 def test_info_says_what_runs_and_why_the_rest_does_not(run, monkeypatch):

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from ..reporting.table import Table
-from . import checkpoints, installation
-from .flags import Flags
+from . import info_command, inspect_command
+from .flag_rules import Flags
 
 app = Typer(
     help="Makes Hugging Face models smaller and faster.",
@@ -76,9 +76,9 @@ def compress(
 ) -> None:
     """Compress a model in one shot, and save it packed."""
     flags = Flags(bits, group_size, sparsity, embedding_bits, activation_bits)
-    from . import compressing  # only now, as transformers takes seconds to import
+    from . import compress_command  # only now, as transformers takes seconds to import
 
-    compression = compressing.Compression(
+    compression = compress_command.Compression(
         model, out, flags, recipe, calibration, samples, length, dtype.value, device, overwrite
     )
     _show(*compression.run(), as_json)
@@ -90,13 +90,13 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Describe a checkpoint, without building its model."""
-    _show(*checkpoints.describe(path), as_json)
+    _show(*inspect_command.describe(path), as_json)
 
 
 @app.command()
 def info(as_json: AsJson = False) -> None:
     """Show the backends and extras, and why any is missing."""
-    _show(*installation.describe(), as_json)
+    _show(*info_command.describe(), as_json)
 
 
 def _show(data: dict[str, Any], table: Table, as_json: bool) -> None:

@@ -14,7 +14,7 @@ from transformers.utils import cached_file, logging
 from ..integrations import transformers as _  # noqa: F401
 from ..model.step_state import STEP
 from ..utils.errors import located
-from .terminal import is_watched
+from .progress import is_watched
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 _COPIED_FILES = ("preprocessor_config.json", "processor_config.json")

@@ -13,8 +13,8 @@ from ..model.batches import first_tensor
 from ..reporting import report
 from ..reporting.table import Table
 from ..utils.errors import warn
-from .passages import Batch, as_batch
-from .terminal import tracked, working
+from .calibration_text import Batch, as_batch
+from .progress import tracked, working
 
 Figures = dict[str, float | None]
 

@@ -16,12 +16,12 @@ from ..rules import LayerRule, Rule
 from ..rules.recipe import read_recipe
 from ..utils.errors import located, warn
 from ..utils.text import read_text
-from .flags import Flags
-from .folder import staged
-from .measuring import Figures, compared, measure
-from .passages import Batch, Passages, cut
-from .pretrained import Pretrained, quiet_transformers, weights_nbytes
-from .terminal import working
+from .calibration_text import Batch, Passages, cut
+from .flag_rules import Flags
+from .hf_model import Pretrained, quiet_transformers, weights_nbytes
+from .measurements import Figures, compared, measure
+from .output_folder import staged
+from .progress import working
 
 
 @dataclass(frozen=True)
