@@ -1,4 +1,4 @@
-"""A loss that draws a compressed model towards the model that it came from."""
+"""Knowledge distillation: a loss that trains a compressed model to imitate the original."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,30 +17,21 @@ from .utils.errors import check_number, located, warn
 
 Hidden = dict[str, list[Tensor]]  # a module's outputs, one for each call
 
-_UNSEEN = (
-    "none of its layers was seen to run in both models; name layers that they call, and if a "
-    "compiled one has run before, call torch.compiler.reset()"
+_NO_LAYER_RAN = (
+    "none of the modules in layers ran in both models; name modules that they call, and if a "
+    "compiled model has already run, call torch.compiler.reset()"
 )
 
 
-class Handle:
-    """Ends what `Distillation.attach` began, by `remove()` or at the end of a `with`."""
-
-    def __init__(self, hooks: ExitStack) -> None:
-        self._hooks = hooks
+class Handle(ExitStack):
+    """Undoes `Distillation.attach`, on `remove()` or at the end of a `with` statement."""
 
     def remove(self) -> None:
-        self._hooks.close()
-
-    def __enter__(self) -> "Handle":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
+        self.close()
 
 
 class _Recorder:
-    """Keeps the outputs of some modules, from `start` to `stop`."""
+    """Records the outputs of the named modules between `start` and `stop`."""
 
     def __init__(self, model: nn.Module, names: Iterable[str], hooks: ExitStack) -> None:
         self._outputs: Hidden | None = None
@@ -68,15 +59,18 @@ class _Recorder:
 
 
 class Distillation:
-    """Called with a batch's arguments, it runs both models and returns the loss.
+    """A distillation loss. Call it with a batch's arguments to run both models and get the loss.
 
-    That is the sum of three weighted terms: the KL divergence of the logits at `temperature`, times
-    its square; the squared error of each of `layers`' outputs over the teacher's mean square,
-    summed over the layers; and the student's own `loss`. Padding is left out of the first two.
+    The loss is a weighted sum of three terms. Padding tokens are left out of the first two.
 
-    `layers` are module names, or a dict from the student's to the teacher's; by default the
-    repeated blocks, each with the one that it was before `KeepLayers`. The teacher runs in eval
-    mode, without gradients, on whatever device it is.
+    - logits: the KL divergence at `temperature`, multiplied by the squared temperature.
+    - hidden: for each of `layers`, the mean squared error of its output, divided by the mean
+      square of the teacher's output; summed over the layers.
+    - task: the student's own `loss`.
+
+    `layers` is a list of module names, or a dict from the student's names to the teacher's. By
+    default, each repeated block is paired with the teacher's block that it was before `KeepLayers`.
+    The teacher runs in eval mode without gradients, and may be on another device.
     """
 
     def __init__(
@@ -104,7 +98,9 @@ class Distillation:
                 )
             self._pairs = _pair_layers(student, teacher, layers) if hidden_weight else {}
             if not logits_weight and not self._pairs:
-                raise ValueError("nothing is left to compare; give layers, or a logits_weight")
+                raise ValueError(
+                    "there is nothing to compare; give layers or a logits_weight above 0"
+                )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         self._is_calling = True
@@ -115,10 +111,10 @@ class Distillation:
         return self._loss(output, hidden, args, kwargs)
 
     def attach(self) -> Handle:
-        """Makes this the `loss` of the student's output in training mode, for a stock trainer."""
+        """Replace `loss` in the student's training-mode output with this loss, for a trainer."""
         if self._is_attached:
             raise RuntimeError("This distillation is already attached; remove() that handle first.")
-        student, hooks = unwrap(self.student), ExitStack()
+        student, hooks = unwrap(self.student), Handle()
         recorder = _Recorder(student, self._pairs, hooks)
 
         def begin(module: nn.Module, args: Any) -> None:
@@ -140,31 +136,32 @@ class Distillation:
         hooks.enter_context(student.register_forward_hook(end, with_kwargs=True))
         self._is_attached = True
         hooks.callback(setattr, self, "_is_attached", False)
-        return Handle(hooks)
+        return hooks
 
     def _loss(self, output: Any, hidden: Hidden, args: Any, kwargs: dict[str, Any]) -> Tensor:
         with torch.no_grad():
             inputs = to_device_of(self.teacher, (args, kwargs))
-            expected, taught = _run(self.teacher.eval(), self._pairs.values(), *inputs)
+            expected, targets = _run(self.teacher.eval(), self._pairs.values(), *inputs)
         padding = Padding.of_call(self.student, args, kwargs)
         with located("Distillation"):
-            terms = [self.hidden_weight * e for e in self._hidden_errors(hidden, taught, padding)]
+            terms = [self.hidden_weight * e for e in self._hidden_errors(hidden, targets, padding)]
             if self._pairs and not terms:
                 if not self.logits_weight:
-                    raise ValueError(_UNSEEN)
-                warn(f"Distillation has no hidden term: {_UNSEEN}.")
+                    raise ValueError(_NO_LAYER_RAN)
+                warn(f"Distillation has no hidden term: {_NO_LAYER_RAN}.")
             if self.logits_weight:
                 terms.append(self.logits_weight * self._divergence(output, expected, padding))
             loss = torch.stack([t.to(terms[-1].device) for t in terms]).sum()
-            loss = loss * _batch_share(unwrap(self.student), kwargs)
+            loss = loss * _batch_fraction(unwrap(self.student), kwargs)
             return loss + self.task_weight * _task_loss(output) if self.task_weight else loss
 
     def _divergence(self, output: Any, expected: Any, padding: Padding) -> Tensor:
+        """Return the logits term, averaged over the outputs that are logits."""
         ours, theirs = logits_in(output), logits_in(expected)
         if not ours or len(ours) != len(theirs):
             raise ValueError("the models do not both return logits; pass logits_weight=0")
         if hasattr(output, "start_logits") and padding.target is not None:
-            # Question answering chooses among the tokens, of which padding is none.
+            # In question answering the classes are token positions, so padding is masked out.
             is_padding = padding.target == 0
             ours, theirs = (
                 [t.masked_fill(is_padding.to(t.device), -torch.inf) for t in logits]
@@ -177,15 +174,15 @@ class Distillation:
                 terms.append(F.mse_loss(student, teacher))
                 continue
             student, teacher = ((t / self.temperature).log_softmax(1) for t in (student, teacher))
-            # A class that the teacher rules out, with -inf, counts for nothing.
+            # A class whose teacher logit is -inf contributes zero, not NaN.
             gaps = torch.where(teacher.isneginf(), 0, teacher - student)
             terms.append((teacher.exp() * gaps).sum(1).mean() * self.temperature**2)
         return torch.stack(terms).mean()
 
-    def _hidden_errors(self, hidden: Hidden, taught: Hidden, padding: Padding) -> list[Tensor]:
+    def _hidden_errors(self, hidden: Hidden, targets: Hidden, padding: Padding) -> list[Tensor]:
         errors = []
-        for name, outputs in hidden.items():  # a block that layer drop skipped is not here
-            for pair in zip(outputs, taught.get(self._pairs[name], []), strict=False):
+        for name, outputs in hidden.items():  # a block skipped by LayerDrop has no outputs
+            for pair in zip(outputs, targets.get(self._pairs[name], []), strict=False):
                 student, teacher = _aligned(name, *pair, padding)
                 errors.append(
                     F.mse_loss(student, teacher) / teacher.square().mean().clamp(min=1e-12)
@@ -194,7 +191,7 @@ class Distillation:
 
 
 class LossWatch:
-    """Sees whether anything trains on the loss of an attached distillation, until `remove()`."""
+    """Detects whether an attached distillation's loss is back-propagated, until `remove()`."""
 
     def __init__(self, distillation: Distillation) -> None:
         self._distillation, self.is_used = distillation, False
@@ -213,6 +210,7 @@ class LossWatch:
 def _pair_layers(
     student: nn.Module, teacher: nn.Module, layers: Sequence[str] | Mapping[str, str] | None
 ) -> dict[str, str]:
+    """Return a dict from the student's module names to the teacher's, checked against both."""
     if layers is None:
         pairs, also_reduced = {name: name for name in find_blocks(student)}, reduced_stacks(teacher)
         for stack, record in reduced_stacks(student).items():
@@ -239,6 +237,7 @@ def _pair_layers(
 
 
 def _run(model: nn.Module, names: Iterable[str], args: Any, kwargs: Any) -> tuple[Any, Hidden]:
+    """Call the model, and return its output and the outputs of the named modules."""
     with ExitStack() as hooks:
         recorder = _Recorder(model, names, hooks)
         recorder.start()
@@ -246,18 +245,20 @@ def _run(model: nn.Module, names: Iterable[str], args: Any, kwargs: Any) -> tupl
 
 
 def _aligned(name: str, student: Tensor, teacher: Tensor, padding: Padding) -> list[Tensor]:
+    """Return both tensors as float32 [tokens, features] on one device, without padding."""
     if student.shape != teacher.shape:
         raise ValueError(
             f"{name} has the shape {list(student.shape)} in the student and {list(teacher.shape)} "
-            "in the teacher; leave it out, by layers or a weight of 0"
+            "in the teacher; leave it out of layers, or set the weight of its term to 0"
         )
     return [padding.tokens(name, t).to(student.device, torch.float32) for t in (student, teacher)]
 
 
-def _batch_share(student: Any, kwargs: Mapping[str, Any]) -> Tensor | float:
-    """Given `num_items_in_batch`, transformers' Trainer adds up accumulated losses as they are.
+def _batch_fraction(student: Any, kwargs: Mapping[str, Any]) -> Tensor | float:
+    """Return this batch's fraction of the labels in a gradient accumulation step.
 
-    It counts the labels that get a loss, which in a causal model are all but the first of a row.
+    When it passes `num_items_in_batch`, transformers' Trainer sums the losses without scaling them.
+    It counts the labels that get a loss, which in a causal model excludes the first of each row.
     """
     total, labels = kwargs.get("num_items_in_batch"), kwargs.get("labels")
     if total is None or labels is None:

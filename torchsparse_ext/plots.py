@@ -1,7 +1,7 @@
-"""Pictures of a recipe's schedules, of a model's layers and of a mask.
+"""Plots of a recipe's schedules, of a model's layers and of a mask.
 
-Each function returns a matplotlib figure, which shows in a notebook and has `savefig`. None of them
-touches pyplot, so they need no display and leave no state behind.
+Each function returns a matplotlib figure, which displays in a notebook and has `savefig`. None
+uses pyplot, so they need no display and change no global state.
 """
 
 import io
@@ -16,25 +16,25 @@ from .compressor import Rules
 from .nn import SparseLayer
 from .nn.kind import kind_of
 from .reporting import LayerReport, Report, report
-from .reporting.table import alike
+from .reporting.table import group_across_blocks
 from .rules import LayerRule, Prune, Rule
 from .rules.bits import BitsRule
 from .rules.recipe import read_recipe
-from .utils.errors import check_count, located
+from .utils.errors import check_count, install_hint, located
 from .utils.text import printable
 
 try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 except ImportError as error:
-    raise ImportError("Plots need matplotlib: pip install 'torchsparse-ext[plots]'") from error
+    raise ImportError(f"Plots need matplotlib; {install_hint('plots')}.") from error
 
 __all__ = ["layers", "mask", "schedules"]
 
 _INK, _PALE = "#1f5c99", "#d0d4d9"
-_DASHES = ("-", "--", ":", "-.")  # so that rules with one schedule do not hide each other
-_MOST_STEPS, _MOST_BARS, _MOST_CELLS, _CORNER = 2000, 40, 256, 48
-_FLOAT = 10  # where an unquantized layer stands on the axis of bits
+_DASHES = ("-", "--", ":", "-.")  # so that rules with the same schedule do not hide each other
+_MAX_STEPS, _MAX_BARS, _MAX_CELLS, _CORNER = 2000, 40, 256, 48
+_FLOAT = 10  # the position of "float" on the bit width axis
 
 
 class _Figure(Figure):
@@ -47,7 +47,7 @@ class _Figure(Figure):
 
 
 def schedules(rules: Rules, total_steps: int) -> Figure:
-    """The sparsity or width that each rule asks for at each step. It needs no model."""
+    """Plot the sparsity or bit width that each rule sets at each step. No model is needed."""
     check_count("total_steps", total_steps)
     found = read_recipe([rules] if isinstance(rules, Rule) else rules)
     subplots = [
@@ -62,7 +62,7 @@ def schedules(rules: Rules, total_steps: int) -> Figure:
     for axes, (label, own) in zip(column, subplots, strict=True):
         for index, rule in enumerate(own):
             with located(str(rule)):
-                points = _course(rule, total_steps)
+                points = _schedule_points(rule, total_steps)
             axes.step(*points, _DASHES[index % 4], where="post", label=_label(str(rule), 90))
         if label == "sparsity":
             axes.set_ylim(-0.03, 1.03)
@@ -78,9 +78,10 @@ def schedules(rules: Rules, total_steps: int) -> Figure:
     return figure
 
 
-def _course(rule: LayerRule, total_steps: int) -> tuple[list[int], list[float]]:
+def _schedule_points(rule: LayerRule, total_steps: int) -> tuple[list[int], list[float]]:
+    """Return the steps to plot, and the sparsity or bit width of `rule` at each."""
     timeline = rule.timeline(total_steps)
-    evenly = range(0, total_steps, max(1, total_steps // _MOST_STEPS))
+    evenly = range(0, total_steps, max(1, total_steps // _MAX_STEPS))
     steps = sorted({min(step, total_steps) for step in (timeline.start, timeline.end, *evenly)})
     steps.append(total_steps)
     values = [rule.value(timeline, step) for step in steps]
@@ -90,15 +91,16 @@ def _course(rule: LayerRule, total_steps: int) -> tuple[list[int], list[float]]:
 
 
 def layers(model: nn.Module | Report) -> Figure:
-    """Sparsity and bytes by layer, of a model or its report.
+    """Plot the sparsity and memory of each layer of a model, or of its report.
 
-    Past 40 layers, those that repeat from block to block share a bar, with a dot for each.
+    Above 40 layers, those that repeat in every block share one bar, with a dot for each layer.
     """
     found = model if isinstance(model, Report) else report(model)
     by_name = {layer.name: layer for layer in found.layers}
     if not by_name:
         raise ValueError("The model has no layers with a weight matrix to plot.")
-    names = alike(by_name) if len(by_name) > _MOST_BARS else {n or "(model)": [n] for n in by_name}
+    one_each = {name or "(model)": [name] for name in by_name}
+    names = group_across_blocks(by_name) if len(by_name) > _MAX_BARS else one_each
     groups = [[by_name[name] for name in group] for group in names.values()]
 
     figure = _Figure(10, 1.3 + 0.25 * len(groups))
@@ -115,10 +117,7 @@ def layers(model: nn.Module | Report) -> Figure:
 
 
 def _draw_sparsity(axes: Any, groups: Sequence[Sequence[LayerReport]]) -> None:
-    for field, label, colour in (
-        ("zeros", "other zeros", _PALE),
-        ("sparsity", "pruned", _INK),
-    ):
+    for field, label, colour in (("zeros", "other zeros", _PALE), ("sparsity", "pruned", _INK)):
         means = [
             sum(getattr(layer, field) * layer.weights for layer in group)
             / max(1, sum(layer.weights for layer in group))
@@ -134,7 +133,7 @@ def _draw_sparsity(axes: Any, groups: Sequence[Sequence[LayerReport]]) -> None:
 
 
 def _draw_bytes(axes: Any, groups: Sequence[Sequence[LayerReport]]) -> None:
-    """The second bar is thinner, since in training it is the longer one."""
+    """Draw current over dense memory. The current bar is thinner, as in training it is longer."""
     bars = (("dense_nbytes", "dense", _PALE, 0.8), ("nbytes", "now", _INK, 0.5))
     for field, label, colour, height in bars:
         sums = [sum(getattr(layer, field) for layer in group) for group in groups]
@@ -146,9 +145,9 @@ def _draw_bytes(axes: Any, groups: Sequence[Sequence[LayerReport]]) -> None:
 
 @torch.no_grad()
 def mask(layer: nn.Module | Tensor) -> Figure:
-    """A training layer's mask, another layer's non-zero weights, or a tensor's, as a matrix.
+    """Plot a training layer's mask, or the non-zeros of any other layer or tensor.
 
-    A large one is shown as the share kept in each tile, beside its first corner weight by weight.
+    A large matrix is shown as the kept fraction of each tile, next to its top left corner in full.
     """
     kept = _kept(layer).cpu()
     (rows, cols), is_large = kept.shape, max(kept.shape) > 2 * _CORNER
@@ -159,13 +158,13 @@ def mask(layer: nn.Module | Tensor) -> Figure:
     subplots = figure.subplots(1, 1 + is_large, squeeze=False)[0]
     look = {"cmap": "Blues", "vmin": 0, "vmax": 1, "interpolation": "nearest"}
     if is_large:
-        cells = [min(size, _MOST_CELLS) for size in kept.shape]
+        cells = [min(size, _MAX_CELLS) for size in kept.shape]
         shares = F.adaptive_avg_pool2d(kept.float()[None], (cells[0], cells[1]))[0]
         image = subplots[0].imshow(shares.numpy(), extent=(0, cols, rows, 0), aspect="auto", **look)
         figure.colorbar(image, ax=subplots[0], label="kept", format=PercentFormatter(1))
         kept = kept[:_CORNER, :_CORNER]
     subplots[-1].imshow(kept.numpy(), extent=(0, kept.shape[1], kept.shape[0], 0), **look)
-    subplots[-1].set_title(f"{'the first corner; ' * is_large}dark is kept", fontsize="medium")
+    subplots[-1].set_title(f"{'top left corner; ' * is_large}dark is kept", fontsize="medium")
     for axes in subplots:
         axes.set(xlabel="inputs", ylabel="outputs")
         for axis in (axes.xaxis, axes.yaxis):
@@ -174,6 +173,7 @@ def mask(layer: nn.Module | Tensor) -> Figure:
 
 
 def _kept(layer: nn.Module | Tensor) -> Tensor:
+    """Return a bool [outputs, inputs] matrix that is true where a weight is kept."""
     if isinstance(layer, Tensor):
         kept = torch.atleast_2d(layer).flatten(1) != 0
     elif isinstance(layer, nn.Module) and (kind := kind_of(layer)) is not None:
@@ -190,7 +190,7 @@ def _kept(layer: nn.Module | Tensor) -> Tensor:
 
 
 def _label(text: str, most: int) -> str:
-    """matplotlib reads what stands between two dollar signs as mathematics."""
+    """Shorten a label and escape dollar signs, which matplotlib would read as a formula."""
     text = printable(text if len(text) <= most else f"{text[: most // 3]}...{text[-most // 2 :]}")
     return text.replace("$", r"\$")
 

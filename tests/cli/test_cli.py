@@ -18,7 +18,8 @@ from torchsparse_ext.cli import main
 
 pytest.importorskip("typer", reason="needs the extra 'cli'")
 
-from torchsparse_ext.cli import calibration_text, info_command, measurements
+from torchsparse_ext.cli import info_command, measurements
+from torchsparse_ext.cli.calibration_text import cut_passages
 
 UP = "model.layers.1.mlp.up_proj"
 BRIEFLY = "--calibration text --samples 3 --length 16"
@@ -26,10 +27,10 @@ BRIEFLY = "--calibration text --samples 3 --length 16"
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, seed):
-    """With a model in `in` and a text in `text`."""
+    """Work in a new folder that has a model in `in` and a calibration text in `text`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(measurements, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(measurements, "_MAX_ROUNDS", 1)
     monkeypatch.setattr(measurements, "_NEW_TOKENS", 2)
     model = hub.smollm()
     model.generation_config.max_new_tokens = 7
@@ -40,7 +41,7 @@ def folder(tmp_path, monkeypatch, seed):
 @pytest.fixture
 def run(capfd):
     def run(command, status=0):
-        """What it prints; of a failure, the one line."""
+        """Run a command. Return its output, or its one error line if it is meant to fail."""
         capfd.readouterr()
         found, (out, err) = main(command.split()), capfd.readouterr()
         assert found == status, err
@@ -78,7 +79,7 @@ def test_the_defaults_give_a_folder_that_generates(run):
 
 def test_the_figures_are_those_of_the_two_models(run):
     found = run(f"compress in --out out --sparsity 50% --activation-bits 8 {BRIEFLY} --json")
-    held_out = calibration_text.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).held_out
+    held_out = cut_passages(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).held_out
     ids = torch.cat([batch["input_ids"] for batch in held_out])
     for when, name in (("before", "in"), ("after", "out")):
         model, figures = loaded(name), found[when]
@@ -101,9 +102,7 @@ def test_calibration_changes_the_weights_in_the_same_way_however_its_text_was_sa
 def test_with_text_the_flags_prune_by_refit(run):
     run(f"compress in --out out --sparsity 0.7 --bits 0 --embedding-bits 0 {BRIEFLY}")
     compressor = tsx.compress(loaded("in"), tsx.Prune("layers", 0.7, criterion="refit"))
-    compressor.calibrate(
-        calibration_text.cut(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).calibration
-    )
+    compressor.calibrate(cut_passages(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).calibration)
     assert_outputs_close(models.logits(loaded()), models.logits(compressor.pack()))
 
 
@@ -168,10 +167,10 @@ def test_a_folder_that_fills_up_during_the_work_is_not_overwritten(run, monkeypa
 
 def test_passages_are_spread_over_the_text_and_held_out_ones_are_not_calibrated_on():
     text, tokenizer = "".join(f"{i:07d} " for i in range(800)), hub.tokenizer()
-    cut = calibration_text.cut(text, tokenizer, hub.smollm(), samples=4, length=7)
+    cut = cut_passages(text, tokenizer, hub.smollm(), samples=4, length=7)
     starts = [[int(tokenizer.decode(batch["input_ids"][0])) for batch in part] for part in cut]
     assert starts == [[0, 200, 400, 600], [700, 500, 300, 100]]
-    assert [len(part) for part in calibration_text.cut("short", tokenizer, hub.smollm(), 4, 7)] == [
+    assert [len(part) for part in cut_passages("short", tokenizer, hub.smollm(), 4, 7)] == [
         1,
         0,
     ]
@@ -231,7 +230,7 @@ def recipe(rule):
         ("in", lambda: edited_config(quantization_config={}), "compressed already"),
         ("in", saved_in_training, r"masks would be lost.*pack\(\)"),
         ("in", replaced_by("FalconForCausalLM"), "no layer in the blocks.*its own forward"),
-        ("in --embedding-bits 4", GEMMA, "no embedding .* that can be compressed"),
+        ("in --embedding-bits 4", GEMMA, "no token embedding that can be compressed"),
         ("in --bits 0", lambda: models.vit().save_pretrained("in"), "give --bits or --sparsity"),
         ("in --calibration text", replaced_by("BertForMultipleChoice"), "not run on text alone"),
         ("in", lambda: Path("out").touch(), "out: is a file"),
@@ -252,7 +251,7 @@ def recipe(rule):
         ("in --sparsity 2:5", None, "model.layers.0.*divisible by 5"),
         ("in --bits 0 --embedding-bits 0", None, "nothing to do"),
         ("in --device tpu9", None, "--device: torch cannot compute on 'tpu9'"),
-        ("in --recipe r --bits 4", None, "--bits and --recipe"),
+        ("in --recipe r --bits 4", None, "--bits and --recipe cannot"),
         ("in --recipe r", None, "r: No such file"),
         ("in --recipe r", recipe("targets: nowhere"), "matches no layer"),
         ("in --recipe r", recipe("targets: mlp, schedule: {end: 0.5}"), "does not train"),
@@ -290,8 +289,8 @@ def test_a_wrong_command_line_points_to_the_help(run, command):
     assert "--help" in run(command, 2)
 
 
-def test_with_no_arguments_it_shows_the_verbs(run):
-    assert all(verb in run("") for verb in ("compress", "inspect", "info"))
+def test_with_no_arguments_it_lists_the_commands(run):
+    assert all(name in run("") for name in ("compress", "inspect", "info"))
 
 
 @pytest.mark.parametrize("build", [models.gpt2, models.Encoder])

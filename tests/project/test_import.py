@@ -1,4 +1,4 @@
-"""What importing the package brings with it, and what is said when an extra is missing."""
+"""Which modules importing the package loads, and the errors for a missing extra."""
 
 import json
 import subprocess
@@ -64,15 +64,15 @@ def test_importing_registers_the_ops_and_no_name_brings_an_extra(found):
 
 
 def test_a_missing_extra_gets_its_remedy(found):
-    line = "torchsparse-ext: error: this needs typer: pip install 'torchsparse-ext[cli]'\n"
-    assert found["cli"] == [1, line]
-    assert "pip install 'torchsparse-ext[plots]'" in found["plots"]
+    remedy = "run pip install '.[cli]' in a clone of torchsparse_ext"
+    assert found["cli"] == [1, f"torchsparse-ext: error: this command needs typer; {remedy}.\n"]
+    assert "pip install '.[plots]' in a clone" in found["plots"]
 
 
 def test_an_old_transformers_is_refused_by_name(found):
     assert "needs transformers 5.17 or later, found 5.0.0" in found["old"]
     status, line = found["old cli"]
-    assert status == 1 and "needs a later transformers: pip install" in line
+    assert status == 1 and "needs newer transformers; run pip install" in line
 
 
 def test_every_public_name_is_there_and_listed():

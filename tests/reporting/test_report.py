@@ -77,8 +77,8 @@ def test_names_stay_text_in_a_terminal_and_a_notebook():
     assert [cell.text for cell in cells][:2] == [r"<script>&\x1b[2J\n模", "dense"]
 
 
-def test_timing_sums_a_layers_calls_and_names_the_losers(monkeypatch):
-    """On a clock that gives a dense call 10 us, and a packed one 4, or 30 if it is the head."""
+def test_timing_sums_a_layers_calls_and_names_the_slower_layers(monkeypatch):
+    """A fake clock gives 10 us for a dense call, 4 for a packed one, and 30 for the head."""
     model = models.one_shot(models.gpt2()).pack().train()
     model.transformer.h[0].eval()
     modes = [module.training for module in model.modules()]
@@ -88,8 +88,8 @@ def test_timing_sums_a_layers_calls_and_names_the_losers(monkeypatch):
         return 30 if layer is model.lm_head else 4 if hasattr(layer, "packed_weight") else 10
 
     monkeypatch.setattr(timing, "_microseconds", microseconds)
-    monkeypatch.setattr(timing, "_DENSE_NBYTES_AT_A_GO", 20_000)
-    monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(timing, "_GROUP_NBYTES", 20_000)
+    monkeypatch.setattr(timing, "_MAX_ROUNDS", 1)
     report = tsx.report(model, {"input_ids": models.tokens()})
     assert (report["lm_head"].latency_us, report["lm_head"].dense_latency_us) == (34, 20)
     assert report["transformer.h.1.mlp.c_proj"].latency_us == 4

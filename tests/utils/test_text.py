@@ -34,7 +34,7 @@ def test_what_cannot_be_read_is_named(tmp_path, read, content, message):
         read(tmp_path / "file")
 
 
-def test_a_deepspeed_block_in_capitals_is_not_passed_over_in_silence():
+def test_a_deepspeed_block_in_capitals_gets_a_warning():
     with pytest.warns(match="'COMPRESSION_TRAINING' is ignored; did you mean"):
         ds.get_compression_config({"COMPRESSION_TRAINING": {}})
 
@@ -44,5 +44,5 @@ def test_percentages():
     assert list(found) == [0.9, 0.333, 0.005, 0.0, None, None, None]
 
 
-def test_a_terminal_is_given_no_orders():
+def test_control_characters_are_escaped():
     assert printable("é 模\x1b[2J\n\u202e") == r"é 模\x1b[2J\n\u202e"

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from ..utils.errors import install_hint
 from ..utils.text import printable
 
 PROGRAM = "torchsparse-ext"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 for bad input, 2 for a wrong command line, 130 for Ctrl-C."""
+    """Run a command. Return 0, or 1 for bad input, 2 for a usage error, or 130 for Ctrl-C."""
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -20,14 +21,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except ImportError as error:
             if error.name not in ("typer", "transformers"):
                 raise
-            later = "" if isinstance(error, ModuleNotFoundError) else "a later "
-            _say("error", f"this needs {later}{error.name}: pip install 'torchsparse-ext[cli]'")
-        except BrokenPipeError:  # the reader, such as `head`, has had enough
+            needed = error.name if isinstance(error, ModuleNotFoundError) else f"newer {error.name}"
+            _print_message("error", f"this command needs {needed}; {install_hint('cli')}.")
+        except BrokenPipeError:  # a reader such as `head` has closed the pipe
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
-            _say("error", f"{error.filename}: {error.strerror}." if error.filename else error)
+            _print_message(
+                "error", f"{error.filename}: {error.strerror}." if error.filename else error
+            )
         except ValueError as error:
-            _say("error", error)
+            _print_message("error", error)
     return 1
 
 
@@ -36,21 +39,22 @@ def _run(arguments: list[str]) -> int:
 
     from .commands import app
 
-    # Some releases of typer take this from click, and others have a copy of their own.
+    # This is UsageError, which some releases of typer import from click and others define.
     usage_error: Any = typer.BadParameter.__base__
     try:
         return app(arguments or ["--help"], prog_name=PROGRAM, standalone_mode=False) or 0
     except usage_error as error:
         command = error.ctx.command_path if error.ctx else PROGRAM
-        _say("error", f"{error.format_message().rstrip('.')}; see {command} --help.")
+        _print_message("error", f"{error.format_message().rstrip('.')}; see {command} --help.")
         return 2
     except typer.Abort:
         return 130
 
 
-def _say(kind: str, message: object) -> None:
+def _print_message(kind: str, message: object) -> None:
+    """Print an error or a warning to stderr, on one line."""
     print(f"{PROGRAM}: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    _say("warning", message)
+    _print_message("warning", message)

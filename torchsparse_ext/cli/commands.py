@@ -1,10 +1,9 @@
-"""The verbs and their options."""
+"""The commands `compress`, `inspect` and `info`, with their options and help texts."""
 
 import json
 import sys
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
@@ -13,7 +12,7 @@ from . import info_command, inspect_command
 from .flag_rules import Flags
 
 app = Typer(
-    help="Makes Hugging Face models smaller and faster.",
+    help="Prune and quantize Hugging Face models, to make them smaller and faster.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -23,79 +22,75 @@ app = Typer(
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 
 
-class Dtype(str, Enum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
+def _integer(text: str, low: int, high: int | None = None) -> Any:
+    return Option(min=low, max=high, metavar="N", help=text)
 
 
 @app.command()
 def compress(
-    model: Annotated[str, Argument(metavar="MODEL", help="A name on the Hub, or a folder.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A model's name on the Hugging Face Hub, or a folder.")
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     calibration: Annotated[
         Path | None,
-        Option(metavar="TEXT", help="A file of typical text, which makes the result better."),
+        Option(metavar="TEXT", help="A text file of typical input. It improves accuracy."),
     ] = None,
     recipe: Annotated[
         Path | None, Option(metavar="FILE", help="Rules to apply, instead of the next five flags.")
     ] = None,
     bits: Annotated[
-        int | None,
-        Option(
-            min=0, max=8, metavar="N", help="For the blocks' weights; 0 keeps floats. [default: 4]"
-        ),
+        int | None, _integer("Bit width of the blocks' weights; 0 keeps floats. [default: 4]", 0, 8)
     ] = None,
     group_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="Weights that share a scale. [default: 32]")
+        int | None, _integer("How many weights share a quantization scale. [default: 32]", 1)
     ] = None,
     sparsity: Annotated[
-        str | None, Option(metavar="SHARE", help="Prune the blocks, as in 0.5, 50% or 2:4.")
+        str | None,
+        Option(metavar="AMOUNT", help="Prune the blocks' weights, as in 0.5, 50% or 2:4."),
     ] = None,
     embedding_bits: Annotated[
-        int | None,
-        Option(
-            min=0, max=8, metavar="N", help="For the embedding and the output head. [default: 8]"
-        ),
+        int | None, _integer("Bit width of the token embedding and output head. [default: 8]", 0, 8)
     ] = None,
     activation_bits: Annotated[
-        int | None, Option(min=2, max=8, metavar="N", help="Round the blocks' inputs too.")
+        int | None, _integer("Also quantize the blocks' activations, to this bit width.", 2, 8)
     ] = None,
-    samples: Annotated[
-        int, Option(min=1, metavar="N", help="The most passages to calibrate on.")
-    ] = 32,
-    length: Annotated[int, Option(min=2, metavar="N", help="The most tokens in a passage.")] = 256,
+    samples: Annotated[int, _integer("Maximum number of calibration passages.", 1)] = 32,
+    length: Annotated[int, _integer("Maximum number of tokens in a passage.", 2)] = 256,
     dtype: Annotated[
-        Dtype, Option(case_sensitive=False, help="What the model computes in.")
-    ] = Dtype.float32,
-    device: Annotated[str, Option(metavar="NAME", help="Where to do the work.")] = "cpu",
+        Literal["float32", "bfloat16", "float16"],
+        Option(case_sensitive=False, help="The dtype that the model computes in."),
+    ] = "float32",
+    device: Annotated[str, Option(metavar="NAME", help="The torch device to work on.")] = "cpu",
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the files of a model that is in DIR already.")
+        bool, Option("--overwrite", help="Replace a model that is already in DIR.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Compress a model in one shot, and save it packed."""
+    """Compress a Transformers model without training."""
     flags = Flags(bits, group_size, sparsity, embedding_bits, activation_bits)
-    from . import compress_command  # only now, as transformers takes seconds to import
+    from . import compress_command  # imported late: transformers takes seconds to import
 
     compression = compress_command.Compression(
-        model, out, flags, recipe, calibration, samples, length, dtype.value, device, overwrite
+        model, out, flags, recipe, calibration, samples, length, dtype, device, overwrite
     )
     _show(*compression.run(), as_json)
 
 
 @app.command()
 def inspect(
-    path: Annotated[Path, Argument(metavar="PATH", help="A saved file or folder.")],
+    path: Annotated[
+        Path, Argument(metavar="PATH", help="A file from tsx.save, or a model folder.")
+    ],
     as_json: AsJson = False,
 ) -> None:
-    """Describe a checkpoint, without building its model."""
+    """List the layers of a saved model without building it."""
     _show(*inspect_command.describe(path), as_json)
 
 
 @app.command()
 def info(as_json: AsJson = False) -> None:
-    """Show the backends and extras, and why any is missing."""
+    """Show the available backends and optional packages."""
     _show(*info_command.describe(), as_json)
 
 

@@ -1,4 +1,4 @@
-"""`compress`: from a pretrained model to a packed folder."""
+"""The `compress` command: load a pretrained model, compress it, save it and measure it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +16,17 @@ from ..rules import LayerRule, Rule
 from ..rules.recipe import read_recipe
 from ..utils.errors import located, warn
 from ..utils.text import read_text
-from .calibration_text import Batch, Passages, cut
+from .calibration_text import Batch, Passages, cut_passages
 from .flag_rules import Flags
 from .hf_model import Pretrained, quiet_transformers, weights_nbytes
-from .measurements import Figures, compared, measure
+from .measurements import Figures, comparison_table, measure
 from .output_folder import staged
 from .progress import working
 
 
 @dataclass(frozen=True)
 class Compression:
-    """All that can be checked without the model is checked before it is loaded."""
+    """One run of the command. Its arguments are checked before the model is loaded, if possible."""
 
     source: str
     out: Path
@@ -40,10 +40,11 @@ class Compression:
     overwrite: bool
 
     def run(self) -> tuple[dict[str, Any], Table]:
+        """Do the work, and return the results as JSON data and as a table."""
         rules, text, device = self._read_recipe(), self._read_text(), self._checked_device()
         with staged(self.out, self.source, self.overwrite) as staging, quiet_transformers():
             after, held_out = self._compress_into(staging, rules, text, device)
-            # Loaded again, so that a wrong rule is found before anything is measured.
+            # The original is reloaded and measured last, so that a wrong rule fails early.
             original = Pretrained.load(self.source, DTYPES[self.dtype])
             before = measure(model := original.model.to(device), held_out, "dense")
             before["file_nbytes"] = original.file_nbytes
@@ -56,17 +57,19 @@ class Compression:
             f"  model = transformers.{type(model).__name__}.from_pretrained({str(self.out)!r})",
         ]
         data = {"model": self.source, "out": str(self.out), "dtype": self.dtype}
-        return data | {"before": before, "after": after}, compared(before, after, notes)
+        return data | {"before": before, "after": after}, comparison_table(before, after, notes)
 
     def _compress_into(
         self, folder: Path, rules: list[Rule] | None, text: str, device: torch.device
     ) -> tuple[Figures, list[Batch]]:
-        """The figures of the packed model, and the passages that it was scored on."""
+        """Save the packed model. Return its measurements, and the held-out batches they used."""
         pretrained = Pretrained.load(self.source, DTYPES[self.dtype])
         model, passages = pretrained.model.to(device), Passages([], [])
         if text:
             with located(str(self.calibration)):
-                passages = cut(text, pretrained.tokenizer, model, self.samples, self.length)
+                passages = cut_passages(
+                    text, pretrained.tokenizer, model, self.samples, self.length
+                )
         with working("Applying the rules"):
             compressor = compress(model, rules or self.flags.rules(model, bool(text)))
         with located(str(self.recipe)):
@@ -84,13 +87,13 @@ class Compression:
         if self.recipe is None:
             return None
         if given := self.flags.given:
-            raise ValueError(f"{given[0]} and --recipe both say what to do; give one of them.")
+            raise ValueError(f"{given[0]} and --recipe cannot be used together; give one of them.")
         rules = read_recipe(self.recipe)
         for rule in (rule for rule in rules if isinstance(rule, LayerRule)):
             if rule.timeline(None).end or getattr(rule, "blend", 0):
                 raise ValueError(
                     f"{self.recipe}: {rule} takes training steps to reach its target, and this "
-                    "command does not train; take its schedule out, or use the recipe in Python."
+                    "command does not train; remove its schedule, or use the recipe in Python."
                 )
         return rules
 
@@ -111,8 +114,9 @@ class Compression:
 
 
 def _check_one_shot(compressor: Compressor, has_text: bool) -> None:
+    """Raise if the rules need training, or need calibration text that was not given."""
     if compressor.needs_calibration and not has_text:
-        raise ValueError("its rules need data; add --calibration TEXT")
+        raise ValueError("its rules need calibration data; add --calibration TEXT")
     for module in compressor.model.modules():
         if isinstance(module, Pruning) and not module.criterion.has_learned(module):
             raise ValueError(
@@ -122,7 +126,7 @@ def _check_one_shot(compressor: Compressor, has_text: bool) -> None:
 
 
 def _warn_of_skipped(model: nn.Module) -> None:
-    """The table has only totals, and what no rule can reach may be most of a model."""
+    """Warn if 1% or more of the weights cannot be compressed, which the totals would hide."""
     layers = report(model).layers
     skipped = [layer for layer in layers if (layer.note or "").startswith("skipped")]
     share = sum(layer.weights for layer in skipped) / sum(layer.weights for layer in layers)

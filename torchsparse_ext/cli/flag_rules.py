@@ -1,4 +1,4 @@
-"""The rules that the flags of `compress` stand for."""
+"""Turns the flags of the `compress` command into rules."""
 
 import re
 from collections.abc import Mapping
@@ -15,13 +15,13 @@ from ..rules import Prune, Quantize, QuantizeActivations, Rule
 from ..utils.errors import located
 from ..utils.text import parse_percentage
 
-# On SmolLM2-135M, groups of 32 take 6% more memory than those of 64 and lose much less.
+# On SmolLM2-135M, groups of 32 take 6% more memory than groups of 64 and are much more accurate.
 BITS, GROUP_SIZE, EMBEDDING_BITS = 4, 32, 8
 
 
 @dataclass(frozen=True)
 class Flags:
-    """None where a flag was left out."""
+    """The values of the flags that select a compression. None means that a flag was not given."""
 
     bits: int | None
     group_size: int | None
@@ -35,11 +35,12 @@ class Flags:
 
     @property
     def given(self) -> list[str]:
+        """The names of the flags that were given, as typed on the command line."""
         names = [field.name for field in fields(self) if getattr(self, field.name) is not None]
         return [f"--{name.replace('_', '-')}" for name in names]
 
     def rules(self, model: nn.Module, calibrated: bool) -> list[Rule]:
-        """With data to calibrate on, each layer makes up for what it loses."""
+        """Return the rules for `model`. With calibration data, they use refit and GPTQ."""
         bits = BITS if self.bits is None else self.bits
         embedding_bits = EMBEDDING_BITS if self.embedding_bits is None else self.embedding_bits
         obstacles = {name: tie.obstacle for tie in find_ties(model) for name in tie.members}
@@ -58,36 +59,36 @@ class Flags:
             rules.append(self._quantize(embeddings, embedding_bits, "nearest"))
         elif self.embedding_bits or not rules:
             raise ValueError(
-                f"{type(model).__name__} has no embedding of a vocabulary that can be compressed; "
+                f"{type(model).__name__} has no token embedding that can be compressed; "
                 "leave --embedding-bits out, and give --bits or --sparsity."
             )
         return rules
 
     def _quantize(self, targets: list[str], bits: int, rounding: str) -> Quantize:
-        """A zero point pays for itself below 8 bits; one bit has none."""
+        """Return a rule that is asymmetric from 2 to 7 bits, where a zero point is worth it."""
         group_size, symmetric = self.group_size or GROUP_SIZE, bits in (1, 8)
         return Quantize(
             targets, bits, group_size=group_size, symmetric=symmetric, rounding=rounding
         )
 
     def _pruning(self) -> dict[str, Any]:
-        """The arguments of `Prune`, if there is anything to prune."""
+        """Parse --sparsity into keyword arguments of `Prune`; empty if nothing is pruned."""
         if self.sparsity is None:
             return {}
         with located("--sparsity"):
             if ":" in self.sparsity:
                 return {"pattern": parse_pattern(self.sparsity)}
             try:
-                share = parse_percentage(self.sparsity)
-                share = float(self.sparsity) if share is None else share
+                sparsity = parse_percentage(self.sparsity)
+                sparsity = float(self.sparsity) if sparsity is None else sparsity
             except ValueError:
                 raise ValueError(f"write it as 0.5, 50% or 2:4, found {self.sparsity!r}") from None
-            check_sparsity("it", share, parse_pattern("unstructured"))
-        return {"sparsity": share} if share else {}
+            check_sparsity("it", sparsity, parse_pattern("unstructured"))
+        return {"sparsity": sparsity} if sparsity else {}
 
 
 def _layers_in_blocks(model: nn.Module, obstacles: Mapping[str, str | None]) -> list[str]:
-    """Patterns for the linear layers and convolutions of the blocks, one for all that are alike."""
+    """Return regular expressions for the linear layers and convolutions of the repeated blocks."""
     names = [
         name
         for block in find_blocks(model)
@@ -104,20 +105,21 @@ def _layers_in_blocks(model: nn.Module, obstacles: Mapping[str, str | None]) -> 
             f"no layer in the blocks of {type(model).__name__} can be compressed: "
             f"{names[0]}: {obstacles[names[0]]}."
         )
-    return list(dict.fromkeys(map(_pattern, names)))
+    return list(dict.fromkeys(map(_regex_for, names)))
 
 
 def _embeddings(model: Any) -> list[str]:
-    """Those of the vocabulary: a model of images has none."""
+    """Return the names of the token embedding and the output head; an image model has neither."""
     if model.main_input_name != "input_ids":
         return []
     try:
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    except NotImplementedError:  # it has a tower for text and one for something else
+    except NotImplementedError:  # a multimodal model, such as CLIP
         return []
     return [name for name, m in model.named_modules() if m in ends and kind_of(m)]
 
 
-def _pattern(name: str) -> str:
+def _regex_for(name: str) -> str:
+    """Return a regular expression that matches this layer in every block."""
     parts = (r"\d+" if part.isdigit() else re.escape(part) for part in name.split("."))
     return "^" + r"\.".join(parts) + "$"

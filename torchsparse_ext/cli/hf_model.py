@@ -1,4 +1,4 @@
-"""A Hugging Face model with all that goes with it, from a name or a folder to a new folder."""
+"""Loads and saves a Hugging Face model together with its tokenizer and preprocessor."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from transformers.utils import cached_file, logging
 from ..integrations import transformers as _  # noqa: F401
 from ..model.step_state import STEP
 from ..utils.errors import located
-from .progress import is_watched
+from .progress import is_terminal
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 _COPIED_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -24,11 +24,11 @@ _COPIED_FILES = ("preprocessor_config.json", "processor_config.json")
 class Pretrained:
     name: str
     model: Any
-    tokenizer: Any  # None if it has none
+    tokenizer: Any  # None if the model has no tokenizer
 
     @staticmethod
     def load(name: str, dtype: torch.dtype) -> "Pretrained":
-        """Never with code from the model's repository."""
+        """Load from the Hub or a folder. Code from the model's repository is never run."""
         with located(name), _as_value_error():
             if Path(name).is_file() or (Path(name).is_dir() and not _find(name, "config.json")):
                 raise ValueError("it is not a folder with a config.json, as save_pretrained writes")
@@ -38,7 +38,7 @@ class Pretrained:
                 if Path(name).is_dir():
                     raise
                 raise ValueError(
-                    f"no such folder, and the Hub does not give it: {_first_line(error)}"
+                    f"no such folder, and the Hub download failed: {_first_line(error)}"
                 ) from None
             if hasattr(config, "quantization_config"):
                 raise ValueError("it is compressed already; start from the original model")
@@ -64,13 +64,13 @@ class Pretrained:
 
     @property
     def file_nbytes(self) -> int | None:
-        """Of the weights that it was loaded from."""
+        """The size of the weight files that the model was loaded from."""
         config = _find(self.name, "config.json")
         return None if config is None else weights_nbytes(config.parent)
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
-        # A model that has only lost layers is saved by transformers alone, in private files.
+        # transformers saves an unpacked model's weights as readable by their owner only.
         for path in folder.glob("*.safetensors"):
             shutil.copymode(folder / "config.json", path)
         if self.tokenizer is not None:
@@ -89,10 +89,10 @@ def weights_nbytes(folder: Path) -> int | None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its advice is for programmers, and its progress bars are for terminals."""
+    """Hide transformers' warnings, and its progress bars unless stderr is a terminal."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
-    if had_bars and not is_watched():
+    if had_bars and not is_terminal():
         logging.disable_progress_bar()
     try:
         yield
@@ -103,7 +103,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def _class_of(config: Any) -> Any:
-    """The one that saved it, so that it keeps its head."""
+    """Return the class that saved the model, so that its task head is loaded too."""
     if not config.architectures:
         raise ValueError("its config.json names no architectures; add the model's class there")
     if not hasattr(transformers, name := config.architectures[0]):
@@ -112,6 +112,7 @@ def _class_of(config: Any) -> Any:
 
 
 def _find(name: str, file: str) -> Path | None:
+    """Return the local path of one of the model's files, or None if it has no such file."""
     try:
         found = cached_file(name, file)
     except OSError:
@@ -121,7 +122,7 @@ def _find(name: str, file: str) -> Path | None:
 
 @contextmanager
 def _as_value_error() -> Iterator[None]:
-    """A damaged file surfaces as any of a dozen classes, from as many libraries."""
+    """Turn any error into a one-line ValueError, since damaged files raise many kinds."""
     try:
         yield
     except Exception as error:

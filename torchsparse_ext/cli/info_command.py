@@ -1,4 +1,4 @@
-"""`info`: what this installation can run, and why not the rest."""
+"""The `info` command: which backends and optional packages are available, and how to get more."""
 
 import platform
 from importlib import metadata
@@ -11,8 +11,9 @@ from ..backends import backend_info
 from ..backends.dispatch import ENVIRONMENT_VARIABLE
 from ..backends.native.extension import ISA_VARIABLE
 from ..reporting.table import Table
+from ..utils.errors import install_hint
 
-# Each extra, by the package that it brings.
+# Each optional package, and the extra that installs it.
 _EXTRAS = {
     "transformers": "transformers",
     "accelerate": "transformers",
@@ -25,6 +26,7 @@ _EXTRAS = {
 
 
 def describe() -> tuple[dict[str, Any], Table]:
+    """Return the state of this installation as JSON data and as a table."""
     data = {
         "version": __version__,
         "python": platform.python_version(),
@@ -34,7 +36,7 @@ def describe() -> tuple[dict[str, Any], Table]:
         **backend_info(),
         "packages": {name: _version(name) for name in _EXTRAS},
     }
-    chosen = f", as {ENVIRONMENT_VARIABLE} asks" if data["requested"] else ""
+    chosen = f", set by {ENVIRONMENT_VARIABLE}" if data["requested"] else ""
     rows = [
         ["torchsparse-ext", f"{__version__}, on torch {data['torch']} and Python {data['python']}"],
         ["CPU tensors", f"{data['cpu']} backend{chosen}; threads: {data['threads']}"],
@@ -45,7 +47,7 @@ def describe() -> tuple[dict[str, Any], Table]:
         if "isa" in state:
             rows += _native_rows(state)
     for name, version in data["packages"].items():
-        rows.append([name, version or f"no: pip install 'torchsparse-ext[{_EXTRAS[name]}]'"])
+        rows.append([name, version or f"no: {install_hint(_EXTRAS[name])}"])
     return data, Table(["part", "state"], rows)
 
 

@@ -1,4 +1,4 @@
-"""`inspect`: what a saved file or folder holds."""
+"""The `inspect` command: list what a saved file or folder holds."""
 
 import math
 from pathlib import Path
@@ -19,7 +19,10 @@ _NUMERIC = ("sparsity", "bits", "group", "bytes")
 
 
 def describe(path: Path) -> tuple[dict[str, Any], Table]:
-    """Of a packed model only the headers are read; of one in training, its masks and widths too."""
+    """Return the contents as JSON data and as a table.
+
+    Only the headers are read, plus the masks and bit widths of a model saved during training.
+    """
     contents, layers = read_contents(path), []
     manifest = contents.manifest
     for entry in manifest.layers:
@@ -58,7 +61,7 @@ def _packed(contents: Contents, entry: "Layer") -> dict[str, Any]:
 
 
 def _training(contents: Contents, entry: "Layer") -> dict[str, Any]:
-    """`sparsity` takes a layer's several masks to be independent."""
+    """Describe a training layer. Its sparsity assumes that its masks are independent."""
     prefix, stored = prefix_of(entry.name), contents.keys()
     # The projections of nn.MultiheadAttention keep their weights in their parent.
     if not (keys := stored & {f"{prefix}weight", f"{entry.name}_weight"}):
@@ -84,6 +87,7 @@ def _training(contents: Contents, entry: "Layer") -> dict[str, Any]:
 
 
 def _number(contents: Contents, key: str) -> int | None:
+    """Read an int64 scalar, or return None if none is stored under `key`."""
     stored = contents.tensors.get(key)
     return int(contents.read([key])[key]) if stored and stored[:2] == ("I64", ()) else None
 
@@ -104,10 +108,10 @@ def _table(data: dict[str, Any]) -> Table:
     ]
     rest = data["nbytes"] - sum(layer["nbytes"] for layer in data["layers"])
     rows += [["other tensors", *[""] * 6, f"{rest:,}"], ["total", *[""] * 6, f"{data['nbytes']:,}"]]
-    notes = [f"Format version {data['format_version']}. Bytes are those stored."]
+    notes = [f"Format version {data['format_version']}. Sizes are bytes in the file."]
     if data["step"] is not None:
         of_total = f" of {data['total_steps']}" if data["total_steps"] else ""
-        notes.append(f"Saved in training, at step {data['step']}{of_total}.")
+        notes.append(f"Saved during training, at step {data['step']}{of_total}.")
     for name, stack in data["kept_layers"].items():
         notes.append(f"{name} keeps layers {stack['kept']} of {stack['of']}.")
     for name, sizes in data["shrunk"].items():

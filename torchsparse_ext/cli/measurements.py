@@ -1,9 +1,10 @@
-"""The figures of the before-and-after table."""
+"""Measures the size, speed and perplexity of a model, for the before-and-after table."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,35 +20,35 @@ from .progress import tracked, working
 Figures = dict[str, float | None]
 
 _PROMPT_TOKENS, _NEW_TOKENS, _READ_TOKENS = 4, 12, 128
-_SECONDS, _MOST_ROUNDS = 2.0, 5
+_SECONDS, _MAX_ROUNDS = 2.0, 5
 
-# The heading, the format, and the words for a figure that has fallen and for one that has risen.
+# For each JSON key: the row heading, the number format, and the words for a fall and for a rise.
 _ROWS = {
     "file_nbytes": ("bytes on disk", ",", "smaller", "larger"),
     "nbytes": ("bytes in memory", ",", "smaller", "larger"),
     "sparsity": ("sparsity", ".1%", "", ""),
     "token_ms": ("ms to generate a token", ",.1f", "faster", "slower"),
-    "forward_ms": ("ms to read a passage", ",.1f", "faster", "slower"),
+    "forward_ms": ("ms for a forward pass", ",.1f", "faster", "slower"),
     "perplexity": ("perplexity on held-out text", ",.2f", "lower", "higher"),
 }
 
 
 @torch.no_grad()
 def measure(model: Any, held_out: Sequence[Batch], label: str) -> Figures:
-    """Those that have a meaning for this model."""
+    """Return the figures that apply to this model, under their JSON keys."""
     with working(f"Timing the {label} model"):
         found = report(model)
         figures: Figures = {"nbytes": found.nbytes, "sparsity": found.sparsity}
         try:
             figures |= _speed(model)
-        except Exception as error:  # it wants more than tokens, and each model says so its own way
+        except Exception as error:  # a model that needs other inputs can raise anything
             warn(f"the {label} model could not be timed on tokens: {error}")
     if held_out and model.can_generate() and not model.config.is_encoder_decoder:
         figures["perplexity"] = _perplexity(model, held_out, label)
     return figures
 
 
-def compared(before: Figures, after: Figures, notes: Sequence[str]) -> Table:
+def comparison_table(before: Figures, after: Figures, notes: Sequence[str]) -> Table:
     rows = []
     for key, (heading, style, fallen, risen) in _ROWS.items():
         if key in before:
@@ -61,6 +62,7 @@ def compared(before: Figures, after: Figures, notes: Sequence[str]) -> Table:
 
 
 def _speed(model: Any) -> Figures:
+    """Time one forward pass and, if the model can generate, one generated token."""
     if model.main_input_name != "input_ids":
         return {}
     positions = getattr(model.config, "max_position_embeddings", None) or 0
@@ -71,29 +73,24 @@ def _speed(model: Any) -> Figures:
     figures: Figures = {"forward_ms": _milliseconds(lambda: first_tensor(model(**batch)))}
     if model.can_generate():
         count = min(_NEW_TOKENS, tokens)
-        greedy = {
-            "min_new_tokens": count,
-            "max_new_tokens": count,
-            "do_sample": False,
-            "num_beams": 1,
-        }
-        prompt = ids[:, :_PROMPT_TOKENS]
-        figures["token_ms"] = _milliseconds(lambda: model.generate(prompt, **greedy)) / count
+        greedy = partial(model.generate, ids[:, :_PROMPT_TOKENS], do_sample=False, num_beams=1)
+        generate = partial(greedy, min_new_tokens=count, max_new_tokens=count)
+        figures["token_ms"] = _milliseconds(generate) / count
     return figures
 
 
 def _milliseconds(call: Callable[[], Any]) -> float:
-    """The median, after one call to warm up."""
+    """Return the median time of `call`, after one warm-up call."""
     seconds: list[float] = []
-    while len(seconds) < 2 or (len(seconds) <= _MOST_ROUNDS and sum(seconds[1:]) < _SECONDS):
+    while len(seconds) < 2 or (len(seconds) <= _MAX_ROUNDS and sum(seconds[1:]) < _SECONDS):
         start = time.perf_counter()
-        call().flatten()[0].item()  # which waits for a GPU
+        call().flatten()[0].item()  # item() waits for the GPU
         seconds.append(time.perf_counter() - start)
     return 1e3 * statistics.median(seconds[1:])
 
 
 def _perplexity(model: Any, batches: Sequence[Batch], label: str) -> float | None:
-    """None where it is not finite, which JSON could not say."""
+    """Return the perplexity, or None if it is not finite, which JSON cannot represent."""
     losses = [
         F.cross_entropy(
             model(**batch).logits[0, :-1].float(), batch["input_ids"][0, 1:], reduction="none"

@@ -1,4 +1,4 @@
-"""The folder that `compress` writes: never over another unless asked, and never in part."""
+"""Writes the output folder of `compress` all at once, and over another model only if asked."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 
 _STAGING = ".torchsparse-ext-"
 
-# Left by an earlier model, these would be loaded with the new one.
+# Files of an overwritten model that must be deleted, or they would be loaded with the new one.
 _MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -25,6 +25,7 @@ _MODEL_FILES = (
 
 
 def _check(out: Path, source: str, overwrite: bool) -> None:
+    """Raise if writing to `out` would destroy files that the user did not agree to replace."""
     if not out.exists():
         return
     if not out.is_dir():
@@ -37,9 +38,9 @@ def _check(out: Path, source: str, overwrite: bool) -> None:
 
 @contextmanager
 def staged(out: Path, source: str, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder, whose files reach `out` only once all are written.
+    """Yield a temporary folder, and move its files into `out` if the body succeeds.
 
-    It is made first, so that a place that cannot be written to is found before the long work.
+    The folder is created at once, so that an unwritable path fails before the slow work starts.
     """
     _check(out, source, overwrite)
     nearest = next(folder for folder in (out, *out.absolute().parents) if os.path.lexists(folder))
@@ -51,7 +52,7 @@ def staged(out: Path, source: str, overwrite: bool) -> Iterator[Path]:
         yield Path(staging)
         _check(out, source, overwrite)  # another run may have finished meanwhile
         out.mkdir(parents=True, exist_ok=True)
-        # The config goes first: cut short, the folder is then refused rather than misread.
+        # Move the config first, so that an interrupted move is refused on load, not misread.
         names = sorted(os.listdir(staging), key=lambda name: name != "config.json")
         for name in names:
             Path(staging, name).replace(out / name)

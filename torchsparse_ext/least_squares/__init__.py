@@ -1,1 +1,1 @@
-"""Least-squares tools that calibrated criteria and roundings share."""
+"""Least-squares code shared by the calibrated pruning criteria and by GPTQ rounding."""

@@ -1,8 +1,8 @@
-"""Settles a weight one input at a time, passing each error on to the inputs still free.
+"""Prunes or quantizes a weight input by input, adjusting the later inputs to cancel each error.
 
-This is the recursion of Optimal Brain Surgeon, as GPTQ (Frantar et al., 2022) and SparseGPT
-(Frantar and Alistarh, 2023) order it. Weights are [inputs, outputs] here, so that an input's are
-contiguous.
+This is the recursion of Optimal Brain Surgeon, in the order used by GPTQ (Frantar et al., 2022) and
+SparseGPT (Frantar and Alistarh, 2023). Weights are [inputs, outputs] here, so that the weights of
+one input are contiguous.
 """
 
 from collections.abc import Callable
@@ -10,20 +10,24 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-STRIDE = 64  # inputs that pass their errors to the rest in one matrix product
+STRIDE = 64  # how many inputs pass their errors on to the rest in one matrix product
 
+# Given an input's index and its weights, returns their pruned or quantized values.
 Settle = Callable[[int, Tensor], Tensor]
 
 
 def damped(gram: Tensor, damping: float) -> Tensor:
-    """With the share `damping` of its mean diagonal added, so that dead inputs do no harm."""
+    """Return `gram` with `damping` times its mean diagonal added, so it can be inverted.
+
+    An input that is always zero would otherwise make it singular.
+    """
     gram = gram.clone()
     gram.diagonal().add_(damping * (float(gram.diagonal().mean()) or 1.0))
     return gram
 
 
 def cholesky(gram: Tensor) -> Tensor:
-    """The lower factor. Where rounding has left `gram` indefinite, it gets more damping."""
+    """Return the lower Cholesky factor, adding damping if float error made `gram` indefinite."""
     factor, failed = torch.linalg.cholesky_ex(gram)
     for damping in (1e-4, 1e-3, 1e-2, 1e-1, 1.0):
         if failed:
@@ -34,8 +38,12 @@ def cholesky(gram: Tensor) -> Tensor:
 
 
 def feedback(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """How input i's error moves each later input, in row i; and the cost of a unit error there."""
-    # Reversed, the factor of `gram` inverts into the upper factor of its inverse.
+    """Return (moves, costs) for the Gram matrix of a layer's inputs.
+
+    `moves[i, j]` is the change to input j's weights per unit of error in those of an earlier input
+    i. `costs[i]` is the squared output error that such a unit leaves after these changes.
+    """
+    # With inputs reversed, inverting the factor of `gram` gives the upper factor of its inverse.
     upper = cholesky(gram.flip(0, 1)).flip(0, 1)
     identity = torch.eye(len(gram), device=gram.device)
     pivots = upper.diagonal()
@@ -44,7 +52,7 @@ def feedback(gram: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def settle_run_(weight: Tensor, moves: Tensor, run: range, settle: Settle) -> None:
-    """Replaces each `weight[i]` in `run` by `settle(i, weight[i])`, and adjusts all after it."""
+    """Replace `weight[i]` by `settle(i, weight[i])` for each i in `run`, and adjust later rows."""
     errors = weight.new_empty(len(run), weight.shape[1])
     for error, i in zip(errors, run, strict=True):
         settled = settle(i, weight[i])
@@ -55,4 +63,5 @@ def settle_run_(weight: Tensor, moves: Tensor, run: range, settle: Settle) -> No
 
 
 def runs(count: int, stride: int = STRIDE) -> list[range]:
+    """Split `range(count)` into consecutive ranges of at most `stride`."""
     return [range(start, min(start + stride, count)) for start in range(0, count, stride)]

@@ -1,4 +1,4 @@
-"""What calibration learns of a layer's inputs, and of the outputs that are wanted from them."""
+"""Statistics of a layer's inputs and target outputs, accumulated during calibration."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -6,25 +6,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_BAND = 512  # of the symmetric Gram matrix, only the bands on and above the diagonal are computed
+_BAND = 512  # the Gram matrix is symmetric, so only its upper part is computed, in row bands
 
 
 class Regression(NamedTuple):
-    """Least squares for one weight: means over tokens, of inputs x and targets t.
+    """The least-squares problem of one weight, as means over tokens of inputs x and targets t.
 
-    Both are centred, where the layer has a bias to take up their means.
+    If the layer has a bias, which can absorb their means, x and t are centred.
     """
 
     energy: Tensor  # x * x, [inputs]
     gram: Tensor | None = None  # x' x, [inputs, inputs]
     cross: Tensor | None = None  # t' x, [outputs, inputs]
-    importance: Tensor | None = None  # of each output's error, [outputs]
+    importance: Tensor | None = None  # the weight of each output's error, [outputs]
 
 
 class Moments:
-    """Weighted sums over the tokens that some layers all read.
+    """Weighted sums over the tokens of one input, which several layers may share.
 
-    They are taken about the first batch's mean, so that a large mean costs no precision.
+    Inputs are summed relative to the first batch's mean, so that a large mean costs no precision.
     """
 
     def __init__(self, features: int, device: torch.device, *, with_gram: bool) -> None:
@@ -37,7 +37,7 @@ class Moments:
         self._targets: dict[Hashable, tuple[Tensor, Tensor]] = {}  # sums of t, and of t' x
 
     def add_(self, x: Tensor, targets: Mapping[Any, Tensor], weights: Tensor | None) -> None:
-        """`x` and each of `targets` have a row for each token."""
+        """Add a batch. `x` and each of `targets` have one row per token."""
         if not len(x):
             return
         if not self.tokens:
@@ -61,16 +61,16 @@ class Moments:
             cross.addmm_(t.T, weighted)
 
     def share_(self, outputs: Mapping[Any, int], sum_: Callable[[Tensor], Tensor]) -> None:
-        """Takes in the tokens of all ranks, over which `sum_` sums in place.
+        """Combine the statistics of all ranks. `sum_` is an in-place all-reduce.
 
-        `outputs` has the width of each of the targets that all ranks have.
+        `outputs` gives the number of features of each target, and is the same on all ranks.
         """
         self.tokens = int(sum_(self._sum.new_tensor([self.tokens], dtype=torch.int64)))
         weight, origin = self._weight.clone(), self._origin
         if not self.tokens:
             return
         self._origin = sum_(origin * weight) / sum_(self._weight)
-        shift = origin - self._origin  # what each of our tokens gains, seen from the common origin
+        shift = origin - self._origin  # moves this rank's tokens to the common origin
         moved = self._sum + weight * shift
         sum_(self._squares.addcmul_(shift, self._sum + moved))
         if self._gram is not None:
@@ -88,12 +88,14 @@ class Moments:
         return all(bool(tensor.isfinite().all()) for tensor in sums)
 
     def keep_targets_(self, keys: Collection[Hashable]) -> None:
+        """Drop the statistics of all targets except `keys`."""
         self._targets = {key: sums for key, sums in self._targets.items() if key in keys}
 
     def has_targets(self, key: Hashable) -> bool:
         return key in self._targets
 
     def regression(self, key: Hashable, *, centred: bool) -> Regression:
+        """Return the least-squares problem for target `key`. An unknown key gives no `cross`."""
         offset = self._sum / self._weight
         mean = torch.zeros_like(offset) if centred else self._origin + offset
         energy = (self._squares / self._weight - offset.square()).clamp_(min=0) + mean.square()
@@ -107,5 +109,6 @@ class Moments:
         return Regression(energy, gram, cross)
 
     def best_bias(self, key: Hashable, weight: Tensor) -> Tensor:
+        """Return the bias that minimizes the error of `weight` on the target `key`."""
         mean = self._origin + self._sum / self._weight
         return self._targets[key][0] / self._weight - weight @ mean

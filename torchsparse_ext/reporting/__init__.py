@@ -1,4 +1,4 @@
-"""What has become of each layer of a model: as data, as a table, and timed."""
+"""Reports on each layer's sparsity, bit width, size and speed, as data and as a table."""
 
 from .layers import report
 from .records import LayerReport, Report

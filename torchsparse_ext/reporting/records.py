@@ -1,16 +1,19 @@
-"""The data of a report, and its table."""
+"""The objects that `report` returns, and how they print."""
 
 from dataclasses import dataclass
 
-from .table import Table, alike, bit_widths
+from .table import Table, bit_widths, group_across_blocks
 
-# Within this, two timings of a layer do not tell which is faster.
+# Timings within this ratio of each other count as equal.
 _NOISE = 1.05
 
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One weight. `sparsity` is the share that the mask prunes; `zeros` counts rounding too."""
+    """The report on one weight, and on all the layers that share it.
+
+    `sparsity` is the fraction that masks prune; `zeros` also counts weights quantized to zero.
+    """
 
     name: str
     state: str  # "dense", "training" or "packed"
@@ -26,13 +29,13 @@ class LayerReport:
     kernel: str | None = None
     note: str | None = None  # why it was skipped, or where it is no faster than dense
     tied_to: tuple[str, ...] = ()
-    latency_us: float | None = None  # of all its calls on the example, if it was timed
+    latency_us: float | None = None  # summed over its calls on the example; None if not timed
     dense_latency_us: float | None = None
 
 
 @dataclass(frozen=True)
 class Report:
-    """Prints as a table. The byte totals cover every parameter and buffer of the model."""
+    """The report on a model; it prints as a table. Byte totals cover all parameters and buffers."""
 
     layers: tuple[LayerReport, ...]
     nbytes: int
@@ -40,13 +43,13 @@ class Report:
 
     @property
     def sparsity(self) -> float:
-        """Over all the layers listed, dense ones included."""
+        """The pruned fraction of all weights in `layers`, unpruned layers included."""
         total = sum(layer.weights for layer in self.layers)
         return sum(layer.sparsity * layer.weights for layer in self.layers) / max(total, 1)
 
     @property
     def slower(self) -> tuple[str, ...]:
-        """The layers that were timed, and took over 5% longer than dense."""
+        """The names of the timed layers that took over 5% longer than their dense form."""
         return tuple(n for n, (ours, dense) in self._timings.items() if ours > _NOISE * dense)
 
     def __getitem__(self, name: str) -> LayerReport:
@@ -88,21 +91,21 @@ class Report:
         ]
         total = {"layer": "total", "sparsity": f"{self.sparsity:.1%}", "bytes": f"{self.nbytes:,}"}
         ratio = self.dense_nbytes / max(self.nbytes, 1)
-        lines = [f"Dense, the model takes {self.dense_nbytes:,} bytes: {ratio:.2f}x as many."]
+        lines = [f"The dense model takes {self.dense_nbytes:,} bytes, {ratio:.2f}x as many."]
         numeric = ["sparsity", "zeros", "bits", "bytes"]
         if timings:
             speed = _speed(*map(sum, zip(*timings.values(), strict=True)))
             total, numeric = total | speed, [*numeric, *speed]
-            lines.append(f"Slower than dense on this input: {self._losers() or 'none'}.")
+            lines.append(f"Slower than dense on this input: {self._slower_names() or 'none'}.")
         lines += [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
         headings = ["layer", "state", *numeric, "kernel", "note"]
         cells = [[row.get(heading, "") for heading in headings] for row in (*rows, total)]
         return Table(headings, cells, numeric, lines)
 
-    def _losers(self) -> str:
-        """A layer that loses in every block is named once."""
+    def _slower_names(self) -> str:
+        """Name the slower layers. One that is slower in every block is named once."""
         slower, names = set(self.slower), []
-        for label, group in alike(self._timings).items():
+        for label, group in group_across_blocks(self._timings).items():
             losing = [name or "(model)" for name in group if name in slower]
             names += [label] if len(losing) == len(group) > 3 else losing
         return ", ".join(names)

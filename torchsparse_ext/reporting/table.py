@@ -1,4 +1,4 @@
-"""One table for terminals and notebooks. Its cells are text, and never read as markup."""
+"""A table that prints as text or as HTML. Its cells are never interpreted as markup."""
 
 import html
 import re
@@ -13,11 +13,11 @@ from ..utils.text import printable
 class Table:
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
-    numeric: Collection[str] = ()  # the headings of the columns that are set to the right
-    notes: Sequence[str] = ()  # lines below it
+    numeric: Collection[str] = ()  # headings of the right-aligned columns
+    notes: Sequence[str] = ()  # lines printed below the table
 
     def to_text(self) -> str:
-        """As wide as its cells, so that a name is never cut."""
+        """Return the table as text, as wide as its cells need, so that no name is truncated."""
         from rich.cells import cell_len
 
         rows = [[printable(cell) for cell in row] for row in (self.headings, *self.rows)]
@@ -41,7 +41,7 @@ class Table:
             return f"<tr>{''.join(cells)}</tr>"
 
         body = "\n".join(line("td", row) for row in self.rows)
-        # The classes keep MathJax from reading what stands between two dollar signs.
+        # The classes stop MathJax from rendering text between dollar signs as a formula.
         return (
             '<div class="tex2jax_ignore mathjax_ignore"><table>\n'
             f"<thead>{line('th', self.headings)}</thead>\n<tbody>\n{body}\n</tbody></table>\n"
@@ -53,8 +53,8 @@ def _escaped(text: str) -> str:
     return html.escape(printable(text))
 
 
-def alike(names: Iterable[str]) -> dict[str, list[str]]:
-    """Names that differ only in their first index, such as `layers.*.up`, under a label each."""
+def group_across_blocks(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group names that differ only in their first index, under labels like `layers.*.up (x6)`."""
     groups = defaultdict(list)
     for name in names:
         groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1)].append(name)
@@ -65,5 +65,5 @@ def alike(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def bit_widths(bits: int | None, activation_bits: int | None) -> str:
-    """Such as "4", or "4/a8" where inputs are rounded too."""
+    """Return "4" for 4-bit weights, or "4/a8" if activations are quantized to 8 bits too."""
     return f"{bits or '-'}{f'/a{activation_bits}' if activation_bits else ''}"

@@ -1,9 +1,10 @@
-"""Times packed layers beside their dense forms, on the inputs that an example brings them."""
+"""Times packed layers against their dense forms, on the inputs that they get from an example."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,11 @@ from ..model.batches import call_with_batch
 from ..model.modules import unwrap
 from ..nn import PackedLayer
 
-# A layer timed in a loop of its own would find its weight in cache, which in a model it does not.
-# So layers run in the model's order, as many at a go as have this many bytes of dense weights.
-_DENSE_NBYTES_AT_A_GO = 1 << 28
+# A layer timed alone would find its weight in the cache, which does not happen inside a model. So
+# layers run in the model's order, in groups that have this many bytes of dense weights.
+_GROUP_NBYTES = 1 << 28
 
-_SECONDS_AT_A_GO, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.5, 3, 50
+_GROUP_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.5, 3, 50
 
 
 class Timing(NamedTuple):
@@ -26,20 +27,21 @@ class Timing(NamedTuple):
 
 
 def time_packed_layers(model: nn.Module, example: Any) -> dict[nn.Module, Timing]:
-    """Of each that the example reaches, the median time for all of its calls."""
+    """Return, for each packed layer that `example` reaches, the median total time of its calls."""
     layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
     if not layers:
         raise ValueError("report: the model has no packed layers to time; pack() it first.")
     inputs = _inputs_of(layers, unwrap(model), example)
     timings: dict[nn.Module, Timing] = {}
-    for run in _runs(list(inputs)):
-        timings |= _time_together({layer: inputs.pop(layer) for layer in run})
+    for group in _groups(list(inputs)):
+        timings |= _time_together({layer: inputs.pop(layer) for layer in group})
     return timings
 
 
 def _inputs_of(
     layers: Sequence[PackedLayer], model: nn.Module, example: Any
 ) -> dict[PackedLayer, list[Tensor]]:
+    """Run the model once in eval mode, and return the inputs of each call to each layer."""
     inputs = defaultdict(list)
 
     def keep(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
@@ -57,41 +59,40 @@ def _inputs_of(
     return inputs
 
 
-def _runs(layers: Sequence[PackedLayer]) -> Iterator[list[PackedLayer]]:
-    run, nbytes = [], 0
+def _groups(layers: Sequence[PackedLayer]) -> Iterator[list[PackedLayer]]:
+    """Split `layers` into consecutive groups that are each too large for the cache."""
+    group, nbytes = [], 0
     for layer in layers:
-        run.append(layer)
+        group.append(layer)
         nbytes += layer.weight_shape.numel() * layer.packed_weight.dtype.itemsize
-        if nbytes >= _DENSE_NBYTES_AT_A_GO or layer is layers[-1]:
-            yield run
-            run, nbytes = [], 0
+        if nbytes >= _GROUP_NBYTES or layer is layers[-1]:
+            yield group
+            group, nbytes = [], 0
 
 
 def _time_together(inputs: dict[PackedLayer, list[Tensor]]) -> dict[nn.Module, Timing]:
-    """A round runs both forms, so a machine that speeds up or slows down treats them alike."""
+    """Time a group, alternating packed and dense so that machine noise affects both alike."""
     twins = {layer: layer.to_dense() for layer in inputs}
     packed: list[tuple[nn.Module, list[Tensor]]] = list(inputs.items())
     dense = [(twins[layer], xs) for layer, xs in inputs.items()]
     samples: dict[nn.Module, list[float]] = defaultdict(list)
-    deadline = time.perf_counter() + _SECONDS_AT_A_GO
-    for finished in range(_MOST_ROUNDS + 1):  # the first warms up
+    deadline = time.perf_counter() + _GROUP_SECONDS
+    for finished in range(_MAX_ROUNDS + 1):  # the first round is a warm-up
         for calls in (packed, dense):
-            # Or the first layer would pay for the code that the other pass has put out of cache.
+            # An untimed call first, to bring back the code that the other pass evicted from cache.
             _microseconds(calls[-1][0], calls[-1][1][0])
             for layer, xs in calls:
                 samples[layer].append(sum(_microseconds(layer, x) for x in xs))
-        if finished >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+        if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
     medians = {layer: statistics.median(times[1:]) for layer, times in samples.items()}
     return {layer: Timing(medians[layer], medians[twin]) for layer, twin in twins.items()}
 
 
 def _microseconds(layer: nn.Module, x: Tensor) -> float:
-    device = None if x.is_cpu else torch.get_device_module(x.device)
-    if device:
-        device.synchronize(x.device)
+    synchronize = partial(torch.get_device_module(x.device).synchronize, x.device)
+    synchronize()
     start = time.perf_counter()
-    layer.forward(x)  # without the user's hooks
-    if device:
-        device.synchronize(x.device)
+    layer.forward(x)  # forward() skips the user's hooks
+    synchronize()
     return 1e6 * (time.perf_counter() - start)

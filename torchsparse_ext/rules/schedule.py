@@ -1,4 +1,4 @@
-"""When a rule takes effect."""
+"""Schedules: when a rule starts, and how its sparsity or bit width moves to the target."""
 
 import math
 from collections.abc import Callable
@@ -11,11 +11,12 @@ CURVES = ("cubic", "linear", "exponential")
 
 @dataclass(frozen=True)
 class Schedule:
-    """Off before `start`, then from `initial` to the rule's target, which it reaches at `end`.
+    """Move a rule's value from `initial` at `start` to the rule's target at `end`.
 
-    The value changes at `start + j * every`. With no `end`, it is the target at once. An int counts
-    finished optimizer steps, and a float is a share of `total_steps`. `curve` is "cubic", "linear",
-    "exponential", or a function from the share of time gone to the share of the way made.
+    The rule is off before `start`, and its value is updated every `every` steps. With no `end`, it
+    jumps to the target at `start`. An int counts finished optimizer steps, and a float is a
+    fraction of `total_steps`. `curve` is "cubic", "linear", "exponential", or a function from the
+    elapsed fraction of the time to the fraction of the change, both from 0 to 1.
     """
 
     start: int | float = 0
@@ -38,7 +39,7 @@ class Schedule:
             raise ValueError(
                 "Schedule: initial needs an end to move towards; give both or neither."
             )
-        if self.end is not None and _is_share(self.start) == _is_share(self.end):
+        if self.end is not None and _is_fraction(self.start) == _is_fraction(self.end):
             self._check_order(self.start, self.end)
 
     @property
@@ -46,7 +47,7 @@ class Schedule:
         return any(map(needs_total_steps, self._times.values()))
 
     def timeline(self, total_steps: int | None) -> "Timeline":
-        """In steps. Until `total_steps` is known, every share above zero lies in the far future."""
+        """Resolve fractions to steps. While `total_steps` is None, they lie in the far future."""
         start, every = to_steps(self.start, total_steps), to_steps(self.every, total_steps)
         end = start if self.end is None else to_steps(self.end, total_steps)
         if total_steps is not None:
@@ -63,29 +64,32 @@ class Schedule:
             raise ValueError(f"Schedule: end ({end}) comes before start ({start}).")
 
 
-def _is_share(time: int | float) -> bool:
+def _is_fraction(time: int | float) -> bool:
     return not isinstance(time, Integral)
 
 
 def check_time(name: str, time: Any) -> None:
+    """Raise unless `time` is a number of steps, or a fraction of `total_steps`."""
     is_number = isinstance(time, Real) and not isinstance(time, bool)
     if not is_number or not 0 <= time <= (math.inf if isinstance(time, Integral) else 1):
         raise ValueError(
-            f"{name} must be a number of steps (an int) or a share of "
+            f"{name} must be a number of steps (an int) or a fraction of "
             f"total_steps (a float from 0.0 to 1.0), found {time!r}."
         )
 
 
 def needs_total_steps(time: int | float) -> bool:
-    return _is_share(time) and time > 0
+    return _is_fraction(time) and time > 0
 
 
 def to_steps(time: int | float, total_steps: int | None) -> int:
-    return round(time * (total_steps or 2**53)) if _is_share(time) else int(time)
+    return round(time * (total_steps or 2**53)) if _is_fraction(time) else int(time)
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """A schedule whose times are all whole numbers of steps."""
+
     start: int
     end: int
     every: int
@@ -93,24 +97,27 @@ class Timeline:
     total_steps: int | None = None
 
     def updates_at(self, step: int, *, endless: bool = False) -> bool:
-        """With `endless`, updates keep their rhythm after the end."""
+        """Return whether the value is updated at `step`. `endless` continues past the end."""
         within = self.start <= step and (endless or step < self.end)
         return step == self.end or (within and (step - self.start) % self.every == 0)
 
     def value(self, step: int, initial: float, target: float, origin: float = 0) -> float | None:
-        """None while off. An exponential curve moves the distance from `origin` by equal ratios."""
+        """Return the scheduled value, or None before the start.
+
+        An exponential curve multiplies the distance from `origin` by the same ratio at each step.
+        """
         if step < self.start:
             return None
         if step >= self.end:
             return target
-        gone = (step - self.start) // self.every * self.every / (self.end - self.start)
+        elapsed = (step - self.start) // self.every * self.every / (self.end - self.start)
         if self.curve == "exponential":
-            return origin + (initial - origin) * ((target - origin) / (initial - origin)) ** gone
+            return origin + (initial - origin) * ((target - origin) / (initial - origin)) ** elapsed
         if callable(self.curve):
-            made = float(self.curve(gone))
-            if not -1e-9 <= made <= 1 + 1e-9:
-                raise ValueError(f"Schedule: curve({gone:g}) must be from 0 to 1, found {made}.")
-            made = min(max(made, 0), 1)
+            done = float(self.curve(elapsed))
+            if not -1e-9 <= done <= 1 + 1e-9:
+                raise ValueError(f"Schedule: curve({elapsed:g}) must be from 0 to 1, found {done}.")
+            done = min(max(done, 0), 1)
         else:
-            made = gone if self.curve == "linear" else 1 - (1 - gone) ** 3
-        return initial + (target - initial) * made
+            done = elapsed if self.curve == "linear" else 1 - (1 - elapsed) ** 3
+        return initial + (target - initial) * done

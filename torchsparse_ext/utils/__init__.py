@@ -1,1 +1,1 @@
-"""Small tools that import nothing else from this package."""
+"""Small helpers that import nothing else from this package."""

@@ -9,20 +9,20 @@ from numbers import Real
 from typing import Any
 
 _LIBRARIES = ("torchsparse_ext", "torch", "contextlib")
-_LARGEST = 3.4e38  # of float32, in which options are used
-_LONGEST = 2000  # characters of a message, which may quote any amount of a file
+_FLOAT32_MAX = 3.4e38  # numeric options are used in float32 arithmetic
+_MAX_LENGTH = 2000  # longer messages are shortened, since one may quote a whole file
 
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
-    """Puts the name of a layer, rule or file in front of any ValueError raised inside."""
+    """Prefix any ValueError raised in the body with `where`, the name of a layer, rule or file."""
     try:
         yield
     except ValueError as error:
         message = str(error) if str(error).endswith((".", "?")) else f"{error}."
         message = f"{where or 'the model'}: {message}"
-        if len(message) > _LONGEST:
-            message = f"{message[: _LONGEST // 2]} ... {message[-_LONGEST // 4 :]}"
+        if len(message) > _MAX_LENGTH:
+            message = f"{message[: _MAX_LENGTH // 2]} ... {message[-_MAX_LENGTH // 4 :]}"
         raise ValueError(message) from None
 
 
@@ -35,8 +35,13 @@ def warn(message: str) -> None:
 
 
 def and_more(items: Sized) -> str:
-    """What follows the first of `items`, in a message that names only that."""
+    """Return " (and N more)", for a message that names only the first of `items`."""
     return f" (and {len(items) - 1} more)" if len(items) > 1 else ""
+
+
+def install_hint(extra: str) -> str:
+    """Return how to install an extra. The project is not on PyPI, so its name would not do."""
+    return f"run pip install '.[{extra}]' in a clone of torchsparse_ext"
 
 
 def check_count(name: str, value: Any) -> None:
@@ -46,7 +51,7 @@ def check_count(name: str, value: Any) -> None:
 
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not max(low, -_LARGEST) <= value <= min(high, _LARGEST):
+    if not is_number or not max(low, -_FLOAT32_MAX) <= value <= min(high, _FLOAT32_MAX):
         bounds = f" from {low:g} to {high:g}" if math.isfinite(high) else ""
         raise ValueError(f"{name} must be a number{bounds}, found {value!r}")
 

@@ -1,4 +1,4 @@
-"""How rules name layers: by regular expression or by class."""
+"""The targets by which rules select layers: regular expressions and module classes."""
 
 import re
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def check_targets(targets: Targets) -> None:
 
 
 def matches(target: Target, name: str, module: nn.Module) -> bool:
-    """A compressed layer still counts as the class that it had."""
+    """Return whether `target` selects a module. A compressed layer matches its original class."""
     if not isinstance(target, type):
         return re.search(target, name) is not None
     plain_class = getattr(module, "plain_class", type(None))
