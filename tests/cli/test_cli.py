@@ -90,6 +90,18 @@ def test_the_figures_are_those_of_the_two_models(run):
     assert (row.sparsity, row.bits, row.activation_bits) == (0.5, 4, 8)
 
 
+def test_the_sparsity_that_was_asked_for_is_shown_beside_the_whole_models(run):
+    table = " ".join(run("compress in --out out --sparsity 0.75").split())
+    whole = tsx.report(loaded()).sparsity
+    assert 0 < whole < 0.74  # the embedding is not pruned
+    assert f"pruned layers - 75.0% sparsity of the whole model 0.0% {whole:.1%}" in table
+    assert "also counts the layers that are not pruned" in table
+
+    after = run("compress in --out again --sparsity 0.75 --json")["after"]
+    assert (after["pruned_layers_sparsity"], after["sparsity"]) == (0.75, whole)
+    assert "pruned" not in run("compress in --out quantized")
+
+
 def test_calibration_changes_the_weights_in_the_same_way_however_its_text_was_saved(run):
     run("compress in --out plain")
     run(f"compress in --out out {BRIEFLY}")

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,8 @@ _SECONDS, _MAX_ROUNDS = 2.0, 5
 _ROWS = {
     "file_nbytes": ("bytes on disk", ",", "smaller", "larger"),
     "nbytes": ("bytes in memory", ",", "smaller", "larger"),
-    "sparsity": ("sparsity", ".1%", "", ""),
+    "pruned_layers_sparsity": ("sparsity of the pruned layers", ".1%", "", ""),
+    "sparsity": ("sparsity of the whole model", ".1%", "", ""),
     "token_ms": ("ms to generate a token", ",.1f", "faster", "slower"),
     "forward_ms": ("ms for a forward pass", ",.1f", "faster", "slower"),
     "perplexity": ("perplexity on held-out text", ",.2f", "lower", "higher"),
@@ -39,6 +41,8 @@ def measure(model: Any, held_out: Sequence[Batch], label: str) -> Figures:
     with working(f"Timing the {label} model"):
         found = report(model)
         figures: Figures = {"nbytes": found.nbytes, "sparsity": found.sparsity}
+        if pruned := tuple(layer for layer in found.layers if layer.sparsity):
+            figures["pruned_layers_sparsity"] = replace(found, layers=pruned).sparsity
         try:
             figures |= _speed(model)
         except Exception as error:  # a model that needs other inputs can raise anything
@@ -51,13 +55,15 @@ def measure(model: Any, held_out: Sequence[Batch], label: str) -> Figures:
 def comparison_table(before: Figures, after: Figures, notes: Sequence[str]) -> Table:
     rows = []
     for key, (heading, style, fallen, risen) in _ROWS.items():
-        if key in before:
-            old, new, change = before[key], after.get(key), ""
+        if key in before or key in after:
+            old, new, change = before.get(key), after.get(key), ""
             if old and new and fallen:
                 change = f"{max(old / new, new / old):.2f}x {fallen if new < old else risen}"
             rows.append(
                 [heading, *("-" if x is None else format(x, style) for x in (old, new)), change]
             )
+    if "pruned_layers_sparsity" in after:
+        notes = ["The whole model's sparsity also counts the layers that are not pruned.", *notes]
     return Table(["", "before", "after", "change"], rows, ["before", "after"], notes)
 
 
