@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,15 +48,12 @@ def _inputs_of(
     def keep(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         inputs[layer].append(args[0] if args else kwargs["input"])
 
-    modes = {module: module.training for module in model.modules()}
-    hooks = [layer.register_forward_pre_hook(keep, with_kwargs=True) for layer in layers]
-    try:
+    with ExitStack() as undo:
+        for layer in layers:
+            undo.enter_context(layer.register_forward_pre_hook(keep, with_kwargs=True))
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
         call_with_batch(model.eval(), example)
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, mode in modes.items():
-            module.training = mode
     return inputs
 
 
