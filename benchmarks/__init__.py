@@ -1,1 +1,1 @@
-"""Speed and memory beside the peers. `python -m benchmarks --help` says how to run them."""
+"""Benchmarks of speed and memory. `python -m benchmarks --help` says how to run them."""

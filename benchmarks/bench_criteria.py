@@ -1,4 +1,4 @@
-"""A DistilBERT training step under a learned criterion, with every mask refreshed in every step."""
+"""Times a DistilBERT training step with learned pruning scores, updating all masks each step."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from torchsparse_ext.compat.modelscope._pst import FACTORS
 from .harness import ALL_THREADS, plural, within
 from .models import BLOCKS, distilbert, token_ids, training_step
 
-SPARSITY = 0.875  # of which all three libraries make the same count
+SPARSITY = 0.875  # all three libraries round this to the same number of weights
 
 
 def sentences():
@@ -24,7 +24,7 @@ def compressed(criterion):
 
 
 def check_gradients(batch, ours, theirs, pairs):
-    """The loss alone would not show that the scores learn the same."""
+    """Compare the gradients too, since equal losses do not show that the scores train alike."""
     for model in (ours, theirs):
         model.eval()(**batch).loss.backward()
     for own, other in pairs:
@@ -34,7 +34,7 @@ def check_gradients(batch, ours, theirs, pairs):
 
 def run(compare, criterion, model, compressor, batch, peer, peer_model, facts=None):
     def check(name, our_loss, its_loss):
-        if name == peer:  # the dense model is another function, timed to show what pruning costs
+        if name == peer:  # the dense model gives other outputs, so it is only timed
             within(1e-3)(name, our_loss, its_loss)
 
     compare(
@@ -65,14 +65,14 @@ def bench_movement(compare):
         other = peer.get_submodule(name)
         other.sparse_pruning_enabled = True  # its scheduler crashes on sparse pruning
         pairs.append((layer.pruning.scores, other.sparse_mask_scores))
-        for scores in pairs[-1]:  # the same ranking as our first masks have
+        for scores in pairs[-1]:  # start from the same ranking as our first masks
             scores.data = layer.weight.detach().abs()
     check_gradients(batch, model, peer, pairs)
     run(compare, "movement", model, compressor, batch, "DeepSpeed topk", peer)
 
 
 def training_bytes(model, batch):
-    """Of the gradients and AdamW's state, for the linear layers of the blocks."""
+    """Return the bytes of the gradients and AdamW state of the blocks' linear layers."""
     optimizer = torch.optim.AdamW(model.eval().parameters(), lr=0.0, fused=True)
     model(**batch).loss.backward()
     optimizer.step()
@@ -95,7 +95,7 @@ def bench_pst(compare):
         for own, other in FACTORS.items():
             pair = getattr(layer.pruning, own), getattr(peer.get_submodule(name), other)
             pair[1].data.copy_(pair[0])
-            pairs += [pair] * (own in "vbrc")  # those of U and A are zero while V and B are
+            pairs += [pair] * (own in "vbrc")  # U and A get no gradient while V and B are zero
     check_gradients(batch, model, peer, pairs)
     ours, full = training_bytes(model, batch), training_bytes(distilbert(), batch)
     facts = {

@@ -1,4 +1,4 @@
-"""DistilBERT with its blocks 90% sparse, and its blocks and word embeddings in int4."""
+"""Times DistilBERT with its blocks 90% sparse, and its blocks and word embeddings in int4."""
 
 import subprocess
 import sys
@@ -18,7 +18,7 @@ from .other_libraries import dynamic_int8
 
 
 def sentences():
-    """32 of 20 tokens, which is what SST-2's come to."""
+    """Return a batch of 32 sentences of 20 tokens, a typical size for SST-2."""
     return {"input_ids": token_ids(32, 20), "labels": torch.randint(2, (32,))}
 
 
@@ -88,7 +88,7 @@ def bench_training_step(compare, case, threads):
     torch.set_num_threads(threads)
     rules, model, batch = [STEPS[case], INT4], distilbert(), sentences()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the ramp has not ended
+        warnings.simplefilter("ignore")  # finalize() warns that the schedule has not ended
         dense = finalized(*rules)
     compare(
         "DistilBERT training",
@@ -124,7 +124,7 @@ def bench_mask_update(compare, scope):
 @pytest.mark.parametrize("verb", ["Packing", "Loading"])
 def bench_packing_and_loading(compare, verb, packed_file):
     torch.set_num_threads(ALL_THREADS)
-    fresh = [distilbert() for _ in range(FEWEST_CALLS)]  # each call uses one up
+    fresh = [distilbert() for _ in range(FEWEST_CALLS)]  # each load needs a new model
     if verb == "Packing":
         calls = [tsx.compress(model, [PRUNE, INT4]).pack for model in fresh]
     else:

@@ -1,4 +1,4 @@
-"""Masking and symmetric int4 fake quantization in groups of 128, forward only."""
+"""Times masking and symmetric int4 fake quantization in groups of 128, forward only."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from .harness import SHAPES, THREADS, Work, equal, plural
 
 
 def formula(weight, mask):
-    """The default grid. The mask is float, which eager and compiled code both run faster on."""
+    """Quantize with torch ops. The mask is a float tensor, which is faster eager or compiled."""
     groups = (weight * mask).view(-1, 128)
     scales = groups.abs().amax(1, keepdim=True) / 7
     scales = ((scales.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)

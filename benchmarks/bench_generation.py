@@ -1,4 +1,4 @@
-"""A language model's `generate` at batch 1, with every matrix and the tied head in int4."""
+"""Times a language model's `generate` at batch size 1, with every matrix in int4."""
 
 import copy
 
@@ -32,7 +32,7 @@ def bench_generate(compare, threads, activations):
         return model.generate(**prompt, **lengths, do_sample=False)
 
     def check(name, ours, theirs):
-        """Rounded inputs may change a token and all that follow, so logits are compared."""
+        """Compare logits if activations are quantized, since that may change the tokens."""
         if not activations:
             return equal(name, ours, theirs)
         within(0.3)(name, packed(theirs).logits, dense(theirs).logits)

@@ -1,4 +1,4 @@
-"""What `import torchsparse_ext` adds to `import torch`, in a new process."""
+"""Times what `import torchsparse_ext` adds to `import torch`, in a new process."""
 
 import compileall
 import statistics
@@ -21,7 +21,7 @@ def seconds_of_steps():
 
 
 def bench_import(benchmark):
-    """The time is a whole process's. The last step is what names cost on their first use."""
+    """Time a whole process. Its last step loads all the names that are imported on first use."""
     compileall.compile_dir(PACKAGE, quiet=1)  # as pip does when it installs
     samples = []
     benchmark.group = "import"

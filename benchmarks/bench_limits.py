@@ -1,4 +1,4 @@
-"""The ends of the range: small layers, pointwise convolutions, and ten times the size."""
+"""Times the edge cases: small layers, pointwise convolutions, and ten times the usual size."""
 
 import copy
 import sys
@@ -25,7 +25,7 @@ def packed_and_dense(layer, sparsity):
 
 @pytest.mark.parametrize("size", [8, 128, 256, 512])
 def bench_small_layers(compare, size):
-    """At 8 x 8 there is next to no work, so the time is the Python path's."""
+    """At 8 x 8 there is almost no arithmetic, so that size measures the Python overhead."""
     (packed, dense), x = packed_and_dense(nn.Linear(size, size), 0.9), torch.randn(1, size)
 
     def calls(layer):
@@ -57,10 +57,10 @@ def bench_pointwise_convolution(compare, sparsity, order, inputs, outputs, side)
 
 
 def ten_times(compare, row, large, parts, check):
-    """`parts` are ten calls, and `check` gets the list of their answers."""
+    """Time one `large` call against ten small `parts`. `check` gets the list of their results."""
     facts = {}
     if sys.platform == "linux":
-        parts[0]()  # its code is then resident
+        parts[0]()  # load its code, so that the code is not counted as memory
         small_mb, large_mb = peak_bytes(parts[0]) / 1e6, peak_bytes(large) / 1e6
         facts["Peak memory"] = f"{large_mb:,.0f} MB, {large_mb / small_mb:.1f}x one such call's"
     peers = {"ten calls at a tenth of the size": lambda: [part() for part in parts]}
@@ -95,7 +95,7 @@ def bench_large_fake_quantize(compare):
 
 
 def one_and_ten(dim):
-    """A 90% sparse int4 layer in training, and the same ten times over along `dim`."""
+    """Return a 90% sparse int4 training layer, and that layer repeated ten times along `dim`."""
     part = tsx.SparseLinear(4096, 4096, bias=False, sparsity=0.9, bits=4)
     dense = nn.Linear(1, 1, bias=False)
     dense.weight = nn.Parameter(part.weight.detach().repeat(*((10, 1), (1, 10))[dim]))

@@ -1,4 +1,4 @@
-"""Packed layers beside dense float32 and the other ways to run the same weight."""
+"""Times packed layers against dense float32, and against other libraries on the same weight."""
 
 import copy
 import warnings
@@ -17,8 +17,8 @@ TOKENS = [1, 16, 128, 1024]
 ONNXRUNTIME = "onnxruntime MatMulNBits"
 RAGGED = [(3001, 771), (777, 3085), (4099, 4001)]
 
-# One token is timed over several copies of a layer after emptying the caches: as in a model, the
-# weights come from memory and the code does not.
+# One token is timed over several copies of a layer after flushing the caches. As in a real model,
+# the weights then come from memory while the code stays in cache.
 COPIES = 8
 
 every_size = pytest.mark.parametrize(
@@ -51,7 +51,10 @@ def call_each(layers, x):
 
 
 def run(compare, table, row, packed, tokens, peers=(), tolerance=1e-5, dtype=torch.float32):
-    """`peers` make their callables from the dense layer. Only float32 work has a known ceiling."""
+    """Time `packed` against `peers`, which each build a callable from the dense layer.
+
+    The fraction of the hardware limit is known only for float32 arithmetic.
+    """
     copies, x = COPIES if tokens == 1 else 1, torch.randn(tokens, packed.in_features)
     own_x, dense = x.to(dtype), [packed.to_dense() for _ in range(copies)]
     ours = [copy.deepcopy(packed).to(dtype) for _ in range(copies)]

@@ -1,4 +1,4 @@
-"""ResNet-50 without half of its bottlenecks' inner channels, shrunk, saved and loaded again."""
+"""Times ResNet-50 after removing half of its bottlenecks' inner channels, saving and loading."""
 
 import copy
 
@@ -19,7 +19,7 @@ def millions(model):
 
 @pytest.fixture(scope="module")
 def masked_and_shrunk(tmp_path_factory):
-    """The first has its full size, and so the dense model's speed, with the second's answers."""
+    """Return two models with the same outputs: one masked, at dense speed, and one shrunk."""
     dense = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
     file = tmp_path_factory.mktemp("resnet") / "shrunk.safetensors"
     tsx.save(tsx.compress(copy.deepcopy(dense), [INNER_CHANNELS]).pack(), file)

@@ -1,4 +1,4 @@
-"""Masks that keep the largest magnitudes."""
+"""Times the computation of masks that keep the largest magnitudes."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ def by_torch(scores, k):
 
 
 def by_numpy(scores, k):
-    """Keeps more than `k` where magnitudes tie at the threshold."""
+    """Return the mask by NumPy, which keeps more than `k` if values at the threshold are equal."""
     magnitudes = np.abs(scores.numpy())
     place = magnitudes.shape[-1] - k
     return torch.from_numpy(magnitudes >= np.partition(magnitudes, place)[..., place, None])
@@ -23,7 +23,7 @@ def by_numpy(scores, k):
 
 def run(compare, row, scores, k, ours, with_numpy=True):
     def keeps_the_same_magnitudes(name, mask, theirs):
-        """Peers break ties their own way, so masks may differ at the threshold alone."""
+        """Check that the masks differ only among equal magnitudes at the threshold."""
         magnitudes = scores.abs()
         threshold = magnitudes.masked_fill(~mask, torch.inf).amin(-1, keepdim=True)
         assert (mask.sum(-1) == k).all()

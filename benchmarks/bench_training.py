@@ -1,4 +1,4 @@
-"""One layer's forward and backward pass through autograd, on 640 tokens."""
+"""Times one layer's forward and backward pass through autograd, on 640 tokens."""
 
 import pytest
 import torch

@@ -6,7 +6,7 @@ from .harness import Comparison, describe_machine
 
 @pytest.fixture
 def compare(benchmark):
-    """A `Comparison`, with one thread and seeded inputs unless the benchmark asks otherwise."""
+    """Provide a `Comparison`. Benchmarks start with one thread and a fixed seed."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.manual_seed(0)

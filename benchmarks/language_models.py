@@ -4,7 +4,7 @@
     python -m benchmarks.language_models speed --write-docs
 
 `quality` compresses, packs, saves, reloads and scores; it takes about an hour on one core,
-and goes on where it was stopped. `speed` times the files that it left, beside the dense model.
+and resumes if it was stopped. `speed` times the models that it saved against the dense model.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def dense_model(name):
 
 
 def windows(tokenizer, path, count):
-    """Evenly spaced over the whole file, as [count, WINDOW]."""
+    """Return [count, WINDOW] token ids, from windows spaced evenly over the whole file."""
     text = path.read_text(encoding="utf-8-sig")
     ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(ids) < count * WINDOW:
@@ -82,7 +82,7 @@ def measure_quality(name, setting, options):
 
 @torch.inference_mode()
 def measure_speed(dense, model):
-    """Over dense, taking turns with it: reading a prompt, and writing one token."""
+    """Return the speed-ups over `dense` on a whole prompt and on one token, timed alternately."""
     speeds = {}
     for task, length in (("reading", PROMPT_TOKENS), ("writing", 1)):
         ids = torch.randint(dense.config.vocab_size, (1, length))

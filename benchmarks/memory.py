@@ -1,4 +1,4 @@
-"""This process's resident memory, as Linux reports it."""
+"""Measures this process's resident memory, as Linux reports it."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ def start_peak_afresh():
 
 
 def peak_bytes(call):
-    """The most that `call` adds to resident memory, its answer included."""
+    """Return the peak resident memory that `call` adds, including its result."""
     release_freed_memory()
     start_peak_afresh()
     before = resident("VmRSS")

@@ -1,4 +1,4 @@
-"""The pretrained models that the benchmarks download, and what they do with them."""
+"""The pretrained models that the benchmarks download, with their rules and training step."""
 
 import copy
 from functools import cache
@@ -32,9 +32,9 @@ def token_ids(batch, length):
 
 
 def training_step(model, batch, compressor=None):
-    """One step of fused AdamW on a fixed batch, as a function that returns the loss.
+    """Return a function that runs one step of fused AdamW on `batch` and returns the loss.
 
-    Dropout is seeded and the rate zero, so that the loss can be checked and every round is alike.
+    Dropout is seeded and the learning rate is zero, so every call gives the same, checkable loss.
     """
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
     if compressor:

@@ -1,4 +1,4 @@
-"""Other ways to run a sparse or quantized weight. onnxruntime and onnx are optional."""
+"""Sparse and quantized matmuls of other libraries. onnxruntime and onnx are optional."""
 
 import warnings
 from functools import partial
@@ -15,11 +15,11 @@ HAS_ONNXRUNTIME = bool(find_spec("onnxruntime") and find_spec("onnx"))
 
 
 def csr_linear(dense):
-    """torch's sparse product, in whichever of its forms is the fastest on the first input."""
+    """Return torch's CSR matmul, in whichever of its forms is fastest on the first input."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         csr, bias = dense.weight.detach().to_sparse_csr(), dense.bias.detach()
-        indices = csr.crow_indices().int(), csr.col_indices().int()  # what MKL takes
+        indices = csr.crow_indices().int(), csr.col_indices().int()  # MKL needs int32
         weight = torch.sparse_csr_tensor(*indices, csr.values(), csr.shape)
     forms = [
         lambda x: torch.addmm(bias[:, None], weight, x.T).T,
@@ -37,14 +37,14 @@ def csr_linear(dense):
 
 
 def dynamic_int8(model):
-    """torch's own int8 weights with int8 activations, for every `nn.Linear`."""
+    """Quantize every `nn.Linear` with torch's dynamic int8 weights and activations."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
 
 
 def matmul_nbits(packed, int8_inputs):
-    """onnxruntime's kernel on the very codes and scales of a symmetric int4 layer."""
+    """Return onnxruntime's kernel, given the same codes and scales as a symmetric int4 layer."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
@@ -66,7 +66,7 @@ def matmul_nbits(packed, int8_inputs):
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads would otherwise go on spinning while the next contender is timed.
+    # Its threads would otherwise keep spinning while the next library is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     runtime = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda x: runtime.run(None, {"x": x.numpy()})[0]

@@ -1,4 +1,4 @@
-"""Speed-up against sparsity, from the same results as the tables."""
+"""Plots speed-up against sparsity, from the same results as the tables."""
 
 from .tables import by_info, speed_up
 

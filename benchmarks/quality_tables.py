@@ -1,4 +1,4 @@
-"""The tables of the language model runs, and their plot of quality against speed."""
+"""Writes the tables of `language_models`, and its plot of perplexity against speed."""
 
 from .tables import markdown, rewrite, times
 

@@ -1,4 +1,4 @@
-"""Prints DistilBERT's bytes in a process: dense, loaded from a file, and extra while loading."""
+"""Prints DistilBERT's resident memory: dense, after loading packed, and the peak added by load."""
 
 import gc
 import importlib
@@ -18,7 +18,7 @@ def run(model):
         model.eval()(token_ids(4, 48))
 
 
-# Imports, and the libraries' own buffers, are not the model's.
+# Warm up, so that imports and the libraries' own buffers are not counted as the model's.
 run(untrained_distilbert())
 importlib.import_module("torchsparse_ext.checkpoint.manifest")
 gc.collect()

@@ -1,6 +1,7 @@
-"""The main job in about a minute: train on a schedule, pack, save, reload, and compare with dense.
+"""Prunes and quantizes a small model while it trains, then packs, saves and reloads it.
 
-The data is scikit-learn's copy of the UCI handwritten digits (E. Alpaydin and C. Kaynak).
+It takes about a minute, and ends by comparing the result with a dense model. The data is
+scikit-learn's copy of the UCI handwritten digits (E. Alpaydin and C. Kaynak).
 """
 
 import statistics
@@ -38,7 +39,7 @@ def build_model() -> nn.Module:
 
 
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, labels: Tensor) -> None:
-    """An ordinary loop, the same for both models."""
+    """Run an ordinary training loop, which is the same for the dense and the compressed model."""
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
     for batch in torch.randint(len(x), (STEPS, BATCH_SIZE)):
         F.cross_entropy(model(x[batch]), labels[batch]).backward()
@@ -54,7 +55,7 @@ def accuracy(model: nn.Module, x: Tensor, labels: Tensor) -> float:
 
 @torch.inference_mode()
 def latencies_us(models: list[nn.Module], x: Tensor) -> list[float]:
-    """The median of each model, timed in turns."""
+    """Return each model's median latency. The models alternate, so noise affects all alike."""
     samples: list[list[float]] = [[] for _ in models]
     for _ in range(50):
         for model, times in zip(models, samples, strict=True):

@@ -30,7 +30,7 @@ RULES = [
 
 
 class Model(nn.Module):
-    """From two tokens to the next."""
+    """Predicts the next token from the two before it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def train(folder: Path, stop_after: int, device: torch.device) -> None:
     for module in (*model.blocks, model):
         fully_shard(module)
     model.to_empty(device=device)
-    torch.manual_seed(rank if device.type == "cpu" else 0)  # on GPUs, torch offsets each shard's
+    torch.manual_seed(rank if device.type == "cpu" else 0)  # on GPUs, torch varies it by shard
     for name, parameter in model.named_parameters():
         nn.init.normal_(parameter, std=1.0 if name == "embed.weight" else 0.05)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
@@ -77,9 +77,10 @@ def train(folder: Path, stop_after: int, device: torch.device) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    sparsity = tsx.report(model).sparsity  # like pack(), a call for all ranks
+    sparsity = tsx.report(model).sparsity  # every rank must call this, as with pack()
     if rank == 0:
-        print(f"Steps {first} to {compressor.steps} on {ranks} ranks: {sparsity:.0%} sparse.")
+        print(f"Steps {first} to {compressor.steps} on {ranks} ranks.")
+        print(f"Sparsity of the whole model, unpruned layers included: {sparsity:.0%}")
     if compressor.steps < STEPS:
         weights, moments = get_state_dict(model, optimizer)
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=checkpoint)

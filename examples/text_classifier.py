@@ -1,12 +1,14 @@
-"""Takes a Hugging Face text classifier through recipes/encoder.yaml, and reloads it elsewhere.
+"""Compresses a Hugging Face text classifier with recipes/encoder.yaml, and evaluates the result.
 
     python examples/text_classifier.py MODEL --train train.tsv --dev dev.tsv --out packed/
     python examples/text_classifier.py packed/ --dev dev.tsv
 
-MODEL is a hub name or a folder. Data files are tab-separated, one example to a line, with the
-columns `sentence` and `label` (a class number). The first form refits, distils from the dense
-model, rounds to 4 bits and packs; with `--steps 0` it only refits and packs. It ends by running the
-second, which evaluates.
+MODEL is a name on the Hugging Face Hub, or a folder. Data files are tab-separated, with one example
+per line and the columns `sentence` and `label` (a class number).
+
+The first command prunes by refit, distils from the dense model, quantizes to 4 bits and packs. With
+`--steps 0` it only prunes and packs. It ends by running the second command in a new process, which
+reloads the packed model and evaluates it.
 """
 
 import argparse
@@ -30,7 +32,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import torchsparse_ext as tsx
-import torchsparse_ext.integrations.transformers  # packed models then save and load as any other
+import torchsparse_ext.integrations.transformers  # lets transformers save and load packed models
 
 RECIPE = Path(__file__).parent.parent / "recipes" / "encoder.yaml"
 CALIBRATION_SENTENCES, BATCH_SIZE = 512, 32
@@ -40,7 +42,7 @@ Examples = list[tuple[str, int]]
 
 
 def cells_of(line: str) -> list[str]:
-    """Without the quotes that a spreadsheet adds. Any others belong to the text."""
+    """Split a line at tabs, removing only the quotes that a spreadsheet adds around a cell."""
     cells = [cell.strip() for cell in line.split("\t")]
     return [c[1:-1].replace('""', '"') if re.fullmatch('"([^"]|"")*"', c) else c for c in cells]
 
@@ -66,7 +68,7 @@ def read_examples(path: Path, classes: int) -> Examples:
 
 
 def batches_of(tokenizer: Any, examples: Examples) -> list[Batch]:
-    """Of sentences of like length, to spend little on padding."""
+    """Batch sentences of similar length together, to minimize padding."""
     examples, batches = sorted(examples, key=lambda e: len(tokenizer.tokenize(e[0]))), []
     for start in range(0, len(examples), BATCH_SIZE):
         sentences, labels = zip(*examples[start : start + BATCH_SIZE], strict=True)
@@ -83,7 +85,7 @@ def epochs_of(tokenizer: Any, examples: Examples) -> Iterator[Batch]:
 
 @torch.inference_mode()
 def score(name: str, model: Any, batches: list[Batch]) -> torch.Tensor:
-    """Prints the model's accuracy, and returns its answers."""
+    """Print the model's accuracy, and return its predictions."""
     answers = torch.cat([model(**batch).logits.argmax(1) for batch in batches])
     right = int((answers == torch.cat([batch["labels"] for batch in batches])).sum())
     print(f"{name + ':':9} {right} of {len(answers)} right, {right / len(answers):.2%}", flush=True)
@@ -107,7 +109,7 @@ def read_rules(options: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def distil(compressor: tsx.Compressor, teacher: Any, batches: Iterator[Batch], rate: float) -> None:
-    student, steps = compressor.model.eval(), compressor.total_steps  # eval: no dropout
+    student, steps = compressor.model.eval(), compressor.total_steps  # eval() turns dropout off
     student.get_input_embeddings().requires_grad_(False)
     distillation = tsx.Distillation(student, teacher)
     optimizer = torch.optim.AdamW(student.parameters(), rate, fused=True)

@@ -1,4 +1,4 @@
-# For causal language models: one calibrate(), and no training. See docs/accuracy.md.
+# For causal language models: needs one calibrate() call and no training. See docs/accuracy.md.
 version: 1
 rules:
   - type: quantize
@@ -7,7 +7,8 @@ rules:
     group_size: 32
     symmetric: false
     rounding: gptq
-  # An error in the head goes straight into the logits, with no later layer to absorb it.
+  # The output head keeps 8 bits: its errors go straight into the logits, with no later layer to
+  # absorb them.
   - type: quantize
     targets: 'lm_head|embed_tokens|embed_in|embed_out|wte'
     bits: 8

@@ -6,13 +6,13 @@ rules:
     sparsity: 0.9
     criterion: refit
     scope: global
-  # From the start, so that the blocks learn to read the rounded entries.
+  # Quantize the embedding from the start, so that training adapts the blocks to it.
   - type: quantize
     targets: word_embeddings
     bits: 4
     symmetric: false
     rounding: gptq
-  # After the last step, so that training can move the weights freely.
+  # Quantize the blocks after the last step, so that they train in full precision.
   - type: quantize
     targets: '\.layers?\.\d+\.'
     bits: 4

@@ -18,16 +18,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import Requirement  # pytest brings it
+from packaging.requirements import Requirement  # installed with pytest
 
 ROOT = Path(__file__).parents[1]
 SCRATCH = ROOT / "build" / "gpu-check"
 REQUIREMENTS = Path(__file__).with_name("gpu_requirements.txt")
-BUDGET_SECONDS = 450  # and a step that runs out has 10 more in which to report
-BENCHMARK_SECONDS = 150  # of the budget, which the steps before them may not use
+BUDGET_SECONDS = 450  # a step that times out gets 10 more seconds to report
+BENCHMARK_SECONDS = 150  # the part of the budget that is reserved for the benchmarks
 KEPT_CHARACTERS = 20_000  # of each step's output
 
-# Either would let the checks pass without running the kernels that a user gets.
+# These environment variables would let the checks pass without running the real GPU kernels.
 NOT_INHERITED = ("TORCHSPARSE_EXT_BACKEND", "TRITON_INTERPRET")
 
 RUNNING: set[int] = set()
@@ -83,7 +83,7 @@ def preparation(wheels: Path) -> list[Step]:
 
 
 def sanitized(tool: str, files: list[str], rehearsal: bool, *options: str) -> Step:
-    """Without torch's caching allocator, every tensor has bounds that the sanitizer knows."""
+    """Return a compute-sanitizer step. It disables the caching allocator, which hides overruns."""
     beside_nvcc = Path(shutil.which("nvcc") or ".").resolve().with_name("compute-sanitizer")
     program = shutil.which("compute-sanitizer") or str(beside_nvcc)
     quiet = ["--report-api-errors=no", "--target-processes=application-only"]
@@ -94,13 +94,13 @@ def sanitized(tool: str, files: list[str], rehearsal: bool, *options: str) -> St
 
 
 def checks(rehearsal: bool) -> list[Step]:
-    """Compiling Triton's kernels takes most of their time, so they all run at once."""
+    """Return the test steps. They run in parallel, as they mostly wait for Triton to compile."""
     workers = max(2, min(len(os.sched_getaffinity(0)) - 4, 12))
     for_ops = 2 * workers // 3  # the op suite has the most shapes to compile for
     marked = [*PYTEST, "-m", "gpu"]
     graphs, training = "tests/gpu/test_graphs.py", "tests/gpu/test_training.py"
     others = ["tests/gpu", f"--ignore={graphs}", f"--ignore={training}"]
-    # These tools follow barriers, which Triton's asynchronous copies do without.
+    # racecheck and synccheck track barriers, which Triton's asynchronous copies do not use.
     ours = ["tests/gpu/test_on_a_card.py"], rehearsal, "--kernel-name=kns=tsx"
     return [
         Step("ops", [*marked, f"--numprocesses={for_ops}", "tests/ops"]),
@@ -114,7 +114,7 @@ def checks(rehearsal: bool) -> list[Step]:
 
 
 def benchmarks(rehearsal: bool) -> Step:
-    """The longest file goes last, so that a run which is cut off has measured every kernel."""
+    """Return the benchmark step, slowest file last so that a timeout still covers every kernel."""
     files = sorted(map(str, (ROOT / "benchmarks" / "gpu").glob("bench_*.py")))
     files.sort(key=lambda file: file.endswith("bench_masked_matmul.py"))
     command = [PYTHON, "-m", "benchmarks", "--json", str(SCRATCH / "benchmarks.json")]
@@ -122,7 +122,7 @@ def benchmarks(rehearsal: bool) -> Step:
 
 
 def run(step: Step, deadline: float) -> dict[str, Any]:
-    """Past the deadline a step is interrupted, on which pytest still reports what it has."""
+    """Run a step. At the deadline it gets SIGINT, so that pytest still reports its results."""
     inherited = {k: v for k, v in os.environ.items() if k not in NOT_INHERITED}
     path = filter(None, [str(SCRATCH / "site"), os.environ.get("PYTHONPATH")])
     variables = {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1", **step.variables}
@@ -157,7 +157,7 @@ def interrupt(process: subprocess.Popen[str]) -> str:
 
 
 def abort(number: int, frame: object) -> None:
-    """Each step leads a process group, which a signal to this command does not reach."""
+    """Kill the running steps and exit. They have their own process groups, so miss our signals."""
     for group in list(RUNNING):
         with suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)
@@ -165,10 +165,11 @@ def abort(number: int, frame: object) -> None:
 
 
 def obstacle(machine: dict[str, Any], rehearsal: bool) -> str | None:
+    """Return why the checks cannot run on this machine, or None if they can."""
     if rehearsal:
         return "there is a GPU; leave out --rehearse." if machine["gpu"] else None
     if machine["gpu"] is None:
-        return "torch sees no GPU; `make gpu-check ARGS=--rehearse` runs what needs none."
+        return "torch sees no GPU; `make gpu-check ARGS=--rehearse` does a dry run without one."
     if not machine["backends"]["native"].get("cuda"):
         return "the extension was built without CUDA; put nvcc on the PATH."
     return None
@@ -208,7 +209,7 @@ def main() -> int:
     parser.add_argument("--wheels", type=Path, default=ROOT / "build" / "wheels")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "gpu-check.json")
     parser.add_argument("--only", nargs="+", choices=names, help="build, then run just these")
-    parser.add_argument("--rehearse", action="store_true", help="with no GPU; measures nothing")
+    parser.add_argument("--rehearse", action="store_true", help="dry run with no GPU or timing")
     options = parser.parse_args()
 
     for number in (signal.SIGINT, signal.SIGTERM):

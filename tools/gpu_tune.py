@@ -1,7 +1,7 @@
-"""Rewrites the table of Triton configurations for the GPU at hand.
+"""Tunes the Triton configurations in configs.json for the GPU in this machine.
 
-Each row moves to the fastest of its neighbours that give the right answer, one setting at a time.
-It is then timed against the route through cuBLAS, which decides when it runs unasked.
+One setting at a time, each configuration (a row of that file) is replaced by the fastest nearby one
+that gives correct results. It is then timed against cuBLAS, to decide when it is used by default.
 """
 
 import argparse
@@ -35,14 +35,17 @@ LIMITS = {
     "stages": (2, 6),
     "occupancy": (1, 8),
 }
-NOISE = 1.02  # a smaller gain is no reason to move
+NOISE = 1.02  # a smaller speed-up than this counts as noise
 MAX_LIVE = 0.9
 
 Operands = list[tuple[Any, ...]]
 
 
 def neighbours(row: Config, setting: str) -> Iterator[Config]:
-    """A row that skips keeps its tile of the weight: that is the block size which it serves."""
+    """Yield copies of `row` with `setting` one step lower and one step higher.
+
+    A row that skips empty tiles keeps its tile size, which is the block pattern that it serves.
+    """
     if row.max_live is not None and setting in ("block_n", "block_k"):
         return
     value, (low, high) = getattr(row, setting), LIMITS[setting]
@@ -54,7 +57,7 @@ def neighbours(row: Config, setting: str) -> Iterator[Config]:
 @dataclass(frozen=True)
 class Tuner:
     shapes: Sequence[tuple[int, int]] = ((4096, 4096), (14336, 4096))
-    many_tokens: int = 4096  # stands for a row with no limit
+    many_tokens: int = 4096  # used to time a row that has no max_tokens
     seconds: Callable[[Callable[..., Tensor], Operands], float] = timing.seconds
 
     def tune(self, row: Config) -> Config:
@@ -71,7 +74,7 @@ class Tuner:
         return replace(best, max_live=self.break_even(best))
 
     def break_even(self, row: Config) -> float:
-        """The share of live tiles at which skipping ties with the best way that skips none."""
+        """Return the fraction of non-empty tiles at which skipping is as fast as not skipping."""
         full = self.problems(row, 1.0)
         tokens = row.max_tokens or self.many_tokens
         (plain,) = configs.lookup(row.kernel, row.itemsize, tokens, skipping=False)
@@ -99,7 +102,7 @@ class Tuner:
         return [timing.copies(partial(make, s), s[0] * s[1] // 2) for s in self.shapes]
 
     def time(self, row: Config, problems: list[Operands]) -> float:
-        """The geometric mean over the shapes; infinite if the row is wrong or does not fit."""
+        """Return the geometric mean time, or infinity if `row` is wrong or does not fit the GPU."""
         kernel = partial(KERNELS[row.kernel], config=row)
         for operands, *_ in problems:
             expected = getattr(cublas, row.kernel)(*operands).float()

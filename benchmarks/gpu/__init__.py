@@ -1,1 +1,1 @@
-"""The GPU kernels beside torch's. `--benchmark-disable` with no GPU rehearses them, tiny."""
+"""Benchmarks of the GPU kernels. With no GPU, `--benchmark-disable` does a tiny dry run."""

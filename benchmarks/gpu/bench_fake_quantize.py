@@ -1,4 +1,4 @@
-"""Four bits in groups of 128. The ceiling is a copy's bandwidth."""
+"""Times 4-bit fake quantization in groups of 128. The upper limit is a copy's bandwidth."""
 
 import pytest
 
@@ -13,7 +13,7 @@ GROUP = 128
 
 
 def eager(x, mask, symmetric):
-    """The same grid in as few of torch's ops as it takes, with no care for odd groups."""
+    """Quantize with as few torch ops as possible, ignoring special cases such as zero groups."""
     groups = (x if mask is None else x * mask).float().view(-1, GROUP)
     if symmetric:
         scale = round_scale_up(divide(groups.abs().amax(1, keepdim=True), 7))

@@ -1,4 +1,4 @@
-"""The three products of a masked bfloat16 layer, each on its automatic route."""
+"""Times the forward and both backward matmuls of a masked bfloat16 layer, on default kernels."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from .timing import Work, block_mask, random
 
 masked_outer = torch.ops.torchsparse_ext.masked_outer
 
-# Ours, masking then cuBLAS, and cuBLAS alone. The weights come with their zeros, so all agree.
+# Ours, masking then cuBLAS, and cuBLAS alone. The weights are already masked, so all agree.
 PRODUCTS = {
     "forward": (
         lambda x, grad, weight, mask: ops.masked_matmul(x, weight, mask),
@@ -69,6 +69,6 @@ def bench_blocks(race, size, block, product, sparsity, target):
 
 @pytest.mark.parametrize("side", [1024, 4096, 8192])
 def bench_from_python(race, size, side):
-    """With no graph, the host's share of each call shows."""
+    """Time calls without a CUDA graph, so that the launch overhead is included."""
     row, shape = f"{side} x {side}, 16 tokens", (size(side), size(side))
     run(race, "GPU masked matmul from Python", row, "forward", 16, shape, 1, 0.9, graph=False)

@@ -1,4 +1,4 @@
-"""Packed bfloat16 layers beside cuBLAS on the weight that they decode to."""
+"""Times packed bfloat16 layers against cuBLAS on their decoded weights."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def bench_quantized(race, size, bits, shape, tokens):
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (14336, 4096)], ids=str)
 def bench_from_python(race, size, shape):
-    """With no graph, the host's share of each call shows."""
+    """Time calls without a CUDA graph, so that the launch overhead is included."""
     row = f"int4 from Python, {shape[0]} x {shape[1]}, 1 token"
     run(race, row, 1, tuple(map(size, shape)), 4 + 16 / 128, {"bits": 4}, graph=False)
 

@@ -1,4 +1,4 @@
-"""Masks that keep the largest scores of 8192 x 8192, called from Python."""
+"""Times top-k masks of 8192 x 8192 scores, without a CUDA graph."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def bench_topk_mask(race, size, dtype, scope, sparsity):
     k = round((1 - sparsity) * cols)
 
     def keeps_the_same_scores(name, mask, theirs):
-        """torch breaks ties its own way, so masks may differ at the threshold alone."""
+        """Check that the masks differ only among equal scores at the threshold."""
         threshold = scores.masked_fill(~mask, torch.inf).amin(1, keepdim=True)
         assert (mask.sum(1) == k).all() and ((mask == theirs) | (scores == threshold)).all(), name
 

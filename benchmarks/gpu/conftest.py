@@ -8,7 +8,7 @@ SMALL_WORK = Work(nbytes=2**29, flops=2**37)
 
 @pytest.fixture(autouse=True)
 def size(benchmark):
-    """Turns a real size into the one to run: the same on a GPU, and a tiny one in a rehearsal."""
+    """Provide a function that keeps a size on a GPU, and makes it tiny in a dry run."""
     if not HAS_GPU and not benchmark.disabled:
         pytest.skip("needs a GPU; --benchmark-disable rehearses it on the CPU")
     return lambda number: number if HAS_GPU else max(number // 32, 1)
@@ -16,7 +16,7 @@ def size(benchmark):
 
 @pytest.fixture
 def race(compare):
-    """`compare` for functions of the operands that `make` returns. One time covers many calls."""
+    """Provide `compare` for GPU functions of the operands from `make`, timed over many calls."""
 
     @torch.no_grad()
     def race(table, row, ours, peers, make, *, check, work, target="", graph=True, calls=None):

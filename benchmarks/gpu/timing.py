@@ -1,7 +1,7 @@
-"""Runs calls on a GPU so that a host's clock can time them.
+"""Runs GPU calls in a way that the CPU's clock can time.
 
-One call may take less time than it takes to launch or to wait for. So many are captured in a CUDA
-graph, and they take turns over copies of the operands that together outgrow the L2 cache.
+One call may be shorter than its launch or synchronization, so many calls are captured in one CUDA
+graph. They cycle through copies of the operands that together exceed the L2 cache.
 """
 
 import gc
@@ -22,20 +22,20 @@ def random(*shape, dtype=torch.bfloat16):
 
 
 def block_mask(shape, block, sparsity):
-    """Exactly that share of the blocks is empty."""
+    """Return a mask in which exactly the fraction `sparsity` of the `block` tiles is pruned."""
     rows, cols = shape[0] // block[0], shape[1] // block[1]
     kept = torch.randperm(rows * cols, device=DEVICE).view(rows, cols) >= sparsity * rows * cols
     return kept.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
 
 
 def copies(make, nbytes):
-    """Enough results of `make` that the `nbytes` which a call reads have left the cache."""
+    """Return enough results of `make` that a call never finds its `nbytes` in the cache."""
     cached = torch.cuda.get_device_properties(DEVICE).L2_cache_size if HAS_GPU else 0
     return [make() for _ in range(1 + 2 * cached // nbytes)]
 
 
 def repeated(function, operands, calls, graph=True):
-    """A callable that makes `calls` calls, waits for them and returns the last one's answer."""
+    """Return a function that makes `calls` calls, waits for them and returns the last result."""
 
     def queue():
         for arguments in islice(cycle(operands), calls):
@@ -44,7 +44,7 @@ def repeated(function, operands, calls, graph=True):
 
     if not HAS_GPU:
         return queue
-    for arguments in operands:  # compiles, and reads back what a capture could not
+    for arguments in operands:  # compile and synchronize now, which a capture cannot
         function(*arguments)
     start = _captured(queue) if graph else queue
 
@@ -60,7 +60,7 @@ def _captured(queue):
     graph = torch.cuda.CUDAGraph()
     gc.disable()  # collecting an earlier graph would spoil the capture
     try:
-        # Graphs of one stream share a cuBLAS workspace, which some torch releases free with any.
+        # Some torch releases free a stream's cuBLAS workspace with any one of its graphs.
         with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
             answer = queue()
     finally:
@@ -74,7 +74,7 @@ def _captured(queue):
 
 
 def seconds(function, operands, calls=20):
-    """The median time of one call."""
+    """Return the median time of one call."""
     run, samples = repeated(function, operands, calls), []
     for _ in range(7):
         start = time.perf_counter()
@@ -85,7 +85,7 @@ def seconds(function, operands, calls=20):
 
 @cache
 def ceilings():
-    """The bytes a second that a copy reads and writes, and cuBLAS's operations a second."""
+    """Return a copy's bytes per second (read plus written), and cuBLAS's operations per second."""
     source, square = random(2**28), random(8192, 8192)
     copying = seconds(torch.Tensor.copy_, [(torch.empty_like(source), source)])
     return 2 * source.nbytes / copying, 2 * 8192**3 / seconds(torch.mm, [(square, square)], 5)
@@ -93,7 +93,7 @@ def ceilings():
 
 @dataclass(frozen=True)
 class Work:
-    """The least that a call must do: bytes to read and write, and operations on non-zeros."""
+    """The minimum work of a call: bytes read and written, and operations on non-zeros."""
 
     nbytes: float
     flops: float = 0
