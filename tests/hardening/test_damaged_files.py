@@ -21,7 +21,6 @@ from tests.hardening.damage import damage_bytes, damage_json, damage_tensors, rn
 from tests.numerics import assert_identical
 from tests.release.test_files import Techniques, build
 from torchsparse_ext.checkpoint import loading, read_contents
-from torchsparse_ext.formats import parse_layout
 from torchsparse_ext.nn import PackedLayer, SparseLayer
 from torchsparse_ext.transform import json_from_tensor
 
@@ -65,7 +64,6 @@ def assert_layers_work(model):
         if isinstance(layer, PackedLayer):
             weight = layer.packed_weight
             assert_identical(weight.decode(), weight.matrix().decode())
-            expected = parse_layout(weight.layout).unpack(weight.data).decode()
             for tokens in (1, 9):
                 x = torch.randn(tokens, weight.shape[1], dtype=weight.dtype)
                 y = layer(x) if isinstance(layer, tsx.PackedLinear) else None

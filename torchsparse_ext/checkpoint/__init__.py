@@ -3,5 +3,3 @@
 from .contents import Contents, StoredTensor, read_contents
 from .loading import load
 from .saving import save
-
-__all__ = ["Contents", "StoredTensor", "load", "read_contents", "save"]

@@ -10,19 +10,3 @@ from .layouts.panels import Panels
 from .layouts.plain import Plain
 from .layouts.slices import BlockSlices, Slices
 from .matrix import DTYPES, MAX_SIDE, Encoding, GridParams, Matrix, dtype_name
-
-__all__ = [
-    "DTYPES",
-    "MAX_SIDE",
-    "BlockSlices",
-    "Encoding",
-    "GridParams",
-    "KernelLayout",
-    "Matrix",
-    "Panels",
-    "Plain",
-    "Slices",
-    "choose_layout",
-    "dtype_name",
-    "parse_layout",
-]

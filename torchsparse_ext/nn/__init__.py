@@ -5,15 +5,3 @@ from .kinds.embedding import PackedEmbedding, SparseEmbedding
 from .kinds.linear import PackedLinear, SparseConv1D, SparseLinear
 from .packed import PackedLayer
 from .sparse import SparseLayer
-
-__all__ = [
-    "PackedConv2d",
-    "PackedEmbedding",
-    "PackedLayer",
-    "PackedLinear",
-    "SparseConv1D",
-    "SparseConv2d",
-    "SparseEmbedding",
-    "SparseLayer",
-    "SparseLinear",
-]

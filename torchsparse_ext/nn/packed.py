@@ -47,7 +47,7 @@ _VISITED = _Visited()
 
 
 class PackedLayer(CompressedLayer):
-    """An inference layer that holds only a compressed weight, beside its bias and attributes.
+    """An inference layer: a compressed weight, with the plain layer's bias and attributes.
 
     Unless a subclass has a kernel to call, the weight is decoded on every call.
     """
@@ -67,7 +67,7 @@ class PackedLayer(CompressedLayer):
 
     @classmethod
     def from_dense(cls: type[Self], layer: nn.Module) -> Self:
-        """Return a packed copy of a training layer, or of a plain one with whatever zeros it has."""
+        """Return a packed copy of a training layer, or of a plain one with the zeros it has."""
         cls.check_source(layer, cls.kinds)
         with located(f"{cls.__name__}.from_dense"):
             check_finite(cast(Tensor, layer.weight))

@@ -23,30 +23,3 @@ from .patterns import (
 )
 from .ranking import SCOPES, Pruning, choose_masks, count_to_prune, update_masks
 from .structured_masks import Member, StructuredPruning
-
-__all__ = [
-    "CRITERIA",
-    "PST",
-    "SCOPES",
-    "STRUCTURED",
-    "Calibrated",
-    "Channels",
-    "Choice",
-    "Criterion",
-    "Heads",
-    "Magnitude",
-    "Member",
-    "Pattern",
-    "Pruning",
-    "Refit",
-    "Rows",
-    "SnipMomentum",
-    "SparseGPT",
-    "StructuredPattern",
-    "StructuredPruning",
-    "check_sparsity",
-    "choose_masks",
-    "count_to_prune",
-    "parse_pattern",
-    "update_masks",
-]

@@ -4,16 +4,3 @@ from .activations import ActivationQuantizer, InputGrid
 from .grids import GRIDS, DefaultGrid, Grid
 from .roundings import ROUNDINGS, CalibratedRounding
 from .weights import WHOLE, Submatrix, WeightQuantizer
-
-__all__ = [
-    "GRIDS",
-    "ROUNDINGS",
-    "WHOLE",
-    "ActivationQuantizer",
-    "CalibratedRounding",
-    "DefaultGrid",
-    "Grid",
-    "InputGrid",
-    "Submatrix",
-    "WeightQuantizer",
-]

@@ -2,5 +2,3 @@
 
 from .layers import report
 from .records import LayerReport, Report
-
-__all__ = ["LayerReport", "Report", "report"]

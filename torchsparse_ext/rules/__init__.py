@@ -6,13 +6,3 @@ from .keep_layers import KeepLayers
 from .prune import Prune
 from .quantize import Quantize
 from .schedule import Schedule
-
-__all__ = [
-    "KeepLayers",
-    "LayerRule",
-    "Prune",
-    "Quantize",
-    "QuantizeActivations",
-    "Rule",
-    "Schedule",
-]

@@ -2,5 +2,3 @@
 
 from ..kind import KINDS, Kind
 from . import attention, conv, embedding, linear
-
-__all__ = ["KINDS", "Kind", "attention", "conv", "embedding", "linear"]

@@ -9,17 +9,3 @@ from .refit import Refit
 from .snip_momentum import SnipMomentum
 from .sparsegpt import SparseGPT
 from .wanda import Wanda
-
-__all__ = [
-    "CRITERIA",
-    "PST",
-    "Calibrated",
-    "Choice",
-    "Criterion",
-    "Magnitude",
-    "Movement",
-    "Refit",
-    "SnipMomentum",
-    "SparseGPT",
-    "Wanda",
-]

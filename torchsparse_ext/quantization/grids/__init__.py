@@ -6,5 +6,3 @@ A new grid is one class in one file, imported here; `Grid` says what it needs.
 from .base import GRIDS, Grid
 from .deepspeed import DeepSpeedActivationGrid
 from .default import DefaultGrid
-
-__all__ = ["GRIDS", "DeepSpeedActivationGrid", "DefaultGrid", "Grid"]

@@ -7,13 +7,3 @@ in training, or from `CalibratedRounding` if it needs data.
 from .base import ROUNDINGS, CalibratedRounding, Nearest, NoiseRounding, Rounding
 from .gptq import GPTQ
 from .stochastic import Stochastic
-
-__all__ = [
-    "GPTQ",
-    "ROUNDINGS",
-    "CalibratedRounding",
-    "Nearest",
-    "NoiseRounding",
-    "Rounding",
-    "Stochastic",
-]
