@@ -1,3 +1,3 @@
-"""`compress`, and all that a compressor does from then until `finalize` or `pack`."""
+"""`compress` and the `Compressor`, which takes a model from its rules to `finalize` or `pack`."""
 
 from .compressor import Compressor, Rules, compress, pack

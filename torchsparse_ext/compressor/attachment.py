@@ -1,4 +1,4 @@
-"""Calls back once for each step that an optimizer really takes, and gives it scores to train."""
+"""Connects a compressor to an optimizer: counts its real steps, and gives it scores to train."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +10,7 @@ from ..distributed import count_nonzero
 
 
 def unwrap_optimizer(optimizer: Any) -> Optimizer:
-    """Accelerate's and Lightning's wrappers step the inner optimizer only when gradients are in."""
+    """Return the optimizer inside Accelerate's or Lightning's wrapper. Only its steps are real."""
     while (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer:
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
@@ -22,7 +22,7 @@ def unwrap_optimizer(optimizer: Any) -> Optimizer:
 
 
 def add_parameters(optimizer: Optimizer, scores: Iterable[tuple[str, Tensor, Tensor]]) -> None:
-    """Each (name, parameter, weight) that the optimizer lacks joins the group of that weight.
+    """Add each missing parameter of (name, parameter, weight) to the group of its weight.
 
     A new group would not be known to learning-rate schedulers.
     """
@@ -60,7 +60,7 @@ class Attachment:
         return bool(self._hooks)
 
     def remove(self) -> None:
-        """Stops following the optimizer."""
+        """Stop counting the optimizer's steps."""
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -76,7 +76,7 @@ class Attachment:
 
 
 def _is_dry_run(optimizer: Optimizer) -> bool:
-    """torch.distributed.checkpoint steps with zero rates and gradients, just to create state."""
+    """Return whether all rates and gradients are zero, as when a checkpoint loader makes state."""
     groups = optimizer.param_groups
     if any(group.get("lr", 1) != 0 for group in groups):
         return False

@@ -42,7 +42,7 @@ Rules = Rule | Sequence[Rule | Mapping[str, Any]] | Mapping[str, Any] | str | os
 
 
 def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) -> "Compressor":
-    """Swaps the layers that `rules` select for training layers, in place, and applies step 0.
+    """Turn the layers that `rules` select into training layers, in place, and apply step 0.
 
     `rules` is a list of rules, or a dict or a JSON or YAML file that describes one. A wrong rule
     is a ValueError that leaves the model untouched. Call this before loading a checkpoint, and
@@ -52,12 +52,14 @@ def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) 
 
 
 def pack(model: Model) -> Model:
-    """Packs, in place, all training layers of a model, however it came by them."""
+    """Pack all training layers of a model in place, with or without a compressor."""
     root = unwrap(model)
     for module in model.modules():
         if (compressor := compressor_of(module)) is not None:
             if compressor._root is not root:
-                raise ValueError("A compressor governs only part of this; call its pack() first.")
+                raise ValueError(
+                    "A compressor is training only a part of this model; call its pack() first."
+                )
             compressor.pack()
             return model
     with resharded(model):
@@ -94,7 +96,7 @@ class Compressor:
                 if isinstance(rule, KeepLayers):
                     rule.apply_(self._root)
             self._assignments = plan([r for r in found if isinstance(r, LayerRule)], model)
-            step, total_steps = self.steps, self._agreed_total(total_steps)
+            step, total_steps = self.steps, self._checked_total(total_steps)
             values = self._values(self._assignments, step, total_steps)
             check_wrappers(model, self._assignments)
             warn_of_lost_zeros(self._assignments, values)
@@ -131,12 +133,12 @@ class Compressor:
 
     @property
     def needs_calibration(self) -> bool:
-        """Whether any rule has a use for `calibrate`."""
+        """Whether any rule needs data from `calibrate`, or has a static range for it to set."""
         has_ranges = any(quantizer.static for quantizer in self._quantizers().values())
         return has_ranges or any(assignment.rule.needs_data for assignment in self._assignments)
 
     def attach(self, optimizer: Any, *, total_steps: int | None = None) -> Attachment:
-        """Advances the schedules after each real step of `optimizer`, until `.remove()`.
+        """Advance the schedules after each real step of `optimizer`, until `.remove()`.
 
         Trainable scores that the optimizer lacks join the parameter group of their weight.
         """
@@ -147,7 +149,7 @@ class Compressor:
             raise RuntimeError(
                 "This compressor is stepped by hand; use step() or attach(), not both."
             )
-        optimizer, total_steps = unwrap_optimizer(optimizer), self._agreed_total(total_steps)
+        optimizer, total_steps = unwrap_optimizer(optimizer), self._checked_total(total_steps)
         self._check_total_known(total_steps)
         if self._meta_start.is_waiting:
             step_state.write(self._root, self.steps, total_steps)
@@ -158,7 +160,7 @@ class Compressor:
         return self._attachment
 
     def step(self) -> None:
-        """Counts one finished optimizer step, for loops that do not `attach`."""
+        """Count one finished optimizer step, for loops that do not `attach`."""
         self._check_unfinished("step")
         if self._is_attached:
             raise RuntimeError(
@@ -169,16 +171,16 @@ class Compressor:
         self._stepped_by_hand = True
 
     def calibrate(self, batches: Iterable[Any], forward: Forward | None = None) -> None:
-        """Takes the rules that need data to where their schedules stand, and sets static ranges.
+        """Apply the rules that need data, at the current step, and set static activation ranges.
 
         A batch is a tensor, a dict of keywords, or a tuple of the model's inputs and any labels.
         `forward(model, batch)` replaces that call, and returns the model's output. The model runs
-        in eval mode. After an error, or an interrupt, it is as it was.
+        in eval mode. An error or an interrupt leaves it unchanged.
 
         Once the model is wrapped in DDP or sharded, all ranks call this, each with its own batches.
         """
         self._check_unfinished("calibrate")
-        self._come_to_rest("calibrate")
+        self._make_weights_ready("calibrate")
         step, total_steps = self._progress
         waiting = [a for a in self._assignments if a.rule.needs_data]
         if not self.needs_calibration:
@@ -192,7 +194,7 @@ class Compressor:
         calibrate(self.model, [*jobs.values()], quantizers, batches, forward, is_untrained=not step)
 
     def finalize(self, *, shrink: bool = False) -> nn.Module:
-        """Writes the effective weights into the parameters, and leaves plain torch layers.
+        """Write the effective weights into the parameters, and leave plain torch layers.
 
         `shrink` also removes the pruned rows, heads and channels. A sharded model stays sharded,
         unless it shrinks.
@@ -200,7 +202,7 @@ class Compressor:
         return self._finish("finalize", partial(finalize_ties, shrink=shrink))
 
     def pack(self) -> nn.Module:
-        """Shrinks, and replaces dense weights by compressed ones, each in its fastest layout.
+        """Shrink the model, and replace dense weights by compressed ones, each in its fastest layout.
 
         A sharded model ends whole on every rank.
         """
@@ -220,7 +222,7 @@ class Compressor:
         return self._attachment is not None and self._attachment.active
 
     def _scores(self) -> list[tuple[str, Tensor, Tensor]]:
-        """The name of each of the criteria's parameters, itself, and the weight that it scores."""
+        """Return (name, parameter, the weight that it scores) for each parameter of a criterion."""
         return [
             (name, parameter, layer.weight)
             for a in self._assignments
@@ -233,21 +235,23 @@ class Compressor:
         ties = [tie for a in self._assignments if a.rule.acts_on_inputs for tie in a.ties]
         return {t.name: cast(ActivationQuantizer, t.layers[0].activation_quantizer) for t in ties}
 
-    def _come_to_rest(self, action: str) -> None:
+    def _make_weights_ready(self, action: str) -> None:
+        """Reshard what FSDP has gathered, and make any masks that waited for a meta model."""
         if any(layer.is_gathered for a in self._assignments for layer in a.owners):
             reshard_(self.model)
-        self._meta_start.end(action)
+        self._meta_start.start_now(action)
 
     def _on_new_weight(self, layer: SparseLayer) -> None:
         """Move hooks to a weight that sharding or `to_empty` has put on `layer`."""
-        self._gradient_hooks.follow(layer)
-        self._meta_start.stay_first()
+        self._gradient_hooks.move_to_new_weight(layer)
+        self._meta_start.keep_hook_first()
 
     def _catch_up(self) -> None:
+        """Bring every rule to its value for the current step."""
         self._move_to([], *self._progress, catch_up=True)
 
     def _advance(self) -> None:
-        self._come_to_rest("step")
+        self._make_weights_ready("step")
         step, total_steps = self._progress
         self._check_total_known(total_steps)
         self._first_step_checks.check()
@@ -263,9 +267,9 @@ class Compressor:
     def _move_to(
         self, due: list[Assignment], step: int, total_steps: int | None, catch_up: bool
     ) -> None:
-        """With `catch_up`, also the rules that a checkpoint has left somewhere else.
+        """Apply the `due` rules at `step`; with `catch_up`, also any that are off their schedule.
 
-        All that can fail comes before the first change.
+        Every check comes before the first change.
         """
         asked, is_due = self._assignments if catch_up else due, set(map(id, due))
         updates = [
@@ -293,7 +297,8 @@ class Compressor:
             assignment.rule.apply(assignment.owners, value)
         step_state.write(self._root, step, total_steps)
 
-    def _agreed_total(self, given: int | None) -> int | None:
+    def _checked_total(self, given: int | None) -> int | None:
+        """Return `total_steps`, given or resumed, and warn of schedules that end after it."""
         if given is not None and (
             isinstance(given, bool) or not isinstance(given, Integral) or given < 1
         ):
@@ -335,15 +340,15 @@ class Compressor:
                     f"calibrate(batches), once its schedule has begun, before {action}()."
                 )
         for assignment in self._assignments:
-            for doubt in finishing_warnings(assignment, present, self.steps):
-                warn(doubt)
+            for message in finishing_warnings(assignment, present, self.steps):
+                warn(message)
         return ties
 
     def _finish(self, action: str, convert: Callable[[nn.Module, list[Tie]], None]) -> nn.Module:
         if self._finished_by == action:
             return self.model
         self._check_unfinished(action)
-        self._come_to_rest(action)
+        self._make_weights_ready(action)
         with resharded(self.model):
             ties, scores, final = self._prepare_to_finish(action), self._scores(), self._progress
             convert(self.model, ties)

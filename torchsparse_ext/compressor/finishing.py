@@ -1,4 +1,4 @@
-"""Ends a model's training state, in plain layers or packed ones. Checks come before any change."""
+"""Turns training layers into plain or packed ones. Every check comes before any change."""
 
 from typing import cast
 
@@ -22,7 +22,7 @@ from ..utils.memory import release_freed_memory
 
 
 def training_ties(model: nn.Module, action: str) -> list[Tie]:
-    """Those to finish; a ValueError if any of them cannot be."""
+    """Return the model's weights in training, or raise if `action` cannot finish one of them."""
     ties = [tie for tie in find_ties(model) if tie.is_training]
     for tie in ties:
         with located(tie.name):
@@ -35,7 +35,7 @@ def training_ties(model: nn.Module, action: str) -> list[Tie]:
 
 
 def _warn_of_adapters(ties: list[Tie], action: str) -> None:
-    """PEFT merges by adding to `weight`: that fills in a plain layer, and misses a packed one."""
+    """Warn of an unmerged PEFT adapter: a later merge would fill in zeros, or be lost."""
     for name, ancestors in (item for tie in ties for item in tie.ancestors.items()):
         if name.endswith(".base_layer") and getattr(ancestors[-1], "merged", None) is False:
             warn(
@@ -46,6 +46,7 @@ def _warn_of_adapters(ties: list[Tie], action: str) -> None:
 
 
 def check_weights(ties: list[Tie]) -> None:
+    """Raise a ValueError that names the layer if a weight or its scores are not finite."""
     found = []
     for tie in ties:
         layer = _layers(tie)[0]
@@ -100,7 +101,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
     if as_floats:
         more = and_more(as_floats)
         warn(
-            f"{as_floats[0] or 'the model'}{more}: packed as floats, as no codes give its weight "
+            f"{as_floats[0] or 'the model'}{more}: packed as floats, as no codes match its weight "
             "exactly: it is still blended, or is on DeepSpeed's grid with several scales to a row, "
             "over 8 bits, or training since it was cleaned."
         )
@@ -124,7 +125,7 @@ def _tidy_up(model: nn.Module) -> None:
 
 
 def _ends_dense(layer: SparseLayer) -> bool:
-    """Whether no more than shrinking happens to it, so that it is fastest as a plain layer."""
+    """Return whether a layer is only shrunk, and so is fastest as a plain layer."""
     cuts = [cut for cut in (layer.output_pruning, layer.input_pruning) if cut is not None]
     others = (layer.pruning, layer.quantization, layer.activation_quantizer)
     if any(transform is not None for transform in others) or not all(c.dependents for c in cuts):

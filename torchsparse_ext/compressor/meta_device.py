@@ -1,4 +1,4 @@
-"""Puts the first masks of a model on the meta device off until its weights have values."""
+"""Delays the first masks of a model on the meta device until its weights have values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -11,14 +11,14 @@ from ..nn import SparseLayer
 
 
 class MetaDeviceStart:
-    """`to_empty` gives a model memory, but nothing says when that has been filled.
+    """Calls `start` once: after a checkpoint with all weights, or else before their first use.
 
-    So `start` is called after a checkpoint that brings all weights, or else before their first use.
+    `to_empty` gives a model memory, but nothing signals when that memory has been filled.
     """
 
     def __init__(self, model: nn.Module, ties: Sequence[Tie], start: Callable[[], None]) -> None:
         self._model, self._ties = model, ties
-        self._start: Callable[[], None] | None = None  # kept no longer than needed: it is a cycle
+        self._start: Callable[[], None] | None = None  # a reference cycle, so dropped after use
         self._hooks = []
         if self._unloaded():
             self._start = start
@@ -31,8 +31,8 @@ class MetaDeviceStart:
     def is_waiting(self) -> bool:
         return bool(self._hooks)
 
-    def end(self, action: str) -> None:
-        """Starts now, if that is still to do."""
+    def start_now(self, action: str) -> None:
+        """Call `start` if it is still waiting, or raise if `action` comes before the weights."""
         if self._start is None:
             return
         if unloaded := self._unloaded():
@@ -49,8 +49,8 @@ class MetaDeviceStart:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def stay_first(self) -> None:
-        """FSDP puts its hook in front, and would have gathered and cast some weights by then."""
+    def keep_hook_first(self) -> None:
+        """Move the forward hook ahead of FSDP's, which gathers and casts weights."""
         if self._hooks:
             self._model._forward_pre_hooks.move_to_end(self._hooks[0].id, last=False)  # type: ignore[attr-defined]
 
@@ -59,8 +59,8 @@ class MetaDeviceStart:
 
     def _before_call(self, model: nn.Module, args: Any) -> None:
         if not self._unloaded():
-            torch.compiler.disable(self.end)("forward")
+            torch.compiler.disable(self.start_now)("forward")
 
     def _after_load(self, model: nn.Module, keys: Any) -> None:
         if not self._unloaded() and not any(key.endswith("weight") for key in keys.missing_keys):
-            self.end("load_state_dict")
+            self.start_now("load_state_dict")

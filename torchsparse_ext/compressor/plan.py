@@ -23,7 +23,7 @@ from ..utils.targets import as_list, describe
 
 @dataclass
 class Assignment:
-    """A rule, the weights that it governs, and the transform that each of them gets."""
+    """A rule, the weights that it selects, and the transform that each of them gets."""
 
     rule: LayerRule
     ties: list[Tie] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Assignment:
         return [cast(SparseLayer, tie.layers[0]) for tie in self.ties]
 
     def install(self) -> None:
-        """The layers hold the transforms from here on."""
+        """Turn the layers into training layers, and hand the transforms over to them."""
         for layer in self.tied_layers:
             make_sparse(layer)
         for tie, transform in zip(self.ties, self.transforms, strict=True):
@@ -45,13 +45,13 @@ class Assignment:
 
 
 def plan(rules: Sequence[LayerRule], model: nn.Module) -> list[Assignment]:
-    """Raises a ValueError for any rule that cannot be carried out. The model is not touched."""
+    """Match each rule to its weights, or raise a ValueError. The model is not changed."""
     ties, finder, assignments = find_ties(model), CutFinder(model), []
     taken: dict[tuple[str, str], tuple[LayerRule, list[str]]] = {}
     skipped: dict[str, str] = {}
     for index, rule in enumerate(rules):
         assignment = Assignment(rule)
-        for tie, names in _select(rule, _readers(ties) if rule.acts_on_inputs else ties, skipped):
+        for tie, names in _select(rule, _untied(ties) if rule.acts_on_inputs else ties, skipped):
             earlier, earlier_names = taken.setdefault((rule.slot, tie.name), (rule, names))
             if earlier_names is names:
                 assignment.ties.append(tie)
@@ -79,8 +79,8 @@ def plan(rules: Sequence[LayerRule], model: nn.Module) -> list[Assignment]:
     return assignments
 
 
-def _readers(ties: list[Tie]) -> list[Tie]:
-    """Each layer on its own, but for embeddings, whose inputs are indices."""
+def _untied(ties: list[Tie]) -> list[Tie]:
+    """Return a tie for each single layer, leaving out those whose inputs are indices."""
     return [
         replace(tie, members={name: m for name, m in tie.members.items() if m is layer})
         for tie in ties
@@ -92,7 +92,7 @@ def _readers(ties: list[Tie]) -> list[Tie]:
 def _select(
     rule: LayerRule, ties: list[Tie], skipped: dict[str, str]
 ) -> list[tuple[Tie, list[str]]]:
-    """The ties that the rule can compress, each with the names by which it was chosen."""
+    """Return the ties that the rule can compress, each with the names by which it was chosen."""
     for target in as_list(rule.targets):
         if not any(tie.matching(target) for tie in ties):
             examples = ", ".join(repr(tie.name) for tie in ties[:3]) or "none at all"

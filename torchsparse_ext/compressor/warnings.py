@@ -1,4 +1,4 @@
-"""What a compressor warns of as it starts, and as it finishes."""
+"""Warnings raised by `compress`, the first step, `finalize` and `pack`."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, cast
@@ -13,12 +13,12 @@ from ..pruning import Pruning, count_to_prune
 from ..utils.errors import warn
 from .plan import Assignment
 
-# Above what ternary rounding leaves, so more likely the work of an earlier round of pruning.
+# A share of zeros above what ternary quantization leaves, and so likely from earlier pruning.
 _PRUNED_FROM = 0.48
 
 
 def warn_of_lost_zeros(assignments: Sequence[Assignment], values: Sequence[Any]) -> None:
-    """For a second round of compression, which would undo the first."""
+    """Warn if a new rule asks for less sparsity than a layer has, which revives pruned weights."""
     for assignment, value in zip(assignments, values, strict=True):
         for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
             if not isinstance(transform, Pruning) or transform.scope == "global" or value is None:
@@ -37,7 +37,7 @@ def warn_of_lost_zeros(assignments: Sequence[Assignment], values: Sequence[Any])
 def finishing_warnings(
     assignment: Assignment, present: Container[nn.Module], steps: int
 ) -> Iterator[str]:
-    """`present` are the training layers that the model still has."""
+    """Yield each way in which a rule fell short. `present` holds the model's training layers."""
     rule, layers = assignment.rule, assignment.owners
     for tie in assignment.ties:
         if tie.layers[0] not in present:
@@ -56,7 +56,7 @@ def finishing_warnings(
 
 
 class FirstStepChecks:
-    """Warns of what shows once training has begun, and would otherwise go unnoticed."""
+    """Warns of two problems that show only in training: unmasked zeros, and bypassed layers."""
 
     def __init__(self, ties: Iterable[Tie]) -> None:
         self._unseen, self._times_compiled = {tie.name: tie for tie in ties}, times_compiled()
@@ -76,7 +76,7 @@ class FirstStepChecks:
         self._check_bypass()
 
     def _check_bypass(self) -> None:
-        """A layer that never ran, yet has gradients, is read by another module."""
+        """Warn of a layer that never ran and yet has gradients: another module reads its weight."""
         if times_compiled() != self._times_compiled:  # a compiled call leaves no trace
             self._unseen.clear()
         for name, tie in list(self._unseen.items()):
@@ -96,4 +96,4 @@ def _unmasked_zeros(layer: SparseLayer) -> float:
     if layer.prunings() or not layer.weight.requires_grad or layer.weight.is_meta:
         return 0.0
     kept = count_nonzero(layer.weight)
-    return 1 - kept / layer.weight.numel() if kept else 0.0  # all zero is just how it starts
+    return 1 - kept / layer.weight.numel() if kept else 0.0  # all zeros is an initialization

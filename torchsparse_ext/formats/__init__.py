@@ -1,7 +1,7 @@
-"""Bit layouts of a compressed weight, each with its pack and unpack in plain PyTorch.
+"""The forms of a compressed weight, each with its pack and unpack in plain PyTorch.
 
-`Matrix` is the form that they all convert through. `stored` is what files hold; the subclasses of
-`KernelLayout` are what kernels read, and may change from one release to the next.
+`Matrix` is the form that they all convert through. `stored` is what files hold, and never changes.
+`layouts/` is what kernels read, and may change from one release to the next.
 """
 
 from .layouts.base import KernelLayout

@@ -18,17 +18,17 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def pad_last(x: Tensor, size: int) -> Tensor:
-    """`x` with zeros appended until its last dimension is `size` long."""
+    """Append zeros to `x` until its last dimension is `size` long."""
     return x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1]))
 
 
 def _period(bits: int) -> tuple[int, int]:
-    """The fewest numbers that fill whole bytes, and those bytes."""
+    """Return the fewest numbers that fill whole bytes, and how many bytes that is."""
     return math.lcm(bits, 8) // bits, math.lcm(bits, 8) // 8
 
 
 def pack_bits(numbers: Tensor, bits: int) -> Tensor:
-    """Packs uint8 along the last dimension, whose final byte is filled up with zeros."""
+    """Pack uint8 along the last dimension, whose final byte is filled up with zeros."""
     count = numbers.shape[-1]
     per_period, period_bytes = _period(bits)
     periods = ceil_div(count, per_period)
@@ -43,7 +43,7 @@ def pack_bits(numbers: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` numbers along the last dimension, as uint8."""
+    """Unpack the first `count` numbers along the last dimension, as uint8."""
     per_period, period_bytes = _period(bits)
     periods = ceil_div(packed.shape[-1], period_bytes)
     packed = pad_last(packed, periods * period_bytes).unflatten(-1, (periods, period_bytes))
@@ -58,7 +58,7 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
 
 
 def count_bits(packed: Tensor) -> int:
-    """How many bits of a uint8 tensor are set."""
+    """Count the bits that are set in a uint8 tensor."""
     pairs = packed - (packed >> 1 & 0x55)
     nibbles = (pairs & 0x33) + (pairs >> 2 & 0x33)
     return int(((nibbles + (nibbles >> 4)) & 0x0F).sum(dtype=torch.int64))

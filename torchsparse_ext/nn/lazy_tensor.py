@@ -14,7 +14,7 @@ _METADATA = {
 
 
 class LazyTensor(Tensor):
-    """Its shape, dtype and device cost nothing; any other use calls `compute`."""
+    """A tensor whose shape, dtype and device are known. Any other use calls `compute`."""
 
     compute: Callable[[], Tensor]
 

@@ -118,7 +118,7 @@ def local_layer(layer: Self, sharding: Sharding) -> Self:
     for holder in (
         local_part._modules,
         vars(local_part),
-    ):  # the second for those that it does not own
+    ):  # `vars` has those that a tied layer owns
         holder.update(
             {n: t.local_part(sharding) for n, t in holder.items() if isinstance(t, Transform)}
         )

@@ -29,10 +29,10 @@ class Rule:
 
 
 class LayerRule(Rule, ABC):
-    """What the compressor needs of a rule. It knows nothing else about pruning or quantization."""
+    """A rule that acts on layers. This is all that the compressor knows of the techniques."""
 
-    reads_weights: ClassVar[bool] = False  # in `apply`, so they must be finite by then
-    acts_on_inputs: ClassVar[bool] = False  # so a tie's layers each have a transform of their own
+    reads_weights: ClassVar[bool] = False  # `apply` ranks the weights, so they must be finite
+    acts_on_inputs: ClassVar[bool] = False  # if so, tied layers each get their own transform
     exclude: Targets
     schedule: Schedule | None
 
@@ -43,35 +43,35 @@ class LayerRule(Rule, ABC):
 
     @abstractmethod
     def new_transform(self, matrix: Tensor, previous: Any, index: int) -> Transform:
-        """The state for one weight, seen as [outputs, inputs]; a ValueError if it cannot have one.
+        """Return the transform for one [outputs, inputs] weight, or raise a ValueError.
 
         `previous` is what the slot holds already, and `index` this rule's place in the recipe.
         """
 
     def check_transforms(self, transforms: dict[str, Any]) -> None:
-        """Raises a ValueError if the target is out of reach for these, by their layers' names."""
+        """Raise a ValueError if the transforms, keyed by layer name, cannot reach the target."""
 
     @abstractmethod
     def value(self, timeline: Timeline, step: int) -> Any:
-        """What the schedule asks for after `step` steps."""
+        """Return the sparsity or bit width that the schedule asks for after `step` steps."""
 
     @abstractmethod
     def apply(self, layers: Sequence[SparseLayer], value: Any) -> None: ...
 
     @abstractmethod
     def stands_at(self, layers: Sequence[SparseLayer], value: Any) -> bool:
-        """Whether the layers, fresh from a checkpoint, are where `value` would take them."""
+        """Return whether applying `value` can be skipped, as the layers already have it."""
 
     @abstractmethod
     def shortfall(self, layers: Sequence[SparseLayer]) -> str | None:
-        """Where the layers stand, if that is not the target."""
+        """Describe how far the layers are from the target, or return None if they are on it."""
 
     def updates_at(self, timeline: Timeline, step: int) -> bool:
         return timeline.updates_at(step)
 
     @property
     def needs_data(self) -> bool:
-        """Whether it is `calibrate`, in the place of `apply`, that takes the layers to a value."""
+        """Whether the rule takes effect in `calibrate` instead of in `apply`."""
         return False
 
     def add_jobs(self, jobs: Jobs, layers: Sequence[nn.Module], value: Any) -> None:
@@ -79,7 +79,7 @@ class LayerRule(Rule, ABC):
         raise NotImplementedError
 
     def has_acted(self, layers: Sequence[SparseLayer]) -> bool:
-        """False while a rule that needs data has had none."""
+        """Return False if the rule needs data and has not been calibrated yet."""
         return True
 
     @property
@@ -90,7 +90,7 @@ class LayerRule(Rule, ABC):
         return (self.schedule or Schedule()).timeline(total_steps)
 
     def agrees_with(self, other: Any) -> bool:
-        """Whether the two would do the same to a weight that they both select."""
+        """Return whether the two rules differ only in which layers they select."""
         return bool(replace(other, targets=self.targets, exclude=self.exclude) == self)
 
     @property

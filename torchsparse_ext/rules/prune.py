@@ -34,7 +34,7 @@ class Prune(LayerRule):
     """Zeroes the share `sparsity` of the weights of `targets`, those that score lowest.
 
     `criterion` is "magnitude", "movement", "snip_momentum" or "pst"; or "wanda", "sparsegpt" or
-    "refit", whose masks move in `Compressor.calibrate`; or an object with options.
+    "refit", which prune only in `Compressor.calibrate`; or an object with options.
     `pattern` is "unstructured", "N:M" (N kept of each M inputs; `sparsity` may be left out), "RxC"
     (blocks of R outputs by C inputs), or `Rows`, `Heads` or `Channels`. `scope` is what gets ranked
     together: each "layer", each "row", or all of the rule's layers under "global".
@@ -110,7 +110,7 @@ class Prune(LayerRule):
         units: int = 0,
         dependents: Sequence[Member] = (),
     ) -> Pruning:
-        """`units` and `dependents` are what the model says of a structured pattern."""
+        """For a structured pattern, `units` and `dependents` come from analysing the model."""
         criterion, pattern = CRITERIA.parse(self.criterion), parse_pattern(self.pattern)
         if isinstance(pattern, StructuredPattern):
             pruning: Pruning = StructuredPruning(
@@ -150,8 +150,8 @@ class Prune(LayerRule):
     def apply(self, layers: Sequence[SparseLayer], value: float | None) -> None:
         if value is None or self.needs_data:
             return
-        # A layer at a time where the scope allows, as an updated weight is a new tensor. Shards
-        # are small, and share their rounds of counting.
+        # One layer at a time saves memory, as an updated weight is a new tensor. Sharded layers
+        # are ranked together, to share their rounds of communication.
         at_once = self.scope == "global" or any(layer.is_sharded for layer in layers)
         for pool in [layers] if at_once else ([layer] for layer in layers):
             matrices = (layer.updated_matrix().detach() for layer in pool)

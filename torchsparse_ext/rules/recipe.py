@@ -43,7 +43,7 @@ def read_recipe(source: Any) -> list[Rule]:
 
 
 def _parse(text: str, is_json: bool) -> Any:
-    """JSON is tried first, as YAML takes no tabs. `is_json` only decides whose error is shown."""
+    """Parse as JSON, which allows tabs, or else as YAML. `is_json` picks the error to show."""
     try:
         return json.loads(text, object_pairs_hook=without_duplicates)
     except json.JSONDecodeError as error:
@@ -99,7 +99,7 @@ _IMPLIED = (":bool", ":null", ":merge")
 
 
 class _Loader(yaml.SafeLoader):
-    """Makes only what JSON has, and reads numbers as YAML 1.2 does.
+    """A YAML loader that makes only JSON's types, and reads numbers as YAML 1.2 does.
 
     In 1.1, the pattern 2:4 is 124, and 1e-1 is text.
     """
@@ -118,7 +118,7 @@ class _Loader(yaml.SafeLoader):
     _entries = _values = _depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        """Stops at a limit, since PyYAML would take many seconds to read on to the end."""
+        """Stop at the size limits, since PyYAML would take many seconds to read to the end."""
         self._values += index is not None  # a key has none
         _check_count(self._values)
         if self._depth > MAX_DEPTH:
@@ -139,7 +139,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Merging with `<<` copies entries, so a chain of merges can double them at each link."""
+        """Count the entries that `<<` copies, since a chain of merges can double them each time."""
         super().flatten_mapping(node)
         self._entries += len(node.value)
         _check_count(self._entries)
@@ -190,7 +190,7 @@ def _typed(what: str, types: Mapping[str, type], entry: Any) -> Any:
 
 
 def _build(cls: Any, entry: Mapping[str, Any]) -> Any:
-    """The keys are the arguments of the class, which checks their values."""
+    """Construct the dataclass `cls` from a mapping of its arguments."""
     declared = dataclasses.fields(cls)
     arguments = _known(entry, [field.name for field in declared])
     for field in declared:
@@ -234,7 +234,7 @@ def _value(name: str, value: Any) -> Any:
 
 
 def _target(target: Any) -> Any:
-    """A regular expression, or {class: Linear} for a class of torch.nn."""
+    """Read a target: a regular expression, or {class: Linear} for a class of torch.nn."""
     if not isinstance(target, Mapping):
         return target
     name = str(_known(target, ["class"]).get("class"))
