@@ -133,6 +133,15 @@ def stored_models():
     }
 
 
+def holding_its_compressor():
+    """Return a model whose pickle holds its compressor and distillation, as its attributes."""
+    torch.manual_seed(0)
+    model = network()
+    model.compressor = trained(model)
+    model.distillation = tsx.Distillation(model, small(), hidden_weight=0)
+    return model
+
+
 def names_in(value):
     """Return the classes and functions of this package that a pickle of `value` refers to."""
     names = set()
@@ -166,6 +175,7 @@ def main(folder):
     for name, model in stored.items():
         torch.save(model, pickles / f"{name}.pt")
         outputs[name] = model(IDS).detach()
+    torch.save(holding_its_compressor(), pickles / "with_compressor.pt")
     torch.save({"rules": rules(), "report": tsx.report(stored["packed"])}, pickles / "values.pt")
     for name in ("training", "packed", "deepspeed_packed"):
         export(stored[name], programs / f"{name}.pt2")

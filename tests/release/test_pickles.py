@@ -84,6 +84,15 @@ def test_a_pickled_run_resumes_with_its_pickled_rules(folder):
     assert_gives(compressor.pack(), folder, "finished")
 
 
+def test_a_compressor_pickled_with_its_model_goes_on(folder):
+    model = unpickle(folder, "with_compressor")
+    model.distillation.teacher = record.network()
+    assert model.distillation(record.IDS) > 0
+    for _ in range(6):
+        model.compressor.step()
+    assert_gives(model.compressor.pack(), folder, "finished")
+
+
 def test_a_pickled_run_keeps_its_count_through_a_cast(folder):
     model = unpickle(folder, "training")
     model.compression_step.fill_(1001)

@@ -40,6 +40,13 @@ from .warnings import FirstStepChecks, finishing_warnings, warn_of_lost_zeros
 Model = TypeVar("Model", bound=nn.Module)
 Rules = Rule | Sequence[Rule | Mapping[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
 
+# What a compressor's attributes are called in pickles of version 0.1.0.
+_OLD_ATTRIBUTES = {
+    "_first_step_watch": "_first_step_checks",
+    "_gradient_watch": "_gradient_hooks",
+    "_deferral": "_meta_start",
+}
+
 
 def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) -> "Compressor":
     """Turn the layers that `rules` select into training layers, in place, and apply step 0.
@@ -122,6 +129,9 @@ class Compressor:
         self._apply(due, step, total_steps)
         join_ranks(model, needs_exchange=self.needs_calibration or bool(self._scores()))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({_OLD_ATTRIBUTES.get(name, name): value for name, value in state.items()})
+
     @property
     def steps(self) -> int:
         """The optimizer steps finished so far, those before a resumed checkpoint included."""
@@ -202,7 +212,7 @@ class Compressor:
         return self._finish("finalize", partial(finalize_ties, shrink=shrink))
 
     def pack(self) -> nn.Module:
-        """Shrink the model, and replace dense weights by compressed ones, each in its fastest layout.
+        """Shrink the model, and replace its dense weights by compressed ones.
 
         A sharded model ends whole on every rank.
         """

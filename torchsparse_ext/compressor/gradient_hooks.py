@@ -18,7 +18,7 @@ from ..nn.sharded import matrix_sharding
 class GradientHooks:
     """Hands each step's weight and gradient to the criteria that score by them.
 
-    Both are captured in the backward pass: when a step is counted, the weight has already moved, and
+    Both are caught in the backward pass: when a step is counted, the weight has already moved, and
     the gradient may have been dropped. Until the optimizer has stepped, the gradient is still to be
     averaged, unscaled or clipped in place. Then it is copied, unless the step has been counted
     already, since `zero_grad(set_to_none=False)` may come first.
@@ -30,7 +30,7 @@ class GradientHooks:
             for layer in layers
             if any(p.criterion.observes_gradients for p in layer.prunings())
         ]
-        self._captured: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._caught: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._applied: dict[int, Tensor] = {}
         self._step_hook: RemovableHandle | None = None  # only from a backward pass to `deliver`
         self._hooks: dict[SparseLayer, RemovableHandle] = {}
@@ -46,7 +46,7 @@ class GradientHooks:
     def deliver(self) -> None:
         """Show the criteria what was captured since the last step."""
         for layer in self._layers:
-            weight, grad = self._captured.pop(id(layer.weight), (layer.weight, None))
+            weight, grad = self._caught.pop(id(layer.weight), (layer.weight, None))
             grad = grad if layer.weight.grad is None else layer.weight.grad
             if (grad := self._applied.get(id(layer.weight), grad)) is not None:
                 own, sharding = Sharding.of(weight), matrix_sharding(layer)
@@ -67,16 +67,16 @@ class GradientHooks:
     def _forget(self) -> None:
         if self._step_hook is not None:
             self._step_hook.remove()
-        self._captured, self._applied, self._step_hook = {}, {}, None
+        self._caught, self._applied, self._step_hook = {}, {}, None
 
     def _add_hook(self, layer: SparseLayer) -> None:
         if (weight := layer.weight).requires_grad:
-            self._hooks[layer] = weight.register_post_accumulate_grad_hook(self._capture)
+            self._hooks[layer] = weight.register_post_accumulate_grad_hook(self._catch)
             # `to_empty` swaps a sharded weight's contents, and autograd then forgets its hooks.
             weight._post_accumulate_grad_hooks = weight._post_accumulate_grad_hooks
 
-    def _capture(self, weight: Tensor) -> None:
-        self._captured[id(weight)] = (weight.detach().clone(), weight.grad)
+    def _catch(self, weight: Tensor) -> None:
+        self._caught[id(weight)] = (weight.detach().clone(), weight.grad)
         self._applied.pop(id(weight), None)
         if self._step_hook is None:  # a global hook, which runs after an optimizer's own
             copy = partial(self._copy_applied, weakref.ref(self))
@@ -87,5 +87,5 @@ class GradientHooks:
         if (self := hooks()) is None:
             return
         for weight in (p for group in optimizer.param_groups for p in group["params"]):
-            if id(weight) in self._captured and weight.grad is not None:
+            if id(weight) in self._caught and weight.grad is not None:
                 self._applied[id(weight)] = weight.grad.detach().clone()
