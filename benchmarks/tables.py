@@ -75,6 +75,13 @@ def peers_as_rows(cases):
     return lines
 
 
+def facts_as_columns(cases):
+    """Return the lines of a table whose benchmark has no peers and takes its own measurements."""
+    facts = names_in(cases, "facts")
+    infos = (case["extra_info"] for case in cases)
+    return [["", *facts], *([info["row"], *map(info["facts"].get, facts)] for info in infos)]
+
+
 def markdown(lines):
     header, *body = zip(
         *(cells for cells in zip(*lines, strict=True) if any(cells[1:])), strict=True
@@ -86,8 +93,9 @@ def markdown(lines):
 def make_tables(results):
     tables = {}
     for name, cases in group_by(results["benchmarks"], lambda case: case["group"]).items():
-        has_columns = cases[0]["extra_info"]["column"] is not None
-        tables[name] = markdown((peers_as_rows if has_columns else peers_as_columns)(cases))
+        info = cases[0]["extra_info"]
+        with_peers = peers_as_columns if info["column"] is None else peers_as_rows
+        tables[name] = markdown((facts_as_columns if info["peers"] is None else with_peers)(cases))
     return tables
 
 
