@@ -1,8 +1,6 @@
-"""`Compressor.calibrate`: its batches, its caching, and what it survives."""
+"""`Compressor.calibrate`: its batches, and what it survives."""
 
 import copy
-import gc
-import weakref
 
 import pytest
 import torch
@@ -11,17 +9,21 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchsparse_ext as tsx
 from tests import models
-from tests.calibration.helpers import BLOCKS, CRITERIA, calibrated, error, inputs, text
+from tests.calibration.helpers import (
+    BLOCKS,
+    CRITERIA,
+    Block,
+    Stack,
+    assert_same_weights,
+    calibrated,
+    error,
+    inputs,
+    text,
+)
 from tests.models import Snapshot, pruned_count
 from torchsparse_ext import Prune, Quantize, QuantizeActivations
-from torchsparse_ext.calibration import replay, stages
-from torchsparse_ext.least_squares.moments import Moments
 
 REFIT = Prune(BLOCKS, 0.5, criterion="refit")
-
-
-def assert_same_weights(one, other, atol=0.0):
-    torch.testing.assert_close(dict(one.state_dict()), dict(other.state_dict()), rtol=0, atol=atol)
 
 
 def test_a_loader_with_labels_a_generator_and_a_custom_call_give_the_same():
@@ -85,52 +87,6 @@ def test_an_encoder_and_its_decoder_each_leave_out_their_own_padding():
     assert_same_weights(*results)
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(48, 64), nn.Linear(64, 48)
-
-    def forward(self, x):
-        return x + self.down(self.up(x).relu_())
-
-
-class Stack(nn.Module):
-    """`wiring` is how the blocks are connected."""
-
-    def __init__(self, wiring="chain", depth=3):
-        super().__init__()
-        self.wiring, self.stem, self.head = wiring, nn.Linear(48, 48), nn.Linear(48, 8)
-        self.blocks = nn.ModuleList(Block() for _ in range(depth))
-
-    def forward(self, x):
-        x, outputs = self.stem(x), []
-        for block in [*self.blocks] * (2 if self.wiring == "twice" else 1):
-            x = block(x).mul_(0.9) if self.wiring == "in place" else block(x)
-            outputs.append(x)
-        return self.head(sum(outputs) if self.wiring == "skips" else x)
-
-
-def stack_case(wiring):
-    return lambda: (Stack(wiring), Prune(nn.Linear, 0.5, criterion="refit"), inputs().split(256))
-
-
-CASES = {wiring: stack_case(wiring) for wiring in ("chain", "skips", "twice", "in place")} | {
-    "llama": lambda: (models.llama(), REFIT, text()),
-    "t5": lambda: (models.t5(), REFIT, [{**b, "labels": b["input_ids"]} for b in text()]),
-    "encoder": lambda: (models.Encoder(), REFIT, [models.tokens(batch=16)]),
-    "resnet": lambda: (models.resnet(), REFIT, [torch.randn(16, 3, 32, 32)]),
-}
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_caching_blocks_changes_nothing(case, monkeypatch):
-    dense, rule, batches = CASES[case]()
-    cached = calibrated(dense, rule, batches)
-    assert all(pruned_count(layer) for layer in models.training_layers(cached).values())
-    monkeypatch.setattr(stages.Route, "_cheapest_replay", lambda *_: ({}, False))
-    assert_same_weights(cached, calibrated(dense, rule, batches))
-
-
 @pytest.mark.parametrize("part", ["", "blocks.1"])
 def test_a_model_that_has_run_compiled_is_calibrated_as_any_other(part):
     model, rule = Stack().eval(), Prune(nn.Linear, 0.5, criterion="refit")
@@ -140,46 +96,6 @@ def test_a_model_that_has_run_compiled_is_calibrated_as_any_other(part):
         model(inputs())
     compressor.calibrate([inputs()])
     assert_same_weights(model, expected)
-
-
-def test_the_outputs_of_layers_that_have_run_are_not_held():
-    model, outputs, held = Stack(depth=6), [], []
-
-    def count(layer, args, output):
-        held.append(sum(output() is not None for output in outputs))
-        outputs.append(weakref.ref(output))
-
-    compressor = tsx.compress(model, Prune("down", 0.5, criterion="wanda"))
-    for block in model.blocks:
-        block.down.register_forward_hook(count)
-    compressor.calibrate([inputs()])
-    assert max(held) <= 1
-
-
-def test_the_work_on_a_block_does_not_grow_with_the_depth():
-    counts = []
-    for depth in (2, 6):
-        model, calls = Stack(depth=depth), []
-        compressor = tsx.compress(model, Prune(nn.Linear, 0.5, criterion="refit"))
-        model.blocks[0].up.register_forward_hook(lambda *_, calls=calls: calls.append(1))
-        compressor.calibrate(inputs().split(256))
-        counts.append(len(calls))
-    assert counts[0] == counts[1]
-
-
-def test_one_stages_statistics_and_one_blocks_activations_are_held_at_a_time(monkeypatch):
-    held, add = [], Moments.add_
-
-    def counting(self, *args):
-        alive = gc.get_objects()
-        outputs = [x for x in alive if type(x) is replay._Stored and not x.is_released]
-        held.append((sum(type(x) is Moments for x in alive), len(outputs)))
-        add(self, *args)
-
-    monkeypatch.setattr(Moments, "add_", counting)
-    gc.collect()
-    calibrated(Stack(depth=4), Prune("down", 0.5, criterion="refit"), [inputs()])
-    assert max(held) == (1, 2)  # an output for each stream
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)

@@ -1,4 +1,4 @@
-"""Shares one sparsity out among layers, for a calibrated criterion under global scope."""
+"""Divides one sparsity among layers, for a calibrated criterion under global scope."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,12 @@ from ..pruning import Pruning
 from .jobs import Job
 from .sensitivity import Sensitivity
 
-_TEMPERING = 0.6  # a layer's sensitivity holds for small errors, and these are large
-_LEAST_SHARE = 1 / 8  # of the overall density, which every layer keeps
+_SENSITIVITY_EXPONENT = 0.6  # below 1: sensitivity describes small errors, and these are large
+_LEAST_SHARE = 1 / 8  # every layer keeps at least this share of the overall density
 
 
 def global_pools(jobs: Sequence[Job]) -> list[dict[Pruning, Job]]:
+    """Return the groups of masks that are ranked together, each mask with its job."""
     pools: dict[int, dict[Pruning, Job]] = {}
     for job in jobs:
         for pruning, sparsity in job.sparsities.items():
@@ -26,7 +27,7 @@ def global_pools(jobs: Sequence[Job]) -> list[dict[Pruning, Job]]:
 
 
 def allocate_(pool: dict[Pruning, Job], sensitivity: Sensitivity) -> None:
-    """Ranks all units by what losing each alone would cost, and gives each layer its count."""
+    """Set each layer's sparsity, by ranking all units on the cost of pruning each alone."""
     sparsity = next(job.sparsities[pruning] for pruning, job in pool.items())
     costs = _costs(list(pool.values()), sensitivity)
     scores, kept = [], []
@@ -44,7 +45,7 @@ def allocate_(pool: dict[Pruning, Job], sensitivity: Sensitivity) -> None:
 
 
 def _costs(jobs: Sequence[Job], sensitivity: Sensitivity) -> Iterator[Tensor]:
-    """A layer of which nothing is known, as an embedding, counts as a typical one."""
+    """Yield each weight's pruning cost. An unmeasured layer gets the median sensitivity."""
     known = {job: layer for job in jobs for layer in job.products[:1]}
     weights = {job: sensitivity.of_layer(layer) for job, layer in known.items()}
     typical = statistics.median([weight for weight in weights.values() if weight] or [1.0])
@@ -55,4 +56,4 @@ def _costs(jobs: Sequence[Job], sensitivity: Sensitivity) -> Iterator[Tensor]:
             cost *= variance
         if (outputs := sensitivity.of_outputs(layer)) is not None:
             cost *= outputs[:, None]
-        yield cost.mul_(((weights.get(job) or typical) / typical) ** _TEMPERING)
+        yield cost.mul_(((weights.get(job) or typical) / typical) ** _SENSITIVITY_EXPONENT)

@@ -1,4 +1,4 @@
-"""The model as it was before calibration: what "refit" aims at, and what an error goes back to."""
+"""Copies of the tensors that calibration changes, for the targets of "refit" and for errors."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,28 +7,28 @@ from torch import Tensor
 
 
 class Backup:
-    """Copies, on the CPU, of the tensors that each of some owners is about to change."""
+    """Holds on the CPU, for each key, the values of the tensors that are about to change."""
 
     def __init__(self) -> None:
         self._saved: dict[Hashable, list[tuple[Tensor, Tensor]]] = {}
 
-    def add(self, owner: Hashable, tensors: Iterable[Tensor]) -> None:
-        self._saved[owner] = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+    def add(self, key: Hashable, tensors: Iterable[Tensor]) -> None:
+        self._saved[key] = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
 
     def restore_(self) -> None:
-        for owner in self._saved:
-            self._restore_(owner)
+        for key in self._saved:
+            self._restore_(key)
 
     @contextmanager
-    def restored(self, owners: Iterable[Hashable]) -> Iterator[None]:
-        """For a while, these have their old values."""
+    def restored(self, keys: Iterable[Hashable]) -> Iterator[None]:
+        """Give the tensors of these keys their old values, until the context ends."""
         present = Backup()
-        for owner in (owner for owner in owners if owner in self._saved):
-            present.add(owner, (tensor for tensor, _ in self._saved[owner]))
-            self._restore_(owner)
+        for key in (key for key in keys if key in self._saved):
+            present.add(key, (tensor for tensor, _ in self._saved[key]))
+            self._restore_(key)
         yield
         present.restore_()
 
-    def _restore_(self, owner: Hashable) -> None:
-        for tensor, saved in self._saved[owner]:
+    def _restore_(self, key: Hashable) -> None:
+        for tensor, saved in self._saved[key]:
             tensor.detach().copy_(saved)

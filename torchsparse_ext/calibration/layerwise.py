@@ -1,117 +1,148 @@
-"""Prunes and rounds the weights in the order of their calls, each on what those before it give."""
+"""Prunes and quantizes layer by layer, each on the activations of the compressed ones before it."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import groupby
 
 import torch
 
 from ..distributed.ddp import Replicas
 from ..least_squares.moments import Moments
 from ..utils.errors import and_more, located, warn
+from .activations import OriginalModel, Targets, collect_calls
 from .allocation import allocate_, global_pools
 from .backup import Backup
-from .feed import Feed
+from .batch_runner import BatchRunner
+from .block_cache import BlockCache, CacheMode
 from .jobs import Job
 from .sensitivity import Sensitivity
-from .stages import Route, Stage
-from .streams import LiveStream, OriginalStream, Targets
+from .stages import CallOrder, Stage
 
-Task = Callable[[str, int], Callable[[], None]]  # starts a progress bar, and returns its step
+# Starts a progress bar with a description and a total, and returns the function that advances it.
+StartBar = Callable[[str, int], Callable[[], None]]
 
 _UNREACHED = "no batch reached it, so its weights alone decided; add some that do"
-_UNSHARED = (
+_RANKS_DIFFER = (
     "the ranks' first batches reach the layers in different orders, so only the first rank's data "
     "counted; begin with the same batch on all"
 )
-_STARVED = "too little data, with fewer tokens than it has inputs; add batches"
+_TOO_FEW_TOKENS = "too little data, with fewer tokens than it has inputs; add batches"
 
 
 class Layerwise:
-    """Until a step has adapted a model to its rounding, the model to aim at is one with none."""
+    """Carries out the jobs.
+
+    If `is_untrained`, no optimizer step has adapted the model to its quantization, so the targets
+    of "refit" come from the model with no weight quantized.
+    """
 
     def __init__(
         self,
-        feed: Feed,
+        runner: BatchRunner,
         jobs: Sequence[Job],
         backup: Backup,
         is_untrained: bool,
         replicas: Replicas,
     ) -> None:
-        self._feed, self._jobs, self._backup = feed, jobs, backup
-        self._route, self._sensitivity = Route(feed, jobs), Sensitivity()
-        self._original = OriginalStream(feed, self._route, backup, unrounded=is_untrained)
-        self._live = LiveStream(feed, self._route)
-        self._doubts: dict[str, list[str]] = {}
-        self._replicas = replicas
-        order = [
-            [(job.name, stage.is_summed) for job in stage.jobs] for stage in self._route.stages
-        ]
-        if replicas and not replicas.agree_on(zlib.crc32(repr(order).encode())):
-            self._replicas, self._doubts[_UNSHARED] = Replicas(), [jobs[0].name]
+        self._runner, self._jobs, self._backup = runner, jobs, backup
+        self._order, self._sensitivity = CallOrder(runner, jobs), Sensitivity()
+        self._original = OriginalModel(runner, self._order, backup, unquantized=is_untrained)
+        self._warnings: dict[str, list[str]] = defaultdict(list)  # the layers for each message
+        order = [[(job.name, s.is_summed) for job in s.jobs] for s in self._order.stages]
+        self._ranks_differ = replicas and not replicas.agree_on(zlib.crc32(repr(order).encode()))
+        self._replicas = Replicas() if self._ranks_differ else replicas
 
-    def run(self, task: Task) -> None:
-        self._weigh_layers(task)
-        advance = task("Calibrating", len(self._jobs))
-        for _, group in groupby(self._route.stages, lambda stage: stage.block or id(stage)):
-            stages = list(group)
-            targets = self._original.targets(stages)
+    def run(self, start_bar: StartBar) -> None:
+        self._measure_sensitivity(start_bar)
+        with self._order.blocks.intercepted():
+            modes = self._order.cache_modes()
+            mode = next(modes)
+            while True:
+                has_failed = not self._try_jobs(mode, start_bar("Calibrating", len(self._jobs)))
+                if not self._replicas.any([has_failed])[0]:
+                    break
+                # The cache suited the first batch but not all, so start again with a safer one.
+                self._backup.restore_()
+                self._warnings.clear()
+                mode = next(modes) if has_failed else mode
+        if self._ranks_differ:
+            warn(f"{self._jobs[0].name or 'the model'}: {_RANKS_DIFFER}.")
+        for message, names in self._warnings.items():
+            warn(f"{names[0] or 'the model'}{and_more(names)}: {message}.")
+
+    def _try_jobs(self, mode: CacheMode | None, advance: Callable[[], None]) -> bool:
+        """Carry out all jobs, and return whether they got the model's true activations."""
+        order, positions = self._order, self._order.blocks.positions
+        cache, original_cache = (BlockCache(self._runner, order.blocks, mode) for _ in range(2))
+        unverified = max(
+            s.finished if s.block is None else positions[s.block] + 1 for s in order.stages
+        )
+        for stages in order.groups:
+            # This cannot wait for the end, since a tied output head changes the embedding.
+            if stages[0].finished == unverified:
+                cache.verify(unverified)
+                unverified = 0
+            targets = self._original.targets(original_cache, stages)
             for stage in stages:
-                moments = self._moments(stage, targets)
+                moments = self._moments(cache, stage, targets)
                 for job in stage.jobs:
                     with located(job.name), _in_float32(job):
                         self._finish(job, moments)
                     advance()
-                del moments  # before the next are made
-        for doubt, names in self._doubts.items():
-            more = and_more(names)
-            warn(f"{names[0] or 'the model'}{more}: {doubt}.")
+                del moments  # before the next are allocated
+        cache.verify(unverified)
+        return not (cache.has_failed or original_cache.has_failed)
 
-    def _weigh_layers(self, task: Task) -> None:
+    def _measure_sensitivity(self, start_bar: StartBar) -> None:
+        """Measure it for the jobs that need it, and divide each global sparsity among layers."""
         pools = global_pools(self._jobs)
         pooled = {job for pool in pools for job in pool.values()}
-        weighed = [job for job in self._jobs if job in pooled or job.needs_sensitivity]
-        if layers := [layer for job in weighed for layer in job.products[:1]]:
-            self._sensitivity.measure_(self._feed, layers, task("Weighing layers", len(self._feed)))
+        measured = [job for job in self._jobs if job in pooled or job.needs_sensitivity]
+        if layers := [layer for job in measured for layer in job.products[:1]]:
+            advance = start_bar("Measuring sensitivity", len(self._runner))
+            self._sensitivity.measure_(self._runner, layers, advance)
             if self._replicas:
                 self._sensitivity.share_(layers, self._replicas)
         for pool in pools:
             allocate_(pool, self._sensitivity)
 
-    def _moments(self, stage: Stage, targets: Targets) -> Moments | None:
+    def _moments(self, cache: BlockCache, stage: Stage, targets: Targets) -> Moments | None:
         first = stage.jobs[0]
         if not first.products:
             return None
         matrix, with_gram = first.owner.matrix(), any(job.needs_gram for job in stage.jobs)
         moments = Moments(matrix.shape[1], matrix.device, with_gram=with_gram)
         weights = self._sensitivity.of_tokens([j.owner for j in stage.jobs if j.needs_sensitivity])
-        aimed = [job for job in stage.jobs if job.needs_targets]
-        for batch in range(len(self._feed)):
-            calls = self._live.calls(stage, batch, with_residuals=bool(aimed) and stage.is_summed)
-            wanted = {job: targets.pop((job, batch)) for job in aimed}
-            # Targets and weights count only for the very tokens that they were taken on.
-            sizes = [-1 if call.is_selection else len(call.inputs) for call in calls]
-            aimed = [job for job in aimed if sizes == list(map(len, wanted[job]))]
+        with_targets = [job for job in stage.jobs if job.needs_targets]
+        for batch in range(len(self._runner)):
+            with_residuals = bool(with_targets) and stage.is_summed
+            calls = collect_calls(self._runner, cache, stage, batch, with_residuals)
+            wanted = {job: targets.pop((job, batch)) for job in with_targets}
+            # Targets and token weights are valid only for the very tokens that they were taken on.
+            sizes = [-1 if call.is_routed else len(call.inputs) for call in calls]
+            with_targets = [job for job in with_targets if sizes == list(map(len, wanted[job]))]
             weight = weights.get(batch)
             weight = weight if weight is not None and sizes == [len(weight)] else None
             for index, call in enumerate(calls):
-                goals = {
-                    j: wanted[j][index].to(matrix.device).float() - call.residual for j in aimed
+                outputs = {
+                    job: wanted[job][index].to(matrix.device).float() - call.residual
+                    for job in with_targets
                 }
                 with _in_float32(first):
-                    moments.add_(call.inputs, goals, weight)
+                    moments.add_(call.inputs, outputs, weight)
         if self._replicas:
-            lost = self._replicas.any(job not in aimed for job in stage.jobs)
-            aimed = [job for job, is_lost in zip(stage.jobs, lost, strict=True) if not is_lost]
+            lost = self._replicas.any(job not in with_targets for job in stage.jobs)
+            with_targets = [j for j, is_lost in zip(stage.jobs, lost, strict=True) if not is_lost]
+            widths = {job: len(job.owner.matrix()) for job in with_targets}
             with _in_float32(first):
-                moments.share_({job: len(job.owner.matrix()) for job in aimed}, self._replicas.sum_)
-        moments.keep_targets_(aimed)
+                moments.share_(widths, self._replicas.sum_)
+        moments.keep_targets_(with_targets)
         return moments
 
     def _finish(self, job: Job, moments: Moments | None) -> None:
         if moments is not None:
             if not moments.tokens:
-                self._doubts.setdefault(_UNREACHED, []).append(job.name)
+                self._warnings[_UNREACHED].append(job.name)
                 moments = None
             elif not moments.is_finite:
                 raise ValueError(
@@ -119,10 +150,10 @@ class Layerwise:
                     "runs in this dtype"
                 )
             elif moments.tokens < job.owner.matrix().shape[1]:
-                self._doubts.setdefault(_STARVED, []).append(job.name)
+                self._warnings[_TOO_FEW_TOKENS].append(job.name)
         self._backup.add(job, job.state())
-        is_weighed = job.needs_sensitivity and job.products
-        job.finish_(moments, self._sensitivity.of_outputs(job.products[0]) if is_weighed else None)
+        layers = job.products if job.needs_sensitivity else []
+        job.finish_(moments, self._sensitivity.of_outputs(layers[0]) if layers else None)
 
 
 def _in_float32(job: Job) -> torch.autocast:

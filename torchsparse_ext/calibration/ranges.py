@@ -7,26 +7,26 @@ from torch import Tensor
 
 from ..distributed.ddp import Replicas
 from ..quantization.activations import ActivationQuantizer, share_extremes_
-from .feed import Feed
+from .batch_runner import BatchRunner
 
 
 def calibrate_ranges(
-    feed: Feed,
+    runner: BatchRunner,
     quantizers: Mapping[str, ActivationQuantizer],
     replicas: Replicas,
     advance: Callable[[], None],
 ) -> None:
-    """To the extremes of their inputs, with no input rounded meanwhile."""
+    """Set each range to the extremes of its inputs. No input is quantized meanwhile."""
 
     def without_padding(name: str, x: Tensor) -> Tensor:
-        return feed.padding.tokens(name, x)
+        return runner.paddings[batch].tokens(name, x)  # of the batch in the loop below
 
     for name, quantizer in quantizers.items():
         quantizer.forget_range_()
         quantizer.calibrating_on = partial(without_padding, name)
     try:
-        for batch in range(len(feed)):
-            feed(batch)
+        for batch in range(len(runner)):
+            runner(batch)
             advance()
     finally:
         for quantizer in quantizers.values():

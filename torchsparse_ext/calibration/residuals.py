@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from .batch_runner import tensors_in, version_of
+
 _ADDS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 
 
@@ -16,33 +18,28 @@ class ResidualWatch(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._awaited: dict[int, tuple[Tensor, Callable[[Tensor], None]]] = {}
+        self._watched: dict[int, tuple[Tensor, Callable[[Tensor], None]]] = {}
 
-    def follow(self, output: Tensor, on_sum: Callable[[Tensor], None]) -> None:
-        """Calls `on_sum` with the other term, if that is where `output` goes."""
-        self._awaited[id(output)] = output, on_sum
+    def watch(self, output: Tensor, on_sum: Callable[[Tensor], None]) -> None:
+        """Call `on_sum` with the other term, if the next use of `output` is an addition."""
+        self._watched[id(output)] = output, on_sum
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self._awaited:
+        if not self._watched:
             return func(*args, **kwargs)
-        used = [x for x in tree_leaves((args, kwargs)) if id(x) in self._awaited]
+        used = [x for x in tree_leaves((args, kwargs)) if id(x) in self._watched]
         if func in _ADDS and not kwargs and len(args) == 2 and args[0] is not args[1]:
             for output in used:
                 other = args[args[0] is output]
                 if isinstance(other, Tensor) and other.shape == output.shape:
-                    self._awaited.pop(id(output))[1](other)
-        versions = [_version(x) for x in used]
+                    self._watched.pop(id(output))[1](other)
+        versions = [version_of(x) for x in used]
         result = func(*args, **kwargs)
         for output, version in zip(used, versions, strict=True):
-            # Asking for a shape is no use of it, and nor is dropout in eval mode.
-            made = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x is not output]
-            if made or _version(output) != version:
-                self._awaited.pop(id(output), None)
+            # Reading its shape does not count as a use, and nor does dropout in eval mode.
+            if any(x is not output for x in tensors_in(result)) or version_of(output) != version:
+                self._watched.pop(id(output), None)
         return result
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

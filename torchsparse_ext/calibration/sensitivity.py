@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.ddp import Replicas
-from ..model.batches import first_tensor, logits_in
+from ..model.batches import Padding, first_tensor, logits_in
 from ..nn import SparseLayer
-from .feed import Feed
+from .batch_runner import BatchRunner
 from .tokens import input_rows, only_input, output_rows
 
-_FLOOR = 0.1  # of the mean, added to every estimate: what these batches never use, others may
+_FLOOR = 0.1  # this share of the mean is added, since other data may use what these batches do not
 
 
 class Sensitivity:
-    """Empty, and so without effect, for a layer that no gradient reaches."""
+    """The estimates for each layer. One that no gradient reaches has none, so is unweighted."""
 
     def __init__(self) -> None:
         self._outputs: dict[nn.Module, Tensor] = {}
@@ -30,19 +30,19 @@ class Sensitivity:
         self._variances: dict[nn.Module, Tensor] = {}  # of the inputs, summed over the batches
 
     def measure_(
-        self, feed: Feed, layers: Sequence[nn.Module], advance: Callable[[], None]
+        self, runner: BatchRunner, layers: Sequence[nn.Module], advance: Callable[[], None]
     ) -> None:
         generator = torch.Generator().manual_seed(0)
         with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad():
-            for parameter in (p for p in feed.model.parameters() if p.requires_grad):
+            for parameter in (p for p in runner.model.parameters() if p.requires_grad):
                 undo.callback(parameter.requires_grad_(False).requires_grad_, True)
-            anchor = torch.zeros((), requires_grad=True)
-            for batch in range(len(feed)):
+            anchor = torch.zeros((), requires_grad=True)  # added to outputs, to give them gradients
+            for batch in range(len(runner)):
                 with ExitStack() as hooks:
-                    tap = partial(self._tap, feed, batch, anchor)
+                    hook = partial(self._watch_gradient, runner, batch, anchor)
                     for layer in layers:
-                        hooks.enter_context(layer.register_forward_hook(tap, with_kwargs=True))
-                    probe = _probe(feed(batch), feed, generator)
+                        hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
+                    probe = _probe(runner(batch), runner.paddings[batch], generator)
                 if probe is not None and probe.requires_grad:
                     torch.autograd.grad(probe, anchor, allow_unused=True)
                 advance()
@@ -51,7 +51,7 @@ class Sensitivity:
                 del self._outputs[layer], self._tokens[layer]
 
     def share_(self, layers: Sequence[SparseLayer], replicas: Replicas) -> None:
-        """Averages over the ranks. The weights of tokens stay with the rank that has them."""
+        """Average the estimates over the ranks. Token weights stay on their own rank."""
         for layer in layers:
             matrix = layer.matrix()
             for found, size in zip((self._outputs, self._variances), matrix.shape, strict=True):
@@ -64,12 +64,12 @@ class Sensitivity:
         return float(self._outputs[layer].mean()) if layer in self._outputs else None
 
     def of_outputs(self, layer: nn.Module) -> Tensor | None:
-        """Relative to their mean."""
+        """Return the sensitivity of each of the layer's outputs, relative to their mean."""
         outputs = self._outputs.get(layer)
         return None if outputs is None else outputs / outputs.mean() + _FLOOR
 
     def of_tokens(self, layers: Sequence[nn.Module]) -> dict[int, Tensor]:
-        """Weights for each batch's tokens. The root tempers what is a noisy estimate."""
+        """Return weights for each batch's tokens. A square root damps the estimate's noise."""
         known = [self._tokens[layer] for layer in layers if layer in self._tokens]
         means = [torch.cat(list(tokens.values())).mean().clamp(min=1e-37) for tokens in known]
         return {
@@ -84,9 +84,9 @@ class Sensitivity:
     def input_variance(self, layer: nn.Module) -> Tensor | None:
         return self._variances.get(layer)
 
-    def _tap(
+    def _watch_gradient(
         self,
-        feed: Feed,
+        runner: BatchRunner,
         batch: int,
         anchor: Tensor,
         layer: nn.Module,
@@ -94,7 +94,7 @@ class Sensitivity:
         kwargs: Any,
         output: Tensor,
     ) -> Tensor:
-        name, padding = feed.names[layer], feed.padding
+        name, padding = runner.names[layer], runner.paddings[batch]
 
         def record(grad: Tensor) -> None:
             squares = output_rows(name, layer, grad, padding).float().square()
@@ -104,20 +104,20 @@ class Sensitivity:
         rows = input_rows(name, layer, only_input(args, kwargs).detach(), padding).float()
         if len(rows):
             variance = (rows - rows.mean(0) if len(rows) > 1 else rows).square().mean(0)
-            self._variances[layer] = variance / len(feed) + self._variances.get(layer, 0)
+            self._variances[layer] = variance / len(runner) + self._variances.get(layer, 0)
         output = output + anchor
         if output.requires_grad:
             output.register_hook(record)
         return output
 
 
-def _probe(output: Any, feed: Feed, generator: torch.Generator) -> Tensor | None:
-    """The output along a random direction of length 1 in each row."""
+def _probe(output: Any, padding: Padding, generator: torch.Generator) -> Tensor | None:
+    """Return the sum of the output rows, each projected on a random unit vector."""
     named = logits_in(output) if isinstance(output, Mapping) or hasattr(output, "logits") else []
     tensor = named[0] if named else first_tensor(output)
     if tensor is None:
         return output if isinstance(output, Tensor) else None  # a loss
-    rows = feed.padding.tokens("logits", tensor).float()
+    rows = padding.tokens("logits", tensor).float()
     direction = torch.randn(rows.shape, generator=generator).to(rows.device)
     if named and rows.shape[1] > 1:  # drawn from the Fisher information of the softmax
         chances = rows.detach().softmax(1)

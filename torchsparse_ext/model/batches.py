@@ -18,7 +18,7 @@ _IN_ENCODER = re.compile(r"(^|\.)encoder\.")
 
 
 def call_with_batch(model: nn.Module, batch: Any) -> Any:
-    """A dict gives keywords. A tuple gives arguments, less the labels that follow them."""
+    """Call the model with a dict as keywords, or with a tuple as arguments, less its labels."""
     args: list[Any]
     if isinstance(batch, Mapping):
         args, kwargs = [], dict(batch)
@@ -53,11 +53,12 @@ def _arguments(model: nn.Module, items: list[Any]) -> tuple[list[Any], dict[str,
 
 
 def _names_arguments(inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> bool:
-    """As a tokenizer's output does. Any other dict is itself the first argument."""
+    """Return whether a dict holds keywords, as a tokenizer's does, or is itself an argument."""
     return len(parameters) > 1 and next(iter(parameters)) in inputs
 
 
 def _is_mask_of(item: Any, tokens: Any) -> bool:
+    """Return whether `item` looks like an attention mask for `tokens`."""
     if not isinstance(item, Tensor) or item.dim() != 2 or item.shape != tokens.shape[:2]:
         return False
     return bool(((item == 0) | (item == 1)).all() and item.any(1).all())
@@ -82,7 +83,7 @@ class Padding(NamedTuple):
         return Padding(source, labels != -100 if target is None and labels is not None else target)
 
     def tokens(self, name: str, x: Tensor) -> Tensor:
-        """The rows of `x`, the [..., features] at the module `name`, that are not padding."""
+        """Return the rows that are not padding of `x`, the [..., features] at module `name`."""
         mask = (
             self.source if _IN_ENCODER.search(name) or _READS_ENCODER.search(name) else self.target
         )
@@ -97,7 +98,7 @@ class Padding(NamedTuple):
 
 
 def logits_in(output: Any) -> list[Tensor]:
-    """A model's logits: the entries of that name, or else the first tensor that is not a loss."""
+    """Return the output's entries named logits, or else its first tensor that is not a loss."""
     if isinstance(output, Mapping):
         return [t for key, t in output.items() if key.endswith("logits") and isinstance(t, Tensor)]
     first = first_tensor(getattr(output, "logits", output))
@@ -105,7 +106,7 @@ def logits_in(output: Any) -> list[Tensor]:
 
 
 def first_tensor(output: Any) -> Tensor | None:
-    """Of floats, and with a dimension."""
+    """Return the output's first floating-point tensor that is not a scalar."""
     if isinstance(output, Mapping):
         output = list(output.values())
     items = output if isinstance(output, tuple | list) else [output]
