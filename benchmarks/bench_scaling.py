@@ -49,7 +49,10 @@ def bert(blocks):
 
 
 def sequential(blocks):
-    return nn.Sequential(*(nn.Linear(16, 16) for _ in range(blocks)))
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(blocks)))
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)  # or the later layers would see a constant
+    return model
 
 
 def in_training(blocks):
