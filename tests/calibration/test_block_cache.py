@@ -106,7 +106,7 @@ class OddStack(nn.Module):
                 extra = history
             elif quirk == "side":
                 extra = self.sides[str(index)](first)
-            elif quirk == "skip argument" and index == 3:
+            elif index == 3 and (quirk == "skip argument" or (is_odd and quirk == "odd skip")):
                 extra = outputs[0]
             elif quirk == "own tensors":
                 extra = first * index
@@ -128,6 +128,7 @@ class OddStack(nn.Module):
         "odd history",
         "side",
         "skip argument",
+        "odd skip",
         "own tensors",
         "shared layer",
     ],

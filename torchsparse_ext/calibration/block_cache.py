@@ -34,7 +34,7 @@ class BlockCache:
     """
 
     def __init__(self, runner: BatchRunner, blocks: Blocks, mode: CacheMode | None) -> None:
-        self._runner, self._blocks, self._mode = runner, blocks, mode
+        self._runner, self._blocks, self.mode = runner, blocks, mode
         self._outputs: list[dict[nn.Module, Any]] = [{} for _ in range(len(runner))]
         self._arguments: list[dict[nn.Module, Any]] = [{} for _ in range(len(runner))]
         self._next = [0] * len(runner)  # the position of the first block not yet finished directly
@@ -50,7 +50,7 @@ class BlockCache:
         """
         is_next = self._blocks.positions.get(block) == finished
         count = finished + (is_next and cache_block)
-        if self._mode and self._mode.calls_directly:
+        if self.mode and self.mode.calls_directly:
             for earlier in self._blocks.order[self._next[batch] : finished]:
                 self._direct_call(batch, earlier, finished)()
             if is_next and block is not None and block not in self._outputs[batch]:
@@ -63,10 +63,9 @@ class BlockCache:
         return all(block in outputs for outputs in self._outputs)
 
     def blocks_to_run(self, finished: int, block: nn.Module | None) -> list[nn.Module] | None:
-        """Return the blocks that `prepare` and its function will call, or None for the model."""
-        if self._blocks.positions.get(block) == finished and all(
-            block in a for a in self._arguments
-        ):
+        """Return the blocks that `prepare` and its function will call, or None if not known."""
+        is_recorded = all(block in arguments for arguments in self._arguments)
+        if is_recorded and self._blocks.positions[block] == finished:
             return self._blocks.order[min(self._next) : finished + 1]
         return None
 
@@ -79,7 +78,7 @@ class BlockCache:
                 self.has_failed = True
             return output
 
-        for batch in range(len(self._runner)) if self._mode and finished else ():
+        for batch in range(len(self._runner)) if self.mode and finished else ():
             self.prepare(batch, finished, None)
             self._run_model(batch, partial(compare, batch), self._blocks.order[finished - 1])
 
@@ -89,7 +88,7 @@ class BlockCache:
         def check_order(block: nn.Module, *call: Any) -> Any:
             nonlocal latest
             output = handler(block, *call)
-            if self._mode and self._blocks.positions[block] <= latest:
+            if self.mode and self._blocks.positions[block] <= latest:
                 self.has_failed = True  # unlike the first batch, it repeats or reorders blocks
                 raise Stop
             latest = self._blocks.positions[block]
@@ -104,14 +103,14 @@ class BlockCache:
     ) -> Any:
         """A handler that computes each of the first `finished` blocks only once."""
         outputs = self._outputs[batch]
-        if self._mode is None or self._blocks.positions[block] >= finished:
+        if self.mode is None or self._blocks.positions[block] >= finished:
             return forward()
         if block in outputs:
             return tree_map_only(Stored, Stored.fetch, outputs[block])
         output = forward()
         outputs[block] = tree_map_only(Tensor, Stored.of, output)
         self._arguments[batch].pop(block, None)
-        if (earlier := self._mode.replaces.get(block)) is not None and earlier in outputs:
+        if (earlier := self.mode.replaces.get(block)) is not None and earlier in outputs:
             outputs[earlier] = tree_map_only(Stored, Stored.dropped, outputs[earlier])
         return output
 

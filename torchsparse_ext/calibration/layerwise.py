@@ -130,6 +130,9 @@ class Layerwise:
                 }
                 with _in_float32(first):
                     moments.add_(call.inputs, outputs, weight)
+        if cache.mode and not moments.is_finite and self._has_finite_inputs(stage):
+            cache.has_failed = True  # unlike the first batch, one has read a dropped output's NaN
+            moments = Moments(matrix.shape[1], matrix.device, with_gram=with_gram)
         if self._replicas:
             lost = self._replicas.any(job not in with_targets for job in stage.jobs)
             with_targets = [j for j, is_lost in zip(stage.jobs, lost, strict=True) if not is_lost]
@@ -138,6 +141,15 @@ class Layerwise:
                 moments.share_(widths, self._replicas.sum_)
         moments.keep_targets_(with_targets)
         return moments
+
+    def _has_finite_inputs(self, stage: Stage) -> bool:
+        """Return whether the stage's inputs are finite when the model runs with no cache."""
+        uncached = BlockCache(self._runner, self._order.blocks, mode=None)
+        return all(
+            call.inputs.isfinite().all()
+            for batch in range(len(self._runner))
+            for call in collect_calls(self._runner, uncached, stage, batch, with_residuals=False)
+        )
 
     def _finish(self, job: Job, moments: Moments | None) -> None:
         if moments is not None:
