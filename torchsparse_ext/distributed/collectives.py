@@ -24,35 +24,30 @@ def max_(tensor: Tensor, groups: Iterable[Group]) -> Tensor:
 
 
 def broadcast_(tensor: Tensor, groups: Iterable[Group]) -> None:
-    """From the first rank of each group in turn. A mask travels as bits."""
-    tensor, is_mask = tensor.detach(), tensor.dtype == torch.bool
-    sent = _as_bits(tensor) if is_mask else tensor.contiguous()
+    """Overwrite `tensor` with that of the first rank of each group in turn."""
+    sent = _encode(tensor.detach())
     for group in groups:
         dist.broadcast(sent, dist.get_global_rank(group, 0), group)
-    tensor.copy_(_as_mask(sent, tensor.shape) if is_mask else sent)
+    tensor.detach().copy_(_decode(sent, tensor.shape, tensor.dtype))
 
 
-def join(local_part: Tensor, dim: int, lengths: Sequence[int], group: Group) -> Tensor:
-    """All ranks' pieces, which have `lengths` along `dim`, end to end. A mask travels as bits."""
-    shapes = [(*local_part.shape[:dim], length, *local_part.shape[dim + 1 :]) for length in lengths]
-    counts, is_mask = (
-        [torch.Size(shape).numel() for shape in shapes],
-        local_part.dtype == torch.bool,
-    )
-    padded = pad_last(local_part.reshape(local_part.numel()), max(counts))
-    sent = _as_bits(padded) if is_mask else padded.contiguous()
+def join(shard: Tensor, dim: int, lengths: Sequence[int], group: Group) -> Tensor:
+    """Gather all ranks' shards, whose sizes along `dim` are `lengths`, and concatenate them."""
+    shapes = [torch.Size([*shard.shape[:dim], n, *shard.shape[dim + 1 :]]) for n in lengths]
+    sent = _encode(pad_last(shard.flatten(), max(shape.numel() for shape in shapes)))
     received = list(sent.new_empty(len(shapes), len(sent)))
     dist.all_gather(received, sent, group)
-    pieces = [
-        _as_mask(row, torch.Size(shape)) if is_mask else row[:count].view(shape)
-        for row, shape, count in zip(received, shapes, counts, strict=True)
-    ]
-    return torch.cat(pieces, dim)
+    shards = [_decode(row, shape, shard.dtype) for row, shape in zip(received, shapes, strict=True)]
+    return torch.cat(shards, dim)
 
 
-def _as_bits(mask: Tensor) -> Tensor:
-    return pack_bits(mask.flatten().view(torch.uint8), 1)
+def _encode(tensor: Tensor) -> Tensor:
+    """Flatten a tensor for sending. A mask is sent at one bit an entry."""
+    flat = tensor.contiguous().flatten()
+    return pack_bits(flat.view(torch.uint8), 1) if tensor.dtype == torch.bool else flat
 
 
-def _as_mask(bits: Tensor, shape: torch.Size) -> Tensor:
-    return unpack_bits(bits, 1, shape.numel()).view(torch.bool).view(shape)
+def _decode(sent: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Undo `_encode`, and drop any padding."""
+    flat = unpack_bits(sent, 1, shape.numel()).view(dtype) if dtype == torch.bool else sent
+    return flat[: shape.numel()].view(shape)

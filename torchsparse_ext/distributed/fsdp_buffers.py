@@ -1,4 +1,4 @@
-"""Keeps a buffer in the layout of a weight that FSDP gathers and frees in every pass."""
+"""Gathers and frees a buffer, such as a mask, whenever FSDP gathers and frees its weight."""
 
 import torch
 from torch import Tensor
@@ -7,38 +7,32 @@ from .sharding import Sharding, local
 
 
 class GatheredBuffer:
-    """As FSDP does with a weight, it frees the gathered copy by emptying its storage.
+    """One buffer's shard and its gathered copy, which is freed by emptying its storage.
 
-    Autograd and compiled graphs can therefore keep that copy, and find it filled again in backward.
+    FSDP frees a weight in the same way. Autograd and compiled graphs can therefore keep the copy,
+    and find it filled again in the backward pass.
     """
 
-    def __init__(self) -> None:
-        self._resting: Tensor | None = None  # the shard, while the copy stands in for it
-        self._copy: Tensor | None = None
-        self._versions = (0, 0)  # of both, when they were last equal
-
-    @property
-    def is_gathered(self) -> bool:
-        return self._resting is not None
+    _shard: Tensor | None = None  # only while the gathered copy stands in for it
+    _copy: Tensor | None = None
+    _versions = (0, 0)  # of the shard and the copy, when they were last equal
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def follow(self, buffer: Tensor, sharding: Sharding) -> Tensor:
-        """What is to take the place of `buffer`."""
+        """Return `buffer` with the given sharding, to take its place on the module."""
         if (present := Sharding.of(buffer)) == sharding:
             return buffer
         if len(sharding.splits) < len(present.splits):
             return self._gather(buffer, sharding)
-        resting, self._resting = self._resting, None
-        if resting is None or Sharding.of(resting) != sharding:
-            moved = sharding.adopt(buffer)
-        else:
-            moved = resting
-            if _version(buffer) != self._versions[1]:
-                local(resting).copy_(sharding.local_part(buffer))
+        shard, self._shard = self._shard, None
+        if shard is None or Sharding.of(shard) != sharding:
+            shard = sharding.adopt(buffer)
+        elif _version(buffer) != self._versions[1]:  # the copy has been written to
+            local(shard).copy_(sharding.local_part(buffer))
         if buffer is self._copy:
             local(buffer).untyped_storage().resize_(0)
-        return moved
+        return shard
 
     def _gather(self, shard: Tensor, sharding: Sharding) -> Tensor:
         values, copy = sharding.local_part(shard), self._copy
@@ -46,13 +40,14 @@ class GatheredBuffer:
             copy = sharding.wrap(values)
         else:
             local(copy).untyped_storage().resize_(values.nbytes)
-            local(copy).data.copy_(values)  # through `data`, which autograd does not count
-            if _version(shard) != self._versions[0]:  # but kernels that remember a mask must know
+            local(copy).data.copy_(values)  # autograd does not see a write through `data`
+            if _version(shard) != self._versions[0]:  # but kernels that cache a mask must see it
                 torch.autograd.graph.increment_version(local(copy))
-        self._resting, self._copy = shard, copy
+        self._shard, self._copy = shard, copy
         self._versions = _version(shard), _version(copy)
         return copy
 
 
 def _version(tensor: Tensor) -> int:
+    """Return a count of in-place writes, whether to a DTensor or to its local tensor."""
     return tensor._version + local(tensor)._version

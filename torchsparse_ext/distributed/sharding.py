@@ -1,9 +1,10 @@
-"""Which part of a tensor each rank holds, and how a tensor gets from one layout to another."""
+"""Which shard of a tensor each rank holds, and how to change from one sharding to another."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 import torch
@@ -11,38 +12,38 @@ from torch import Tensor
 
 from .collectives import Group, broadcast_, join, sum_
 
-# For each dimension of one tensor, the dimension of another that it runs along, or None.
+# For each dimension of one tensor, the matching dimension of another, or None. A bias has the axes
+# (0,) in a weight of [outputs, inputs].
 Axes = tuple[int | None, ...]
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Whether it is a DTensor, even one that all ranks hold whole."""
+    """Return whether `tensor` is a DTensor, even one that all ranks hold whole."""
     return hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part. It shares its memory, and has no gradient."""
-    return (tensor._local_tensor if is_sharded(tensor) else tensor).detach()
+    """Return this rank's shard, or all of a plain tensor: detached, but sharing its memory."""
+    return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
 
 
 def whole(tensor: Tensor) -> Tensor:
+    """Gather a DTensor on all ranks. Unlike `full_tensor`, this sends a mask as bits."""
     return Sharding(tensor.shape).local_part(tensor) if is_sharded(tensor) else tensor
 
 
 def assign_(target: Tensor, source: Tensor) -> None:
-    """`target.copy_(source)`, however each is sharded."""
-    if is_sharded(target) or is_sharded(source):
-        local(target).copy_(Sharding.of(target).local_part(source))
-    else:
-        target.copy_(source)
+    """Copy `source` into `target`, outside autograd, however each is sharded."""
+    local(target).copy_(Sharding.of(target).local_part(source))
 
 
 def count_nonzero(tensor: Tensor) -> int:
+    """Count the nonzero entries in all shards of a tensor."""
     return Sharding.of(tensor).total(local(tensor).count_nonzero())
 
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
-    """With one exchange for all that are sharded over the same ranks."""
+    """Return whether no shard holds NaN or infinity, by one all-reduce for each set of ranks."""
     faults: dict[tuple[Group, ...], tuple[Sharding, list[Tensor]]] = {}
     for tensor in (tensor for tensor in tensors if not tensor.is_meta):
         sharding, values = Sharding.of(tensor), local(tensor)
@@ -56,19 +57,20 @@ def are_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 class Split(NamedTuple):
-    """The ranks of `group` share `dim` out as `torch.chunk` does, so the last may get none."""
+    """A split of `dim` among the ranks of `group`, as by `torch.chunk`: the last may get none."""
 
     group: Group
     dim: int
 
     def runs(self, span: range) -> list[range]:
+        """Return the indices that each rank gets of those in `span`."""
         step = -(-len(span) // self.group.size())
         return [span[rank * step : (rank + 1) * step] for rank in range(self.group.size())]
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """A DTensor's shape, mesh and placements. With no mesh, that of a plain tensor."""
+    """A DTensor's shape, mesh and placements. The sharding of a plain tensor has no mesh."""
 
     shape: torch.Size
     mesh: Any = None
@@ -82,27 +84,28 @@ class Sharding:
 
     @cached_property
     def splits(self) -> tuple[Split, ...]:
-        """In the order of cutting. FSDP's strided shards are cut from those of tensor parallel."""
+        """The splits in the order they apply: FSDP's strided shards split tensor parallel's."""
         cutting = [(i, p) for i, p in enumerate(self.placements) if hasattr(p, "dim")]
         cutting.sort(key=lambda item: hasattr(item[1], "split_factor"))
         return tuple(Split(self.mesh.get_group(i), p.dim) for i, p in cutting)
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        """Those whose ranks hold different parts."""
+        """The process groups whose ranks hold different shards."""
         return tuple(split.group for split in self.splits)
 
     @property
     def all_groups(self) -> tuple[Group, ...]:
+        """The process group of each mesh dimension, whether it shards or replicates."""
         return tuple(self.mesh.get_group(i) for i in range(len(self.placements)))
 
     @cached_property
     def box(self) -> tuple[slice, ...]:
-        """This rank's part of the whole."""
+        """The slices that select this rank's shard from the whole tensor."""
         return tuple(slice(span.start, span.stop) for span in self._spans(len(self.splits)))
 
     def fits(self, period: Sequence[int]) -> bool:
-        """Whether every rank holds something, and no edge cuts a tile of size `period`."""
+        """Return whether no shard is empty, and no shard's edge cuts a tile of size `period`."""
         for dim, (size, length) in enumerate(zip(self.shape, period, strict=False)):
             runs = [range(size)]
             for split in (split for split in self.splits if split.dim == dim):
@@ -112,7 +115,7 @@ class Sharding:
         return True
 
     def along(self, axes: Axes, shape: Sequence[int]) -> "Sharding":
-        """That of a tensor of `shape` whose dimensions run along our `axes`."""
+        """Return the matching sharding for a tensor of `shape` that has `axes` in this one."""
         if self.mesh is None:
             return Sharding(torch.Size(shape))
         from torch.distributed.tensor import Replicate
@@ -126,36 +129,41 @@ class Sharding:
         return replace(self, shape=torch.Size(shape), placements=tuple(map(moved, self.placements)))
 
     def replicated(self) -> "Sharding":
+        """Return the sharding on the same mesh in which every rank holds the whole tensor."""
         return self.along((), self.shape)
 
     def local_part(self, tensor: Any) -> Tensor:
-        """This rank's part of `tensor`, whose own layout may be any: a view, where it holds it."""
+        """Return this rank's shard of `tensor` under this sharding, detached.
+
+        `tensor` may be plain or sharded in any way. The result is a view if nothing must be sent.
+        """
         if is_sharded(tensor) and any(p.is_partial() for p in tensor.placements):  # a gradient
             tensor = tensor.redistribute(self.mesh, self.placements)
-        source, part, shared = Sharding.of(tensor), local(tensor), 0
+        source, part = Sharding.of(tensor), local(tensor)
         if source.mesh is not None and not part.is_meta:
             part = part.to(source.mesh.device_type)  # FSDP may have offloaded it
-        for own, theirs in zip(self.splits, source.splits, strict=False):
-            if own != theirs:
-                break
-            shared += 1
+        # Keep the leading splits that both have, undo the source's others, then make our own.
+        shared = sum(takewhile(bool, map(eq, self.splits, source.splits)))
         for count in reversed(range(shared, len(source.splits))):
             split = source.splits[count]
             lengths = [len(run) for run in split.runs(source._spans(count)[split.dim])]
             part = join(part, split.dim, lengths, split.group)
-        for group, dim in self.splits[shared:]:
-            run = Split(group, dim).runs(range(part.shape[dim]))[group.rank()]
-            part = part.narrow(dim, run.start, len(run))
+        for split in self.splits[shared:]:
+            run = split.runs(range(part.shape[split.dim]))[split.group.rank()]
+            part = part.narrow(split.dim, run.start, len(run))
         return part
 
     def operand(self, tensor: Any, axes: Axes) -> Tensor:
-        """The part of `tensor` that goes with this rank's piece, with its gradient."""
+        """Return the part of `tensor`, which has `axes`, that this rank's shard computes with.
+
+        Gradients flow back through it.
+        """
         sharding = self.along(axes, tensor.shape)
         if not (is_sharded(tensor) and _needs_gradient(tensor)):
             return sharding.local_part(tensor)
         from torch.distributed.tensor import Partial
 
-        # What all ranks hold, and each uses for its own piece, gets the sum of their gradients.
+        # A replicated tensor that each rank uses with its own shard gets the sum of the gradients.
         gradients = [
             Partial() if theirs.is_replicate() and not own.is_replicate() else theirs
             for own, theirs in zip(self.placements, sharding.placements, strict=True)
@@ -164,7 +172,7 @@ class Sharding:
         return moved.to_local(grad_placements=gradients)
 
     def wrap(self, local_part: Tensor) -> Tensor:
-        """The tensor of which this rank holds `local_part`, with its gradient."""
+        """Return the tensor whose shard on this rank is `local_part`. Gradients flow through."""
         if self.mesh is None:
             return local_part
         from torch.distributed.tensor import DTensor
@@ -175,7 +183,7 @@ class Sharding:
         )
 
     def adopt(self, tensor: Any) -> Tensor:
-        """`tensor` in this layout, with its gradient."""
+        """Return `tensor` redistributed to this sharding. Gradients flow through."""
         if Sharding.of(tensor) == self:
             return tensor
         if _needs_gradient(tensor):
@@ -183,18 +191,19 @@ class Sharding:
         return self.wrap(self.local_part(tensor).clone())  # a view would keep the whole alive
 
     def broadcast_(self, tensor: Tensor) -> None:
-        """From the mesh's first rank. NCCL takes no CPU tensor, and a model may still be there."""
-        sent = tensor.detach().to(self.mesh.device_type)
+        """Overwrite a plain tensor with that of the mesh's first rank."""
+        sent = tensor.detach().to(self.mesh.device_type)  # NCCL takes no CPU tensor
         broadcast_(sent, self.all_groups)
         tensor.detach().copy_(sent)
 
     def total(self, count: Tensor) -> int:
-        """The sum over all parts of something counted in each."""
+        """Sum a count over all shards."""
         if not self.splits:
             return int(count)
         return int(sum_(count.to(self.mesh.device_type, torch.int64), self.groups))
 
     def _spans(self, cuts: int) -> list[range]:
+        """Return this rank's indices along each dimension, after the first `cuts` splits."""
         spans = [range(size) for size in self.shape]
         for split in self.splits[:cuts]:
             spans[split.dim] = split.runs(spans[split.dim])[split.group.rank()]

@@ -1,13 +1,13 @@
-"""Exact top-k over sharded scores, by exchanging counts.
+"""Exact top-k over sharded scores, by exchanging counts instead of scores.
 
-Scores are read as integer keys. The ranks agree on the k-th highest key four bits at a time: each
-counts its keys at or above 15 candidates, and the counts are summed. If that key is tied, the same
-search finds the place in the pool from which its holders go. All pools share each round.
+Scores are read as integer keys that sort the same way. The ranks find the k-th highest key four
+bits at a time: each counts its keys at or above 15 trial values, and the counts are summed. If that
+key is tied, the same search finds the last position in the pool at which a tied score is kept. All
+pools share each all-reduce.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -17,130 +17,119 @@ from ..backends.reference.topk_mask import sort_keys
 from .collectives import Group, sum_
 
 _DIGIT = 4  # bits found in each round
-_HEAD = 12  # bits found from a histogram; that leaves a few percent of the keys to be sorted
+_HEAD = 12  # leading bits found from a histogram; that leaves a few percent of the keys to sort
 
 
-class Part(NamedTuple):
-    """This rank's piece of one matrix of scores. `prefer` is as in `topk_mask_preferring`."""
+class ScoreShard(NamedTuple):
+    """This rank's shard of one matrix of scores. `prefer` is as in `topk_mask_preferring`."""
 
     scores: Tensor
     prefer: Tensor | None
     shape: tuple[int, int]  # of the whole matrix
-    corner: tuple[int, int]  # of the piece in it
-    groups: tuple[Group, ...]  # whose ranks hold the other pieces
+    corner: tuple[int, int]  # the row and column at which the shard starts
+    groups: tuple[Group, ...]  # the process groups whose ranks hold the other shards
 
     @property
     def size(self) -> int:
+        """The number of scores in the whole matrix."""
         return self.shape[0] * self.shape[1]
 
 
-def share_out(pools: Sequence[Sequence[Part]], ks: Sequence[int], absolute: bool) -> list[int]:
-    """How many of its pool's `k` highest scores lie in each piece, for all pools in order.
+Part = ScoreShard
 
-    A pool is its matrices, flattened and end to end. Ties go to the lowest index in it.
+
+def share_out(pools: Sequence[Sequence[ScoreShard]], ks: list[int], absolute: bool) -> list[int]:
+    """Return, for each shard in order, how many of its pool's `k` highest scores it holds.
+
+    A pool is ranked as its matrices flattened and concatenated. Ties go to the lowest position.
     """
-    is_double = any(part.scores.dtype == torch.float64 for pool in pools for part in pool)
-    pieces = []
+    is_double = any(shard.scores.dtype == torch.float64 for pool in pools for shard in pool)
+    candidates = []
     for index, pool in enumerate(pools):
-        starts = accumulate((part.size for part in pool), initial=0)
-        for part, start in zip(pool, starts, strict=False):
-            scores = part.scores.double() if is_double else part.scores
-            keys = sort_keys(scores, absolute, part.prefer)
-            pieces.append(_Piece(index, start, part, keys.flatten()))
-    search = _Search(pieces, torch.tensor(ks, device=pieces[0].keys.device))
-    threshold = _kth_key(search, 64 if is_double else 32)
-    _break_ties_(search, threshold)
-    return torch.stack([piece.kept for piece in pieces]).tolist()
+        start = 0
+        for shard in pool:
+            scores = shard.scores.double() if is_double else shard.scores
+            keys = sort_keys(scores, absolute, shard.prefer).flatten()
+            candidates.append(_Candidates(index, start, shard, keys))
+            start += shard.size
+    search = _Search(candidates, torch.tensor(ks, device=candidates[0].keys.device))
+    return torch.stack(search.count_kept(search.kth_key(64 if is_double else 32))).tolist()
+
+
+@dataclass(eq=False)
+class _Candidates:
+    """The scores of one shard that the search has yet to keep or reject."""
+
+    pool: int
+    start: int  # the position of the shard's matrix in the pool
+    shard: ScoreShard
+    keys: Tensor
+    indices: Tensor = field(init=False)  # of `keys` in the flattened shard
+    kept: Tensor = field(init=False)  # how many other scores of the shard are known to be kept
+    ascending: Tensor = field(init=False)  # what is searched: the keys, then the ties' positions
+
+    def count_at(self, least: Tensor) -> Tensor:
+        """Return how many scores the shard keeps if the candidates from `least` upwards win."""
+        return self.kept + len(self.ascending) - torch.searchsorted(self.ascending, least)
+
+    def positions_of(self, key: Tensor) -> Tensor:
+        """Return the positions in the pool of the candidates that have this key."""
+        (top, left), width = self.shard.corner, self.shard.scores.shape[-1]
+        indices = self.indices[self.keys == key]
+        return self.start + (indices // width + top) * self.shard.shape[1] + indices % width + left
 
 
 @dataclass
-class _Piece:
-    pool: int
-    start: int  # of its matrix in the pool
-    part: Part
-    keys: Tensor  # those still in question
-
-    def __post_init__(self) -> None:
-        self.kept = self.keys.new_zeros((), dtype=torch.int64)  # those known to be chosen
-        self.indices = self.kept.new_empty(0)  # of `keys` in the piece
-
-    def places(self, indices: Tensor) -> Tensor:
-        """In the pool."""
-        (top, left), width = self.part.corner, self.part.scores.shape[-1]
-        row, col = indices // width + top, indices % width + left
-        return self.start + row * self.part.shape[1] + col
-
-
 class _Search:
-    def __init__(self, pieces: list[_Piece], ks: Tensor) -> None:
-        self.pieces, self.ks = pieces, ks
+    """A search through all pools at once. `ks` and every result have one entry for each pool."""
 
-    def totals(self, counts: Sequence[Tensor]) -> Tensor:
-        """For each pool, the sum of its pieces' `counts` on all ranks that hold different ones."""
-        sums: dict[tuple[Group, ...], Tensor] = {}
-        for piece, count in zip(self.pieces, counts, strict=True):
-            if (groups := piece.part.groups) not in sums:
-                sums[groups] = count.new_zeros(len(self.ks), *count.shape)
-            sums[groups][piece.pool] += count
-        return torch.stack([sum_(total, groups) for groups, total in sums.items()]).sum(0)
+    candidates: list[_Candidates]
+    ks: Tensor
 
-    def refined(
-        self, found: Tensor, shifts: range, count: Callable[[int, Tensor], Tensor]
-    ) -> Tensor:
-        """The highest values, with new digits at `shifts`, that k of each pool are at or above.
+    def kth_key(self, bits: int) -> Tensor:
+        """Return the k-th highest key, and leave as candidates the keys that begin as it does."""
+        tail, half, at_least = bits - _HEAD, 1 << _HEAD - 1, {}
+        for c in self.candidates:
+            histogram = torch.bincount((c.keys >> tail).add_(half), minlength=2 * half + 1)
+            at_least[c] = histogram.flip(0).cumsum(0).flip(0)
+        heads = self._find(torch.zeros_like(self.ks), _HEAD, lambda c, least: at_least[c][least])
+        for c in self.candidates:
+            c.kept = at_least[c][heads[c.pool] + 1]
+            c.indices = (c.keys >> tail == heads[c.pool] - half).nonzero()[:, 0]
+            c.keys = c.keys[c.indices].long()
+            c.ascending = c.keys.sort().values
+        return self._find(heads - half << tail, tail, _Candidates.count_at)
 
-        `count` says how many of the i-th piece are at or above each of some values.
+    def count_kept(self, kth_key: Tensor) -> list[Tensor]:
+        """Return how many scores each shard keeps, once ties at `kth_key` are broken."""
+        counts = [c.count_at(kth_key[c.pool]) for c in self.candidates]
+        if torch.equal(self._totals(counts), self.ks):
+            return counts
+        # Positions are counted back from the end, so that here too the highest values win.
+        end = max(c.start + c.shard.size for c in self.candidates)
+        for c in self.candidates:
+            c.kept = c.kept + (c.keys > kth_key[c.pool]).sum()
+            c.ascending = (end - c.positions_of(kth_key[c.pool])).flip(0)
+        least = self._find(torch.zeros_like(kth_key), (end + 1).bit_length(), _Candidates.count_at)
+        return [c.count_at(least[c.pool]) for c in self.candidates]
+
+    def _find(self, found: Tensor, bits: int, count: Callable[..., Tensor]) -> Tensor:
+        """Fill in the last `bits` of `found`, as high as they can be with k values at or above it.
+
+        `count(candidates, values)` says how many of one shard are at or above each of `values`.
         """
         digits = torch.arange(1, 1 << _DIGIT, device=found.device)
-        for shift in reversed(shifts):
-            candidates = found[:, None] + (digits << shift)
-            counts = [count(i, candidates[piece.pool]) for i, piece in enumerate(self.pieces)]
-            found = found + ((self.totals(counts) >= self.ks[:, None]).sum(1) << shift)
+        for shift in reversed(range(0, bits, _DIGIT)):
+            trials = found[:, None] + (digits << shift)
+            counts = [count(c, trials[c.pool]) for c in self.candidates]
+            found = found + ((self._totals(counts) >= self.ks[:, None]).sum(1) << shift)
         return found
 
-    def refined_among(self, found: Tensor, bits: int, values: Sequence[Tensor]) -> Tensor:
-        """The same for the last `bits`, from each piece's `values` in rising order."""
-
-        def count(i: int, least: Tensor) -> Tensor:
-            return self.pieces[i].kept + len(values[i]) - torch.searchsorted(values[i], least)
-
-        return self.refined(found, range(0, bits, _DIGIT), count)
-
-
-def _kth_key(search: _Search, bits: int) -> Tensor:
-    """It leaves each piece with just the keys that share their first bits with it."""
-    tail, half = bits - _HEAD, 1 << _HEAD - 1
-    at_least = [
-        torch.bincount((piece.keys >> tail).add_(half), minlength=2 * half + 1)
-        .flip(0)
-        .cumsum(0)
-        .flip(0)
-        for piece in search.pieces
-    ]
-    zeros, shifts = torch.zeros_like(search.ks), range(0, _HEAD, _DIGIT)
-    heads = search.refined(zeros, shifts, lambda i, least: at_least[i][least])
-    for piece, counts in zip(search.pieces, at_least, strict=True):
-        piece.kept = counts[heads[piece.pool] + 1]
-        piece.indices = (piece.keys >> tail == heads[piece.pool] - half).nonzero()[:, 0]
-        piece.keys = piece.keys[piece.indices].long()
-    rising = [piece.keys.sort().values for piece in search.pieces]
-    return search.refined_among(heads - half << tail, tail, rising)
-
-
-def _break_ties_(search: _Search, threshold: Tensor) -> None:
-    """Brings each piece's `kept` to its final count."""
-    tied = []
-    for piece in search.pieces:
-        piece.kept = piece.kept + (piece.keys > threshold[piece.pool]).sum()
-        tied.append(piece.indices[piece.keys == threshold[piece.pool]])
-    with_ties = [piece.kept + len(own) for piece, own in zip(search.pieces, tied, strict=True)]
-    if not torch.equal(search.totals(with_ties), search.ks):
-        # Counted back from the end, so that here too it is the highest that win.
-        last = max(piece.start + piece.part.size for piece in search.pieces)
-        pairs = zip(search.pieces, tied, strict=True)
-        rising = [(last - piece.places(own)).flip(0) for piece, own in pairs]
-        least = search.refined_among(torch.zeros_like(threshold), (last + 1).bit_length(), rising)
-        pairs = zip(search.pieces, rising, strict=True)
-        with_ties = [piece.kept + (own >= least[piece.pool]).sum() for piece, own in pairs]
-    for piece, count in zip(search.pieces, with_ties, strict=True):
-        piece.kept = count
+    def _totals(self, counts: Sequence[Tensor]) -> Tensor:
+        """Sum the shards' `counts` within each pool, and over the ranks that hold other shards."""
+        sums: dict[tuple[Group, ...], Tensor] = {}
+        for c, count in zip(self.candidates, counts, strict=True):
+            if (groups := c.shard.groups) not in sums:
+                sums[groups] = count.new_zeros(len(self.ks), *count.shape)
+            sums[groups][c.pool] += count
+        return torch.stack([sum_(total, groups) for groups, total in sums.items()]).sum(0)
