@@ -67,7 +67,7 @@ def run_checks(size, checks, folder):
             context.Process(target=_one_rank, args=(World(rank, size, folder), left, run))
             for rank in range(size)
         ]
-        _run_until_one_fails(processes)
+        run_until_one_fails(processes)
         reports = [json.loads(path.read_text()) for path in sorted(run.glob("*.json"))]
         passed = int((run / "passed").read_text()) if (run / "passed").exists() else 0
         results += [None] * passed
@@ -77,7 +77,7 @@ def run_checks(size, checks, folder):
     return results
 
 
-def _run_until_one_fails(processes):
+def run_until_one_fails(processes):
     for process in processes:
         process.start()
     try:
@@ -104,14 +104,18 @@ def _make_gloo_average(world):
         dist.reduce_scatter_tensor = averaging
 
 
-def _one_rank(world, checks, run):
+def start_process_group(world, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    gc.freeze()  # or each collection would copy the pages that the ranks share
-    store = dist.FileStore(str(run / "store"), world.size)
+    store = dist.FileStore(str(folder / "store"), world.size)
     dist.init_process_group(
         "gloo", store=store, rank=world.rank, world_size=world.size, timeout=timedelta(minutes=10)
     )
+
+
+def _one_rank(world, checks, run):
+    torch.set_num_threads(1)
+    gc.freeze()  # or each collection would copy the pages that the ranks share
+    start_process_group(world, run)
     if torch.__version__ < "2.13":
         _make_gloo_average(world)
     for count, (module, name, arguments) in enumerate(checks, start=1):

@@ -1,6 +1,5 @@
 """DDP: every rank holds the same masks, weights and ranges, and no mask is sent with a batch."""
 
-import pickle
 import warnings
 from functools import partial
 
@@ -15,7 +14,6 @@ from tests.distributed import runs
 from tests.distributed.runs import Net, start
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.compat import deepspeed, modelscope
-from torchsparse_ext.distributed import ddp
 
 STATIC = tsx.QuantizeActivations("up|down", static=True)
 CALIBRATED = {
@@ -59,13 +57,57 @@ def test_masks_made_inside_a_wrapper_are_not_broadcast_either(world):
 def test_rules_that_need_all_ranks_warn_inside_a_wrapper_and_wait_for_none(world):
     for rules in (runs.RECIPES["movement"], [STATIC], CALIBRATED["sparsegpt"]):
         wrapper = runs.ddp(Net(), world)
+        compressor = tsx.compress(wrapper.module, rules)
+        wrapper.module(runs.tokens(0))
         with pytest.warns(UserWarning, match="inside a DistributedDataParallel") as caught:
-            compressor = tsx.compress(wrapper.module, rules)
-        assert caught[0].filename == __file__
+            runs.outputs(wrapper)
+        assert [warning.filename for warning in caught] == [runs.__file__]
+        runs.outputs(wrapper)  # which would raise a second warning as an error
     tsx.compress(wrapper.module.head, tsx.Prune(nn.Linear, 0.5))  # which needs no other rank
+    runs.outputs(wrapper)
     with runs.traffic() as calls:
         compressor.calibrate(batches(world))
     assert not calls
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([runs.Block()])
+
+    def forward(self, x):
+        return self.blocks[0](x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_warning_reaches_a_part_that_is_never_called_or_is_compiled(world, compiled):
+    model = Stack()
+    wrapper = runs.ddp(model, world)
+    tsx.compress(model.blocks, [STATIC])
+    if compiled:
+        model.compile(backend="eager", fullgraph=True)
+    with pytest.warns(UserWarning, match="inside a DistributedDataParallel"):
+        wrapper(torch.ones(1, 16))
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_is_wrapped_anew_gets_no_warning_and_shares_its_calibration(world):
+    earlier = runs.ddp(Net(), world)
+    compressor = tsx.compress(earlier.module, CALIBRATED["wanda"])
+    wrapper = runs.ddp(earlier.module, world)
+    compressor.calibrate(batches(world, world.rank))
+    runs.outputs(wrapper)
+    world.assert_all_hold(runs.state(wrapper))
+    assert not wrapper.module._forward_pre_hooks and not wrapper.module.block.up._forward_pre_hooks
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_is_never_wrapped_compiles_whole_and_is_packed_with_no_hooks(world):
+    run = start([STATIC])
+    run.model.forward = lambda ids: Net.forward(run.model, ids) * len(list(run.model.parameters()))
+    torch.compile(run.model, backend="eager", fullgraph=True)(runs.tokens(0))
+    assert not any(module._forward_pre_hooks for module in run.compressor.pack().modules())
 
 
 @pytest.mark.ranks(2)
@@ -102,14 +144,6 @@ def test_ranks_start_from_the_step_of_a_checkpoint_that_only_the_first_has_loade
     wrapper = runs.ddp(run.model, world)
     assert run.compressor.steps == 2
     runs.assert_same_run(wrapper, alone.model)
-
-
-@pytest.mark.ranks(2)
-def test_a_rank_that_gets_its_model_by_pickle_sends_no_masks_either(world):
-    pickled = pickle.dumps(nn.Sequential(tsx.SparseLinear(8, 8, sparsity=0.5)))
-    ddp._watch_for_wrappers.cache_clear()  # as in a new process
-    nn.modules.module._global_module_registration_hooks.clear()
-    assert not DistributedDataParallel(pickle.loads(pickled)).will_sync_module_buffers()
 
 
 @pytest.mark.ranks(3)

@@ -32,7 +32,7 @@ def test_ranks_end_with_the_masks_and_outputs_of_one_process(world, kind):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("recipe", list(RECIPES)[1:])
 @pytest.mark.parametrize("kind", WRAPPERS)
-def test_so_they_do_under_every_criterion_pattern_and_scope(world, kind, recipe):
+def test_ranks_match_one_process_under_every_criterion_pattern_and_scope(world, kind, recipe):
     run = start(recipe, world, kind).train()
     assert_same_run(run.model, start(recipe).train().model)
     if kind == "ddp":

@@ -1,4 +1,4 @@
-"""What a compressor does to keep in step with those of the other ranks."""
+"""What a compressor does to keep its masks and ranges equal to those of the other ranks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,16 +8,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed import Sharding
 from ..distributed.collectives import Group, max_
-from ..distributed.ddp import join_wrappers, replica_groups, spare_buffers, wrappers_around
-from ..distributed.fsdp import is_under_fsdp
+from ..distributed.ddp import join_wrappers, replica_groups, watch_for_outer_wrapper
+from ..distributed.torch_internals import is_under_fsdp
+from ..model import step_state
+from ..model.modules import unwrap
 from ..nn import SparseLayer
 from ..quantization.activations import ActivationQuantizer, share_extremes_
-from ..utils.errors import warn
 from .plan import Assignment
 
 
 def check_wrappers(model: nn.Module, assignments: Sequence[Assignment]) -> None:
-    """DDP and FSDP average the gradients of just those parameters that they have found."""
+    """Raise if a rule adds trained scores under DDP or FSDP, which would not know of them."""
     is_replicated = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     for assignment in assignments:
         for tie, transform in zip(assignment.ties, assignment.transforms, strict=True):
@@ -31,28 +32,28 @@ def check_wrappers(model: nn.Module, assignments: Sequence[Assignment]) -> None:
 
 
 def join_ranks(model: nn.Module, needs_exchange: bool) -> None:
-    """One rank may be working on `wrapper.module` alone, so that must never wait for the others."""
+    """Take note of any DDP wrapper within or around a model that has just been compressed.
+
+    `needs_exchange` says whether its rules calibrate or train scores, which takes all ranks.
+    """
+    warning = (
+        "The model is inside a DistributedDataParallel that compress() was not given, so this "
+        "rank calibrates and trains scores alone, and the ranks will drift apart; to train "
+        "on under DDP, call compress() before wrapping, or wrap the model anew."
+    )
+    root = unwrap(model)
+    step_state.on_stop(root, watch_for_outer_wrapper(root, warning if needs_exchange else ""))
     join_wrappers(model)
-    outer = wrappers_around(model)
-    if not needs_exchange:
-        for wrapper in outer:
-            spare_buffers(wrapper, model)
-    elif outer:
-        warn(
-            "The model is inside a DistributedDataParallel that compress() was not given, so this "
-            "rank will calibrate and train scores alone, and the ranks will drift apart; to train "
-            "on under DDP, call compress() before wrapping, or wrap the model anew."
-        )
 
 
 def commit_ranges_(layers: Sequence[SparseLayer]) -> None:
-    """Moves the static ranges of their inputs, by what all ranks have seen."""
-    pools: dict[tuple[Group, ...], list[ActivationQuantizer]] = {}
+    """Update the layers' static activation ranges from the extremes that all ranks have seen."""
+    by_groups: dict[tuple[Group, ...], list[ActivationQuantizer]] = {}
     for layer in layers:
         if (quantizer := layer.activation_quantizer) is not None and quantizer.static:
             groups = (*Sharding.of(layer.weight).all_groups, *replica_groups([quantizer]))
-            pools.setdefault(groups, []).append(quantizer)
-    for groups, quantizers in pools.items():
+            by_groups.setdefault(groups, []).append(quantizer)
+    for groups, quantizers in by_groups.items():
         if groups:
             share_extremes_(quantizers, partial(max_, groups=groups))
         for quantizer in quantizers:

@@ -1,11 +1,15 @@
-"""The ranks that hold copies of a model under DDP.
+"""Learns which ranks hold copies of a model under DDP, and keeps DDP from sending its masks.
 
-A process group alone says nothing of that, as one rank may be compressing a model of its own. So
-it is learned from each DDP wrapper, as that takes its module.
+A process group alone does not show that a model is replicated: one rank may be compressing a model
+of its own. Only a DDP wrapper does, but a module has no link to its parents, and DDP tells it
+nothing. So a wrapper is noticed in one of three ways:
+
+- It is made after compression: `_on_registration` sees it take its module.
+- It is part of the model given to `compress`: `join_wrappers`.
+- It was already around that model: `watch_for_outer_wrapper` waits for its forward pass.
 """
 
 import functools
-import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,81 +19,128 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
+from ..utils.errors import warn
 from .collectives import Group, broadcast_, max_, sum_
 from .sharding import is_sharded
+from .torch_internals import check_ddp, running_ddp
 
+REPLICATED_BUFFERS = "_buffers_in_step"  # set by `mark_replicated`; pickled models hold this name
+
+# These are kept off the modules, since a copy of a module is not inside the original's wrapper.
 _GROUPS: WeakKeyDictionary[nn.Module, Group] = WeakKeyDictionary()
-REPLICATED_BUFFERS = "_buffers_in_step"  # the attribute that `mark_replicated` leaves
+_WATCHED: WeakKeyDictionary[nn.Module, tuple[str, list[RemovableHandle]]] = WeakKeyDictionary()
 
 
 class Replicated(nn.Module):
-    """Its buffers change alike on all replicas, so DDP need not send them before each call."""
+    """A module whose buffers change identically on all ranks, so DDP need not broadcast them."""
 
     @property
     def replicated_buffers(self) -> tuple[str, ...]:
         """The names of the buffers that are equal on all ranks."""
         return tuple(self._buffers)
 
-    def __init__(self) -> None:
-        super().__init__()
-        _watch_for_wrappers()
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """Under a process group, also start to listen for new DDP wrappers.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _watch_for_wrappers()  # a spawned rank gets its model by pickle
+        DDP lists the parameters of its module, and so calls this, before it registers that module.
+        That holds however long before `init_process_group` the model was compressed or unpickled.
+        """
+        if not torch.compiler.is_compiling() and _has_process_group():
+            _listen_for_wrappers()
+        return super().named_modules(*args, **kwargs)
 
 
 def mark_replicated(module: nn.Module, names: Iterable[str]) -> None:
-    """As `Replicated`, for some buffers of any module."""
+    """Declare some buffers of any module to be equal on all ranks, like those of `Replicated`."""
     vars(module)[REPLICATED_BUFFERS] = tuple(names)
-    _watch_for_wrappers()
 
 
-@functools.cache
-def _watch_for_wrappers() -> None:
-    nn.modules.module.register_module_module_registration_hook(_on_registration)
-
-
-def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
-    if isinstance(parent, DistributedDataParallel) and name == "module":
-        # All ranks start from the first one's buffers, as they do from its weights.
-        for buffer in _join(parent, child):
-            if not is_sharded(buffer) and not buffer.is_meta:
-                broadcast_(buffer, [parent.process_group])
-
-
-def wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
-    """A module has no link to its parents, so they are sought among all objects not frozen."""
-    if not dist.is_available() or not dist.is_initialized():
-        return []
-    wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
-    return [w for w in wrappers if w is not model and any(m is model for m in w.modules())]
+def replica_groups(modules: Iterable[nn.Module]) -> tuple[Group, ...]:
+    """Return the process groups of the DDP wrappers around any of `modules`."""
+    if not _GROUPS or not dist.is_initialized():
+        return ()
+    return tuple(dict.fromkeys(_GROUPS[module] for module in modules if module in _GROUPS))
 
 
 def join_wrappers(model: nn.Module) -> None:
-    """For a model that was wrapped before it was compressed. Its ranks are equal already."""
+    """Take note of the DDP wrappers within `model`, whose ranks have equal weights already."""
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             _join(module, module.module)
 
 
-def spare_buffers(wrapper: DistributedDataParallel, part: nn.Module) -> None:
-    """Stops the wrapper sending those of a part, which itself goes on exchanging nothing."""
-    _spare(wrapper, part, next(n for n, m in wrapper.module.named_modules() if m is part))
+def watch_for_outer_wrapper(model: nn.Module, warning: str) -> list[RemovableHandle]:
+    """Watch for a forward pass through a DDP wrapper that is already around `model`.
+
+    That pass gives the `warning`. If that is empty, it stops the wrapper from broadcasting the
+    model's masks. Return the forward hooks that watch. Wrapping the model anew removes them.
+    """
+    if not _has_process_group():
+        return []
+    check_ddp()
+    # torch.compile then calls it while tracing, and leaves it out of the graph.
+    torch.compiler.assume_constant_result(_check_running_wrapper)
+    # The first compressed layer stands in for a model that is never called, like a ModuleList.
+    layers = (m for m in model.modules() if any(isinstance(c, Replicated) for c in m.children()))
+    hooks = [m.register_forward_pre_hook(_before_forward) for m in {model, next(layers, model)}]
+    _WATCHED[model] = warning, hooks
+    return hooks
+
+
+def wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
+    """Return the DDP wrapper around `model` whose forward pass is running now, if there is one."""
+    return [wrapper] if (wrapper := running_ddp()) and model in wrapper.module.modules() else []
+
+
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@functools.cache
+def _listen_for_wrappers() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
+
+
+def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module":
+        # All ranks start from the first rank's buffers, as they do from its weights.
+        for buffer in _join(parent, child):
+            if not is_sharded(buffer) and not buffer.is_meta:
+                broadcast_(buffer, [parent.process_group])
+
+
+def _before_forward(module: nn.Module, args: Any) -> None:
+    # A pickled model may name this hook. The check takes no arguments, for torch.compile's sake.
+    _check_running_wrapper()
+
+
+def _check_running_wrapper() -> None:
+    if _WATCHED and (wrapper := running_ddp()) is not None:
+        for name, module in wrapper.module.named_modules():
+            # No group is noted: one rank may work on `wrapper.module` alone, and must never wait.
+            warning, _ = _WATCHED.pop(module, (None, ()))
+            if warning == "":
+                _ignore_buffers(wrapper, module, name)
+            elif warning:
+                warn(warning)
 
 
 def _join(wrapper: DistributedDataParallel, model: nn.Module) -> list[Tensor]:
+    """Note the wrapper's group for the modules of `model`, and return their replicated buffers."""
     for module in model.modules():
+        for hook in _WATCHED.pop(module, (None, ()))[1]:
+            hook.remove()
         if isinstance(module, Replicated) and module.replicated_buffers:
             _GROUPS[module] = wrapper.process_group
-    return _spare(wrapper, model)
+    return _ignore_buffers(wrapper, model, "")
 
 
-def _spare(wrapper: DistributedDataParallel, model: nn.Module, prefix: str = "") -> list[Tensor]:
-    """Returns the buffers that the wrapper will now leave alone."""
+def _ignore_buffers(wrapper: DistributedDataParallel, model: nn.Module, at: str) -> list[Tensor]:
+    """Stop the wrapper from broadcasting the replicated buffers of its submodule named `at`."""
     buffers: dict[str, Tensor] = {}
-    for name, module in model.named_modules(prefix=prefix):
+    for name, module in model.named_modules(prefix=at):
         if isinstance(module, Replicated) and module.replicated_buffers:
             buffers.update(module.named_buffers(name, recurse=False))
         for own in vars(module).get(REPLICATED_BUFFERS, ()):
@@ -98,17 +149,10 @@ def _spare(wrapper: DistributedDataParallel, model: nn.Module, prefix: str = "")
     return list(buffers.values())
 
 
-def replica_groups(modules: Iterable[nn.Module]) -> tuple[Group, ...]:
-    """The process groups of the DDP wrappers around any of `modules`."""
-    if not _GROUPS or not dist.is_initialized():
-        return ()
-    return tuple(dict.fromkeys(_GROUPS[module] for module in modules if module in _GROUPS))
-
-
 class Replicas:
-    """Work that all replicas do together. If it fails on one, it raises on all, and none waits.
+    """The ranks that do some work together. An error on one is raised on all, so none hangs.
 
-    With no `groups`, it is one process working alone.
+    With no `groups`, this is one process working alone, and nothing is exchanged.
     """
 
     def __init__(self, groups: Iterable[Group] = (), device: torch.device | str = "cpu") -> None:
@@ -123,6 +167,7 @@ class Replicas:
 
     @contextmanager
     def together(self) -> Iterator[None]:
+        """Run the enclosed code on all ranks, and raise on all if it raises on any."""
         try:
             yield
         except Exception:
@@ -132,7 +177,7 @@ class Replicas:
         self.check()
 
     def check(self) -> None:
-        """Comes before every exchange, and meets the vote of a rank that has given up."""
+        """Raise if another rank has failed. Every collective inside `together` must follow this."""
         if self._vote(failed=False):
             raise RuntimeError("Another rank has failed, and its error says why.")
 
@@ -150,15 +195,17 @@ class Replicas:
             broadcast_(tensor, self._groups)
 
     def any(self, flags: Iterable[bool]) -> list[bool]:
-        """Whether each is true on some rank."""
+        """Return, for each flag, whether it is true on any rank."""
         votes = torch.tensor(list(flags), dtype=torch.int32, device=self._device)
         return self.max_(votes).bool().tolist()
 
     def agree_on(self, number: int) -> bool:
+        """Return whether all ranks have the same number."""
         highest, lowest = self.max_(torch.tensor([number, -number], device=self._device)).tolist()
         return highest == -lowest
 
     def _vote(self, failed: bool) -> bool:
+        """Tell the other ranks whether this one has failed, and return whether any has."""
         if self:
             vote = torch.tensor([int(failed)], device=self._device)
             self._has_failed = bool(max_(vote, self._groups))
