@@ -62,11 +62,9 @@ def test_a_missing_name_of_ddp_is_a_warning(world):
 def test_the_check_admits_modules_that_torch_replicates_through_fsdp(world):
     from torch.distributed._composable.replicate_with_fsdp import replicate
 
-    run = start("magnitude")
+    run, alone = start("magnitude").train(), start("magnitude").train()
     replicate(run.model, mesh=world.mesh)
-    assert_outputs_close(
-        runs.outputs(run.compressor.pack()), runs.outputs(start("magnitude").compressor.pack())
-    )
+    assert_outputs_close(runs.outputs(run.compressor.pack()), runs.outputs(alone.compressor.pack()))
 
 
 def grouped(blocks, world):
