@@ -1,1 +1,1 @@
-"""Changes to a model's shape: which layers must lose units together, shrinking, and depth."""
+"""Makes a model narrower or shallower, and finds the layers that must shrink together."""

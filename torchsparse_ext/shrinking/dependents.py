@@ -1,6 +1,7 @@
-"""For a structured pattern on a layer: how many units it has, and who else must lose them."""
+"""Finds a layer's *dependents*: the modules that must lose the same rows, heads or channels."""
 
-from collections import defaultdict
+import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -12,33 +13,34 @@ from ..nn.kinds.conv import is_depthwise
 from ..nn.projection import Projection
 from ..nn.resizing import PER_FEATURE, axes, size_of
 from ..pruning import Channels, Heads, Member, StructuredPattern
+from ..pruning.patterns import Side
 from ..utils.errors import located
 from ..utils.targets import as_list, describe, matches
 from . import transformer_layers
-from .tracing import Lost, trace_dependents
+from .tracing import TraceError, trace_calls, trace_dependents
 
 
 class Cut(NamedTuple):
+    """How many rows, heads or channels a layer has, and the modules that share them."""
+
     units: int
     dependents: tuple[Member, ...]
 
 
 class CutFinder:
-    """Resolves a recipe's structured rules, and sees that no two cut one side of a module."""
+    """Finds the dependents for a recipe's structured rules, and refuses rules that overlap."""
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(walk(model))
         self.names = first_names(model)
-        self._claims: dict[tuple[nn.Module, str], str] = {}
-        self._holders: dict[int, set[nn.Module]] = defaultdict(set)
-        for module in self.names:
-            for parameter in module.parameters(recurse=False):
-                self._holders[id(parameter)].add(module)
+        self._trace = functools.cache(trace_calls)  # many layers may have the same ancestor
+        self._claims: dict[tuple[nn.Module, str], str] = {}  # the layer that each side shrinks with
+        self._owner_counts = Counter(id(p) for m in self.names for p in m.parameters(recurse=False))
 
     def named_dependents(
         self, pattern: StructuredPattern, layers: Sequence[nn.Module]
     ) -> list[list[nn.Module] | None]:
-        """For each layer in turn, its share of what the pattern's `dependents` match."""
+        """Split the modules that `pattern.dependents` matches evenly among `layers`, in order."""
         if pattern.dependents is None:
             return [None] * len(layers)
         shares: list[list[nn.Module]] = [[] for _ in layers]
@@ -63,15 +65,18 @@ class CutFinder:
     def find(
         self, pattern: StructuredPattern, name: str, layer: nn.Module, named: list[nn.Module] | None
     ) -> Cut:
-        """Raises a ValueError, which names the layer, for a cut that would change the output."""
+        """Return the layer's unit count and dependents. `named` are those the user gave, if any.
+
+        Raise a ValueError that names the layer if removing units would change the model's output.
+        """
         with located(name):
             self._check_kind(pattern, layer, shrinks=named != [])
             if isinstance(pattern, Heads):
-                cut = self._heads(pattern, name, layer, named)
+                cut = self._find_for_heads(pattern, name, layer, named)
             else:
-                cut = self._outputs(name, layer, named)
-            for member in (Member(layer, pattern.side), *cut.dependents):
-                self._claim(member, name, cut)
+                cut = self._find_for_outputs(name, layer, named)
+            for module, side, _ in (Member(layer, pattern.side), *cut.dependents):
+                self._claim(module, side, name, shrinks=bool(cut.dependents))
         return cut
 
     def _check_kind(self, pattern: StructuredPattern, layer: nn.Module, shrinks: bool) -> None:
@@ -82,29 +87,29 @@ class CutFinder:
             remedy = f"use {other}()" if other else "exclude it"
             raise ValueError(f"pattern '{pattern}' needs {needed}; {remedy}")
         if isinstance(layer, Projection):
-            raise ValueError("it makes attention heads; use Heads() on the output projection")
+            raise ValueError(
+                "its rows make up attention heads; use Heads() on the output projection"
+            )
         if shrinks and getattr(layer, "groups", 1) != 1:
             raise ValueError(
                 "its channels are grouped, so they cannot be removed one by one; exclude it, or "
                 "pass dependents=[] to mask them only"
             )
 
-    def _outputs(self, name: str, layer: Any, named: list[nn.Module] | None) -> Cut:
+    def _find_for_outputs(self, name: str, layer: Any, named: list[nn.Module] | None) -> Cut:
         units = layer.weight.shape[cast(Kind, kind_of(layer)).transposed]
         if named == []:
             return Cut(units, ())
+        ancestors = self._ancestors(name)
         try:
-            members = trace_dependents(self._ancestors(name), layer)
-        except Lost as reason:
+            members = trace_dependents(layer, ancestors, self._trace)
+        except TraceError as reason:
             if named is None:
-                members = transformer_layers.feed_forward_dependents(self.modules, name) or []
+                members = transformer_layers.feed_forward_dependents(self.modules, name)
             else:
-                members = [self._role(module, units) for module in named]
-            in_transformer = any(hasattr(m, "config") for _, m in self._ancestors(name))
-            if (not members or in_transformer) and (
-                unsafe := transformer_layers.why_rows_are_unsafe(name)
-            ):
-                raise ValueError(unsafe) from None
+                members = [Member(module, _guess_side(module, units)) for module in named]
+            if not members or any(hasattr(m, "config") for m in ancestors.values()):
+                transformer_layers.check_rows_are_removable(name)
             if not members:
                 raise ValueError(
                     f"the layers that read it cannot be found, as {reason}; name them in the "
@@ -124,50 +129,43 @@ class CutFinder:
                 )
         return Cut(units, tuple(members))
 
-    def _role(self, module: nn.Module, units: int) -> Member:
-        """A layer that fits only by its outputs is the other half of a gated pair."""
-        inputs, outputs = size_of(module, "inputs"), size_of(module, "outputs")
-        reads = (inputs or 0) == units or (outputs != units and not is_depthwise(module))
-        return Member(module, "inputs" if reads and kind_of(module) else "outputs")
-
-    def _heads(
+    def _find_for_heads(
         self, pattern: Heads, name: str, layer: nn.Module, named: list[nn.Module] | None
     ) -> Cut:
-        width, attention = (
-            size_of(layer, "inputs") or 0,
-            transformer_layers.find_attention(self.modules, name),
-        )
+        width = size_of(layer, "inputs") or 0
+        attention = transformer_layers.find_attention(self.modules, name)
         if attention is None and named is None:
             raise ValueError(
-                "it is not the output projection of an attention that is known; target that "
+                "it is not the output projection of a known attention module; target that "
                 "projection, or name query, key and value in the pattern's dependents"
             )
-        makers = attention.projections if named is None and attention else named or []
+        qkv = attention.projections if named is None and attention else named or []
         if attention is not None and named:
             self._check_named(named, attention.projections)
-        holder = self.names[makers[0]].rpartition(".")[0] if makers else name.rpartition(".")[0]
-        holder = holder if attention is None else attention.name
-        heads = transformer_layers.count_heads(self.modules[holder], width)
+        sibling = self.names[qkv[0]] if qkv else name
+        parent = attention.name if attention else sibling.rpartition(".")[0]
+        heads = transformer_layers.count_heads(self.modules[parent], width)
         units = pattern.count or heads
         if units is None:
             raise ValueError("its number of heads cannot be found; pass Heads(count=...)")
-        if width % units or (makers and heads and heads % units):
+        if width % units or (qkv and heads and heads % units):
             raise ValueError(
                 f"its {heads or width} {'heads' if heads else 'inputs'} do not divide into "
                 f"{units}; correct the count"
             )
-        members = tuple(self._maker(module, width, heads or units, units) for module in makers)
-        if makers and heads and attention is not None:
-            self._check_nothing_else(holder, [layer, *makers], width // heads)
+        members = tuple(self._qkv_member(module, width, heads or units, units) for module in qkv)
+        if qkv and heads and attention is not None:
+            self._check_no_per_head_parameters(parent, [layer, *qkv], width // heads)
         return Cut(units, members)
 
-    def _maker(self, module: nn.Module, width: int, heads: int, units: int) -> Member:
+    def _qkv_member(self, module: nn.Module, width: int, heads: int, units: int) -> Member:
+        """Check a query, key, value or fused projection. `width` is that of all `heads`."""
         if isinstance(module, nn.MultiheadAttention):
             return Member(module, "outputs")
         name, size = self.names[module], size_of(module, "outputs") or 0
         parts, head_width = max(size // width, 1), width // heads
         if name.endswith("query_key_value") or (size > width and size % width) or parts > 3:
-            raise ValueError(f"{name} does not hold query, key and value as equal runs; exclude it")
+            raise ValueError(f"{name} is not query, key and value in equal slices; exclude it")
         shared = size // parts // head_width
         if not shared or size // parts % head_width:
             raise ValueError(f"{name} has {size} outputs, which are not heads of {head_width}")
@@ -178,17 +176,20 @@ class CutFinder:
             )
         return Member(module, "outputs", parts)
 
-    def _check_nothing_else(self, holder: str, known: list[nn.Module], head_width: int) -> None:
-        """An attention may have nothing for each head but its projections."""
+    def _check_no_per_head_parameters(
+        self, parent: str, known: list[nn.Module], head_width: int
+    ) -> None:
+        """Raise if the attention has a parameter, outside `known`, that the heads may not share."""
         own = {id(parameter) for module in known for parameter in module.parameters()}
-        for name, parameter in self.modules[holder].named_parameters():
+        for name, parameter in self.modules[parent].named_parameters():
             if id(parameter) not in own and parameter.shape[-1:] != (head_width,):
                 raise ValueError(
-                    f"{holder}.{name} may belong to particular heads, and cannot be cut with them; "
+                    f"{parent}.{name} may belong to particular heads, and cannot be cut with them; "
                     "exclude it, or pass dependents=[] to mask only"
                 )
 
     def _check_named(self, named: list[nn.Module], found: list[nn.Module]) -> None:
+        """Raise unless the dependents that the user named are exactly those that were found."""
         for module in found:
             if module not in named:
                 raise ValueError(
@@ -197,22 +198,22 @@ class CutFinder:
         for module in named:
             if module not in found:
                 raise ValueError(
-                    f"{self.names[module]} does not depend on it; take it from the dependents"
+                    f"{self.names[module]} does not depend on it; remove it from the dependents"
                 )
 
-    def _claim(self, member: Member, lead: str, cut: Cut) -> None:
-        module, side, _ = member
+    def _claim(self, module: nn.Module, side: Side, layer_name: str, shrinks: bool) -> None:
+        """Record that this side of `module` is pruned with a layer. Raise if it cannot be."""
         name = self.names[module]
-        if (earlier := self._claims.setdefault((module, side), lead)) != lead:
+        if (earlier := self._claims.setdefault((module, side), layer_name)) != layer_name:
             raise ValueError(
                 f"the {side} of {name} are already cut along with {earlier}; "
                 "select only one of the two"
             )
-        if any(len(self._holders[id(p)]) > 1 for p in module.parameters(recurse=False)):
+        if any(self._owner_counts[id(p)] > 1 for p in module.parameters(recurse=False)):
             raise ValueError(
                 f"{name} is tied to another layer, which would not shrink with it; exclude it"
             )
-        if not cut.dependents:
+        if not shrinks:
             return
         if kind_of(module) and (reason := why_unsupported(module)):
             raise ValueError(f"its dependent {name} cannot be cut, as {reason}")
@@ -223,10 +224,21 @@ class CutFinder:
                 f"its dependent {name} is {what}, whose {side} cannot be cut; exclude it"
             )
 
-    def _ancestors(self, name: str) -> list[tuple[str, nn.Module]]:
+    def _ancestors(self, name: str) -> dict[str, nn.Module]:
+        """Return the modules above `name`, by name, from its parent up to the model."""
         parts = name.split(".") if name else []
-        names = [".".join(parts[:length]) for length in reversed(range(len(parts)))]
-        return [(ancestor, self.modules[ancestor]) for ancestor in names]
+        names = (".".join(parts[:length]) for length in reversed(range(len(parts))))
+        return {ancestor: self.modules[ancestor] for ancestor in names}
+
+
+def _guess_side(module: nn.Module, units: int) -> Side:
+    """Tell from its sizes which side of a named dependent shrinks, when tracing has failed.
+
+    A layer with `units` outputs and another number of inputs is the other half of a gated MLP.
+    """
+    inputs, outputs = size_of(module, "inputs"), size_of(module, "outputs")
+    reads = (inputs or 0) == units or (outputs != units and not is_depthwise(module))
+    return "inputs" if reads and kind_of(module) else "outputs"
 
 
 def _is_spatial(module: nn.Module) -> bool:

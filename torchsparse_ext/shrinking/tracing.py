@@ -1,7 +1,8 @@
-"""Follows a layer's outputs through the code of its parents, with `torch.fx`."""
+"""Finds the modules that a layer's outputs reach, by tracing its ancestors with `torch.fx`."""
 
+import heapq
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,77 +15,71 @@ from ..nn.resizing import PER_FEATURE
 from ..pruning import Member
 from ..utils.module_attributes import shallow_copy
 
-# Operations by name, in lower case and without underscores, be they modules, functions or methods.
-_ELEMENTWISE = frozenset(
-    [
-        "abs",
-        "celu",
-        "clamp",
-        "clone",
-        "contiguous",
-        "dropout",
-        "dropout1d",
-        "dropout2d",
-        "elu",
-        "erf",
-        "exp",
-        "float",
-        "gelu",
-        "half",
-        "hardsigmoid",
-        "hardswish",
-        "hardtanh",
-        "identity",
-        "leakyrelu",
-        "mish",
-        "neg",
-        "relu",
-        "relu6",
-        "selu",
-        "sigmoid",
-        "silu",
-        "softplus",
-        "softsign",
-        "square",
-        "tanh",
-        "to",
-    ]
-)
-_PER_CHANNEL = frozenset(
-    [
-        "adaptiveavgpool2d",
-        "adaptivemaxpool2d",
-        "avgpool2d",
-        "interpolate",
-        "maxpool2d",
-        "upsample",
-        "zeropad2d",
-    ]
-)
-_ARITHMETIC = frozenset(["add", "div", "iadd", "imul", "mul", "pow", "sub", "truediv"])
-_MIXING = frozenset(["groupnorm", "layernorm", "logsoftmax", "normalize", "rmsnorm", "softmax"])
-_QUERIES = frozenset(("dim", "getattr", "size"))
+# Names of modules, functions and methods, as `_operation` gives them.
+_ELEMENTWISE = {
+    *("celu", "elu", "gelu", "leakyrelu", "mish", "relu", "relu6", "selu", "silu", "softplus"),
+    *("hardsigmoid", "hardswish", "hardtanh", "sigmoid", "softsign", "tanh"),
+    *("abs", "clamp", "erf", "exp", "neg", "square"),
+    *("clone", "contiguous", "float", "half", "identity", "to"),
+    *("dropout", "dropout1d", "dropout2d"),
+}
+_PER_CHANNEL = {
+    *("adaptiveavgpool2d", "adaptivemaxpool2d", "avgpool2d", "maxpool2d"),
+    *("interpolate", "upsample", "zeropad2d"),
+}
+_ARITHMETIC = {"add", "div", "iadd", "imul", "mul", "pow", "sub", "truediv"}
+_MIXES_FEATURES = {"groupnorm", "layernorm", "logsoftmax", "normalize", "rmsnorm", "softmax"}
+_READS_METADATA = {"dim", "getattr", "size"}
+
+# The graph of one `forward`, as the nodes that call each leaf module.
+Calls = dict[nn.Module | None, list[fx.Node]]
 
 
-class Lost(Exception):
-    """The units went where they cannot be followed."""
+class TraceError(Exception):
+    """Tracing cannot tell where a layer's outputs go. The message gives the reason."""
 
 
-class _Escaped(Exception):
-    """The units leave the module that was traced."""
+class _ReachesOutput(Exception):
+    """The traced module returns the layer's outputs, so its parent has to be traced."""
 
 
-def trace_dependents(ancestors: list[tuple[str, nn.Module]], layer: nn.Module) -> list[Member]:
-    """The modules that must lose what the outputs of `layer` lose; a ValueError if nothing can.
+def trace_calls(module: nn.Module) -> Calls | None:
+    """Trace `module.forward`, or return None if it cannot be traced.
 
-    `ancestors` run from the layer's parent to the model.
+    Each node's `meta` gets its `position` in the graph, and the `module` that it calls or None.
     """
-    for name, ancestor in ancestors:
+    root = _copy_without_hooks(module)
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng([]):
+            warnings.simplefilter("ignore")
+            graph = _Tracer().trace(root)
+    except Exception:  # the user's code can raise anything when it is given proxies for tensors
+        return None
+    calls: Calls = {}
+    for position, node in enumerate(graph.nodes):
+        called = root.get_submodule(node.target) if node.op == "call_module" else None
+        node.meta.update(position=position, module=called)
+        calls.setdefault(called, []).append(node)
+    return calls
+
+
+def trace_dependents(
+    layer: nn.Module, ancestors: dict[str, nn.Module], trace: Callable[[nn.Module], Calls | None]
+) -> list[Member]:
+    """Return the modules that must shrink with the outputs of `layer`.
+
+    `ancestors` go from the layer's parent up to the model, and `trace` is a cached `trace_calls`.
+    Raise a ValueError if the outputs cannot be removed, and a TraceError if that is unknown.
+    """
+    for name, ancestor in ancestors.items():
         if isinstance(ancestor, nn.ModuleList | nn.ModuleDict):
             continue
+        if (calls := trace(ancestor)) is None or layer not in calls:
+            problem = "cannot be traced" if calls is None else "does not call it"
+            raise TraceError(f"{type(ancestor).__name__}.forward {problem}")
         try:
-            return _Flow(ancestor, name, layer).members()
-        except _Escaped:
+            return _DependentSearch(layer, name).run(calls)
+        except _ReachesOutput:
             continue
     raise ValueError(
         "its outputs are the model's, so they cannot be removed; exclude it, or pass "
@@ -102,94 +97,100 @@ class _Tracer(fx.Tracer):
         return _is_leaf(module)
 
 
-def _without_hooks(module: nn.Module) -> nn.Module:
-    """A twin to trace, so that nothing that `forward` sets or calls touches the real one."""
+def _copy_without_hooks(module: nn.Module) -> nn.Module:
+    """Return a shallow copy to trace, so that no hook runs and the model's attributes stay."""
     if _is_leaf(module := unwrap(module)):
         return module
-    twin = shallow_copy(module)
-    twin._forward_hooks.clear()
-    twin._forward_pre_hooks.clear()
-    twin._modules = {name: m and _without_hooks(m) for name, m in twin._modules.items()}
-    return twin
+    copy = shallow_copy(module)
+    copy._forward_hooks.clear()
+    copy._forward_pre_hooks.clear()
+    copy._modules = {name: m and _copy_without_hooks(m) for name, m in copy._modules.items()}
+    return copy
 
 
-@dataclass
-class _Flow:
-    ancestor: nn.Module
-    prefix: str
-    layer: nn.Module
-    carriers: set[fx.Node] = field(default_factory=set)  # the nodes whose values have the units
-    found: dict[fx.Node, Member] = field(default_factory=dict)
+def _operation(node: fx.Node) -> str:
+    """Return the name of what a node calls, in lower case and without underscores."""
+    if not node.op.startswith("call_"):
+        return ""
+    target: Any = node.target if (module := node.meta["module"]) is None else type(module)
+    return str(getattr(target, "__name__", target)).lower().replace("_", "")
 
-    def members(self) -> list[Member]:
-        self.root = _without_hooks(self.ancestor)
-        try:
-            with warnings.catch_warnings(), torch.random.fork_rng([]):
-                warnings.simplefilter("ignore")
-                nodes = list(_Tracer().trace(self.root).nodes)
-        except Exception:  # whatever the user's code makes of being given no real tensors
-            raise Lost(f"{type(self.ancestor).__name__}.forward cannot be traced") from None
-        self.carriers = {node for node in nodes if self._module(node) is self.layer}
-        if not self.carriers:
-            raise Lost(f"{type(self.ancestor).__name__}.forward does not call it")
-        seen: set[fx.Node] = set()
-        while waiting := [n for n in nodes if n not in seen and self._inputs(n)]:
-            seen.add(waiting[0])
-            self._visit(waiting[0])
-        modules = {member.module for member in self.found.values()}
-        for node in nodes:
-            if self._module(node) in modules and node not in self.found:
+
+class _DependentSearch:
+    """Visits, in graph order, the nodes that use a layer's outputs in the ancestor `prefix`."""
+
+    def __init__(self, layer: nn.Module, prefix: str) -> None:
+        self.layer, self.prefix = layer, prefix
+        self.shrinking: set[fx.Node] = set()  # the nodes whose values shrink with the layer's
+        self.found: dict[fx.Node, Member] = {}
+        self.queue: list[tuple[int, fx.Node]] = []
+        self.queued: set[fx.Node] = set()
+
+    def run(self, calls: Calls) -> list[Member]:
+        for node in calls[self.layer]:
+            self._mark_shrinking(node)
+        while self.queue:
+            self._visit(heapq.heappop(self.queue)[1])
+        members = list(dict.fromkeys(self.found.values()))
+        for node in (node for member in members for node in calls[member.module]):
+            if node not in self.found:
                 raise ValueError(f"{self._name(node)} reads it, and other inputs too; exclude it")
-        return list(dict.fromkeys(self.found.values()))
+        return members
+
+    def _mark_shrinking(self, node: fx.Node) -> None:
+        self.shrinking.add(node)
+        for user in node.users.keys() - self.queued:
+            self.queued.add(user)
+            heapq.heappush(self.queue, (user.meta["position"], user))
 
     def _visit(self, node: fx.Node) -> None:
-        module, operation = self._module(node), self._operation(node)
+        module, operation = node.meta["module"], _operation(node)
         if node.op == "output":
-            raise _Escaped
-        if node in self.carriers or operation in _QUERIES:
+            raise _ReachesOutput
+        if node in self.shrinking or operation in _READS_METADATA:
             if module is self.layer:
                 raise ValueError("it reads its own outputs; exclude it")
             if operation == "getattr" and node.args[1] not in ("shape", "dtype", "device", "ndim"):
-                raise Lost(f"its outputs go through .{node.args[1]!s}")
+                raise TraceError(f"its outputs go through .{node.args[1]!s}")
             return
         if module is not None and kind_of(module) is not None and not is_depthwise(module):
             self.found[node] = Member(module, "inputs")
             return
         if module is not None and (isinstance(module, PER_FEATURE) or is_depthwise(module)):
-            if getattr(module, "num_parameters", 0) != 1:
+            if getattr(module, "num_parameters", 0) != 1:  # a PReLU with one slope stays as it is
                 self.found[node] = Member(module, "outputs")
         elif operation in _ARITHMETIC:
-            for other in set(node.all_input_nodes) - self.carriers:
-                self._join(other, node)
-        elif operation in _MIXING:
+            for operand in set(node.all_input_nodes) - self.shrinking:
+                self._add_other_factor(operand, node)
+        elif operation in _MIXES_FEATURES:
             raise ValueError(
                 f"{self._name(node)} mixes its outputs, so removing some would change the rest; "
                 "exclude it, or pass dependents=[] to mask them only"
             )
         elif operation not in _ELEMENTWISE and not self._keeps_channels(node, operation):
-            raise Lost(f"its outputs go through {self._name(node)}")
-        self.carriers.add(node)
+            raise TraceError(f"its outputs go through {self._name(node)}")
+        self._mark_shrinking(node)
 
-    def _join(self, other: fx.Node, meeting: fx.Node) -> None:
-        """The other factor of a product, as in a gated MLP, must lose the same units."""
-        if self._operation(meeting) not in ("mul", "imul"):
+    def _add_other_factor(self, operand: fx.Node, node: fx.Node) -> None:
+        """Add the layer behind the other operand of a product, as in a gated MLP. Refuse a sum."""
+        if _operation(node) not in ("mul", "imul"):
             raise ValueError(
-                f"its outputs join a residual sum in {self._name(meeting)}, whose other terms keep "
+                f"its outputs join a residual sum in {self._name(node)}, whose other terms keep "
                 "their width; prune a layer inside the block, or pass dependents=[] to mask only"
             )
-        while self._operation(other) in _ELEMENTWISE and len(other.all_input_nodes) == 1:
-            self.carriers.add(other)
-            other = other.all_input_nodes[0]
-        module = self._module(other)
-        if module is None or kind_of(module) is None:
-            raise Lost(f"its outputs are multiplied by {self._name(other)}")
-        self.carriers.add(other)
-        self.found[other] = Member(module, "outputs")
+        while _operation(operand) in _ELEMENTWISE and len(operand.all_input_nodes) == 1:
+            self._mark_shrinking(operand)
+            operand = operand.all_input_nodes[0]
+        if (module := operand.meta["module"]) is None or kind_of(module) is None:
+            raise TraceError(f"its outputs are multiplied by {self._name(operand)}")
+        self._mark_shrinking(operand)
+        self.found[operand] = Member(module, "outputs")
 
     def _keeps_channels(self, node: fx.Node, operation: str) -> bool:
+        """Return whether the node keeps a convolution's channels apart, and in their order."""
         if kind_of(self.layer) != CONV2D:
             return False
-        rest, module = [*node.args[1:], *node.kwargs.values()], self._module(node)
+        rest, module = [*node.args[1:], *node.kwargs.values()], node.meta["module"]
         if operation == "flatten":
             return bool((rest if module is None else [module.start_dim])[:1] == [1])
         if operation in ("view", "reshape"):
@@ -199,19 +200,7 @@ class _Flow:
             return isinstance(dims, tuple | list) and set(dims) <= {2, 3, -1, -2}
         return operation in _PER_CHANNEL
 
-    def _inputs(self, node: fx.Node) -> set[fx.Node]:
-        return self.carriers.intersection(node.all_input_nodes)
-
-    def _module(self, node: fx.Node) -> nn.Module | None:
-        return self.root.get_submodule(str(node.target)) if node.op == "call_module" else None
-
-    def _operation(self, node: fx.Node) -> str:
-        if node.op not in ("call_module", "call_function", "call_method"):
-            return ""
-        target: Any = node.target if (module := self._module(node)) is None else type(module)
-        return str(getattr(target, "__name__", target)).lower().replace("_", "")
-
     def _name(self, node: fx.Node) -> str:
         if node.op == "call_module":
             return f"{self.prefix}.{node.target}".lstrip(".")
-        return f"{self._operation(node) or node.name}() of {self.prefix or 'the model'}"
+        return f"{_operation(node) or node.name}() of {self.prefix or 'the model'}"

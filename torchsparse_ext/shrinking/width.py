@@ -1,4 +1,4 @@
-"""Removes what structured patterns have pruned, and gives a fresh model the same sizes."""
+"""Removes pruned rows, heads and channels, and gives a fresh model the same sizes to load into."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ from ..utils.errors import located
 
 
 class Shrinking:
-    """All that shrinking will change, worked out while the masks are still there."""
+    """A plan of what to remove from each module, made while the layers still have their masks."""
 
     def __init__(
         self, model: nn.Module, structures: Iterable[tuple[nn.Module, StructuredPruning]]
@@ -44,7 +44,7 @@ class Shrinking:
                         f"{names[layer]}: a layer that shrinks with it is no longer in the model; "
                         "use finalize() without shrink."
                     )
-                self._cut(module, side, structure.kept(size_of(module, side) or 0, parts))
+                self._plan(module, side, structure.kept(size_of(module, side) or 0, parts))
                 parent = modules[names[module].rpartition(".")[0]]
                 if not isinstance(parent, nn.MultiheadAttention):
                     self._attributes[parent] |= _parent_sizes(parent, structure)
@@ -53,30 +53,32 @@ class Shrinking:
         return bool(self._sides)
 
     def kept(self, layer: SparseLayer) -> Submatrix:
-        """Of the layer's weight as [outputs, inputs]."""
+        """Return the rows and columns that stay of the layer's [outputs, inputs] weight."""
         sides = self._sides.get(layer, {})
         if (inputs := sides.get("inputs")) is not None:
             inputs = inputs.repeat_interleave(layer.matrix().shape[1] // len(inputs))
         return Submatrix(sides.get("outputs"), inputs)
 
     def apply_(self) -> None:
-        """Once the layers are plain again."""
+        """Shrink the modules. Call this after the training layers have become plain ones."""
         for module, sides in self._sides.items():
             for side, kept in sides.items():
                 narrow_(module, side, kept)
         for module, sizes in self._attributes.items():
             set_sizes_(module, sizes)
 
-    def _cut(self, module: nn.Module, side: Side, kept: Tensor) -> None:
+    def _plan(self, module: nn.Module, side: Side, kept: Tensor) -> None:
+        """Record what stays of a module, and of its projections if it is a MultiheadAttention."""
         self._sides[module][side] = kept
         for child in module.children():
             if isinstance(child, Projection):
                 parts = 3 if child.name == "in_proj" else 1
-                marks = kept.repeat_interleave(child.out_features // parts // len(kept))
-                self._sides[child][side] = marks.repeat(parts)
+                rows = kept.repeat_interleave(child.out_features // parts // len(kept))
+                self._sides[child][side] = rows.repeat(parts)
 
 
 def _parent_sizes(parent: nn.Module, structure: StructuredPruning) -> dict[str, int]:
+    """Return the new head counts or widths for the attributes of a shrinking layer's parent."""
     if structure.side == "inputs":
         return scaled(parent, HEAD_SIZES, structure.mask)
     widths = tuple(name for name in WIDTH_SIZES if vars(parent).get(name) == structure.units)
@@ -84,18 +86,16 @@ def _parent_sizes(parent: nn.Module, structure: StructuredPruning) -> dict[str, 
 
 
 def resized_modules(model: nn.Module) -> dict[str, dict[str, list[int]]]:
-    """Each size attribute that shrinking has changed, with its first value and its present one."""
+    """Map each shrunk module's name to {size attribute: [original value, current value]}."""
     return {
-        name: {
-            attribute: [before, getattr(module, attribute)] for attribute, before in sizes.items()
-        }
+        name: {key: [before, getattr(module, key)] for key, before in sizes.items()}
         for module, name in first_names(model).items()
         if (sizes := original_sizes(module))
     }
 
 
 def resize_(model: nn.Module, resized: Mapping[str, Mapping[str, Sequence[int]]]) -> None:
-    """Gives the model the sizes that `resized_modules` found in another; values are yet to load."""
+    """Give the model the sizes that `resized_modules` lists, so that shrunk weights can load."""
     modules = dict(walk(model))
     for name, sizes in resized.items():
         with located(name):
@@ -111,7 +111,7 @@ def _resize_module(module: nn.Module, sizes: Mapping[str, Sequence[int]]) -> Non
         found = vars(module).get(name)
         if name not in (own or (*HEAD_SIZES, *WIDTH_SIZES)) or not 0 < after <= before:
             raise ValueError(
-                f"the file shrinks its {name} from {before} to {after}, which cannot be"
+                f"the file shrinks its {name} from {before} to {after}, which cannot be right"
             )
         if found not in (before, after):
             raise ValueError(
