@@ -1,4 +1,4 @@
-"""Which weights go: a criterion scores them, a pattern groups them, and ranking picks the mask."""
+"""Pruning: a criterion scores the weights, a pattern groups them, and ranking picks the mask."""
 
 from .criteria import (
     CRITERIA,

@@ -1,4 +1,4 @@
-"""Which weights are pruned together. A pattern sees a weight as [outputs, inputs]."""
+"""Patterns group the weights of an [outputs, inputs] matrix into *units* that are pruned whole."""
 
 import math
 import re
@@ -14,12 +14,13 @@ from ..ops import nm_mask
 from ..utils.errors import check_count, located
 from ..utils.targets import Targets, check_targets
 
-Ranked = tuple[Tensor, Tensor | None]
+# Each unit's score, and whether it is kept now. The second is None if pruned units can regrow.
+UnitScores = tuple[Tensor, Tensor | None]
 Side = Literal["outputs", "inputs"]
 
 
 class Pattern(ABC):
-    """By default, every weight is a unit of its own."""
+    """The base class of patterns. By default, every weight is a unit of its own."""
 
     is_structured: ClassVar[bool] = False
 
@@ -28,7 +29,7 @@ class Pattern(ABC):
 
     @property
     def full_sparsity(self) -> float | None:
-        """The sparsity that the pattern itself fixes, if it does."""
+        """The sparsity that the pattern implies, as 2:4 implies 0.5, or None."""
         return None
 
     @property
@@ -41,26 +42,25 @@ class Pattern(ABC):
         return self.unit_shape
 
     def check_shape(self, rows: int, cols: int) -> None:
-        self._check_divides("out_features", rows, self.period[0])
-        self._check_divides("in_features", cols, self.period[1])
+        sizes = {"out_features": rows, "in_features": cols}
+        for (name, size), divisor in zip(sizes.items(), self.period, strict=True):
+            if size % divisor:
+                raise ValueError(
+                    f"pattern '{self}' needs {name} divisible by {divisor}, found {size}; "
+                    "exclude this layer"
+                )
 
-    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> Ranked:
-        """Each unit's score, and whether it is kept now; `mask` is None where that does not count.
+    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> UnitScores:
+        """Reduce the weights' scores and current mask to those of the units.
 
-        Unless `signed`, it is magnitudes that rank, both of `scores` and of the result.
+        `mask` is None if pruned units can regrow. Unless `signed`, absolute values are ranked, both
+        of `scores` and of the result.
         """
         return scores, mask
 
     def expand(self, kept_units: Tensor) -> Tensor:
-        """The mask of the weights, from that of the units."""
+        """Return the mask of the weights, given that of the units."""
         return kept_units
-
-    def _check_divides(self, what: str, size: int, divisor: int) -> None:
-        if size % divisor:
-            raise ValueError(
-                f"pattern '{self}' needs {what} divisible by {divisor}, found {size}; "
-                "exclude this layer"
-            )
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Unstructured(Pattern):
 
 @dataclass(frozen=True)
 class NofM(Pattern):
-    """The best `kept` of each `run` inputs can never go; the others are ranked as usual."""
+    """N:M sparsity: the best `kept` of each `run` inputs always stay, and the rest are ranked."""
 
     kept: int
     run: int
@@ -87,19 +87,19 @@ class NofM(Pattern):
     def period(self) -> tuple[int, int]:
         return 1, self.run
 
-    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> Ranked:
+    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> UnitScores:
         if mask is None:
-            safe = nm_mask(scores, self.kept, self.run, absolute=not signed)
-            return scores.masked_fill(safe, torch.inf), None
-        # Below every magnitude, so that a pruned weight is not chosen over a kept zero.
+            protected = nm_mask(scores, self.kept, self.run, absolute=not signed)
+            return scores.masked_fill(protected, torch.inf), None
+        # -1 is below every magnitude, so a pruned weight is not chosen over a kept zero.
         ranked = scores.abs().masked_fill_(~mask, -1)
-        safe = nm_mask(ranked, self.kept, self.run)
-        return scores.masked_fill(safe, torch.inf), mask | safe
+        protected = nm_mask(ranked, self.kept, self.run)
+        return scores.masked_fill(protected, torch.inf), mask | protected
 
 
 @dataclass(frozen=True)
 class Blocks(Pattern):
-    """A block's score is the sum of its weights' scores."""
+    """The block pattern, such as 4x1. A unit's score is the sum of its weights' scores."""
 
     height: int
     width: int
@@ -111,11 +111,10 @@ class Blocks(Pattern):
     def unit_shape(self) -> tuple[int, int]:
         return self.height, self.width
 
-    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> Ranked:
+    def units(self, scores: Tensor, mask: Tensor | None, signed: bool) -> UnitScores:
         shape = (len(scores) // self.height, self.height, -1, self.width)
-        sums = (
-            (scores if signed else scores.abs()).reshape(shape).sum(1, dtype=torch.float32).sum(2)
-        )
+        scores = scores if signed else scores.abs()
+        sums = scores.reshape(shape).sum(1, dtype=torch.float32).sum(2)
         if mask is None:
             return sums, None
         return sums, mask.view(torch.uint8).reshape(shape).amax(1).amax(2).bool()
@@ -127,9 +126,10 @@ class Blocks(Pattern):
 
 @dataclass(frozen=True)
 class StructuredPattern(Pattern):
-    """`dependents` are the other modules that lose the same units.
+    """A pattern of whole rows, heads or channels, which shrinking can remove from the model.
 
-    Left out, they are found; `[]` means none, so the units are masked and never removed.
+    `dependents` are the other modules that lose the same units. By default they are found
+    automatically; `[]` means none, so the units are masked and never removed.
     """
 
     is_structured = True
@@ -168,7 +168,7 @@ class Channels(StructuredPattern):
 class Heads(StructuredPattern):
     """Attention heads. The target is the output projection; query, key and value depend on it.
 
-    `count` is how many heads each layer has, where that cannot be found.
+    `count` is the number of heads in each layer. Give it if it cannot be found automatically.
     """
 
     name, side = "heads", "inputs"
@@ -185,7 +185,17 @@ class Heads(StructuredPattern):
 STRUCTURED: dict[str, type[StructuredPattern]] = {cls.name: cls for cls in (Rows, Heads, Channels)}
 
 
+def check_saveable(pattern: Pattern) -> None:
+    """Raise unless `pattern` is built in. A subclass would be loaded as its base class."""
+    if type(pattern) not in (Unstructured, NofM, Blocks, *STRUCTURED.values()):
+        raise ValueError(
+            f"its pattern {type(pattern).__name__} is not built in, so no file can name it; "
+            "finalize() or pack() the model first, or save its state_dict()"
+        )
+
+
 def parse_pattern(pattern: Any) -> Pattern:
+    """Return `pattern` as an object, given one or a string such as "2:4" or "4x1"."""
     if isinstance(pattern, Pattern):
         return pattern
     text = pattern.replace(" ", "").lower() if isinstance(pattern, str) else ""
@@ -205,7 +215,7 @@ def parse_pattern(pattern: Any) -> Pattern:
 
 
 def check_sparsity(name: str, sparsity: Any, pattern: Pattern) -> float:
-    """`sparsity` as a float, if `pattern` can reach it."""
+    """Return `sparsity` as a float, or raise a ValueError if `pattern` cannot reach it."""
     is_number = isinstance(sparsity, Real) and not isinstance(sparsity, bool)
     if not is_number or not 0 <= sparsity < 1:
         raise ValueError(
@@ -213,7 +223,7 @@ def check_sparsity(name: str, sparsity: Any, pattern: Pattern) -> float:
         )
     full = pattern.full_sparsity
     if full is not None and math.isclose(sparsity, full, abs_tol=1e-3):
-        return full  # 0.667 for 1:3
+        return full  # so that 0.667 is accepted for 1:3
     if full is not None and float(sparsity) > full:
         raise ValueError(f"pattern '{pattern}' cannot pass {name} {full:g}, found {sparsity!r}")
     return float(sparsity)

@@ -1,4 +1,4 @@
-"""A layer's mask, and how masks are brought to a sparsity."""
+"""The module that holds a weight's mask, and the ranking that brings masks to a sparsity."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,17 +12,17 @@ from ..distributed.topk import Part, share_out
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
 from ..transform import Serialized, Transform
 from .criteria import CRITERIA, Criterion
-from .patterns import Pattern, Ranked
+from .patterns import Pattern, UnitScores, check_saveable
 
 SCOPES = ("layer", "row", "global")
 
 
 class Pruning(Transform):
-    """The mask of a weight seen as [outputs, inputs], and all that its criterion has learned."""
+    """Holds the mask of an [outputs, inputs] weight, and its criterion's tensors."""
 
     mask: Tensor
 
-    if TYPE_CHECKING:  # the criterion's tensors, under the names that it chose
+    if TYPE_CHECKING:  # the tensors from `Criterion.new_state` are attributes
 
         def __getattr__(self, name: str) -> Tensor: ...
 
@@ -31,8 +31,8 @@ class Pruning(Transform):
         pattern.check_shape(*like.shape)
         self.criterion, self.pattern, self.scope = criterion, pattern, scope
         self.weight_shape = like.shape
-        self.sparsity = 0.0  # as last asked for or loaded: what a fresh mask is ranked to
-        self.pool = 0  # under global scope, equal among the layers that are ranked together
+        self.sparsity = 0.0  # the last one applied or loaded; `restart_` prunes a new weight to it
+        self.pool = 0  # under global scope, layers with the same number are ranked together
         with torch.inference_mode(False):
             self.register_buffer("mask", like.new_ones(self._mask_shape(), dtype=torch.bool))
             state = criterion.new_state(like.detach(), self.mask)
@@ -49,27 +49,28 @@ class Pruning(Transform):
 
     def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
         CRITERIA.check_registered(self.criterion)
+        check_saveable(self.pattern)
         return self.settings() | {"pool": self.pool}, self.state_dict()
 
     def spread(self, like_mask: Tensor) -> Tensor:
-        """From the shape of the mask to that of the weight; they differ for whole rows or heads."""
+        """Broadcast from the mask's shape to the weight's. They differ for rows and heads."""
         return like_mask
 
     def gather(self, like_weight: Tensor) -> Tensor:
-        """The other way, by the mean."""
+        """Average a tensor of the weight's shape down to the mask's shape."""
         return like_weight
 
     def count_pruned(self) -> int:
-        """In entries of the mask."""
+        """Return the number of false entries in the mask."""
         return self.mask.numel() - count_nonzero(self.mask)
 
     def axes(self) -> dict[str, Axes]:
         return _axes(self.criterion, is_structured=self.mask.dim() == 1)
 
     def ranked_part(self, weight: Tensor) -> tuple[Part, Sharding]:
-        """This rank's units of a sharded weight, and the layout of the mask that they make.
+        """Return this rank's unit scores for a sharded weight, and the sharding of their mask.
 
-        If the shards' edges cut through units, or rows that are ranked, all of it is gathered.
+        The whole weight is gathered if a shard's edge splits a unit, or a row under scope "row".
         """
         sharding, (height, width) = Sharding.of(weight), self.pattern.unit_shape
         rows, cols = self.pattern.period
@@ -81,13 +82,13 @@ class Pruning(Transform):
         corner = down.start // height, across.start // width
         return Part(scores, kept, shape, corner, sharding.groups), sharding
 
-    def ranked_units(self, weight: Tensor) -> Ranked:
+    def ranked_units(self, weight: Tensor) -> UnitScores:
         criterion = self.criterion
         kept = None if criterion.regrows else self.mask
         return self.pattern.units(criterion.scores(self, weight), kept, criterion.signed)
 
     def take_over_(self, previous: "Pruning") -> None:
-        """Goes on from the mask of an earlier rule, and from all that its criterion has learned."""
+        """Continue from the mask and the criterion's tensors of an earlier rule on this weight."""
         same_mask = previous.mask.shape == self.mask.shape
         if not same_mask or (previous.state_names and previous.criterion != self.criterion):
             raise ValueError(
@@ -128,7 +129,10 @@ class Pruning(Transform):
 
 @functools.cache
 def _axes(criterion: Criterion, is_structured: bool) -> dict[str, Axes]:
-    """Read off the state that the criterion makes for a weight of unmistakable sizes."""
+    """Return the weight axis that each dimension of the mask and the criterion's tensors follows.
+
+    They are told by their sizes, for a meta weight whose two sides are large primes.
+    """
     sides = {100_003: 0, 100_019: 1}
     weight = torch.empty(*sides, device="meta")
     mask = weight.new_empty([1] if is_structured else weight.shape, dtype=torch.bool)
@@ -140,7 +144,7 @@ def _axes(criterion: Criterion, is_structured: bool) -> dict[str, Axes]:
 def choose_masks(
     layers: Sequence[tuple[Pruning, Tensor]], sparsity: float
 ) -> Iterator[tuple[Pruning, Tensor]]:
-    """The masks of one rule's (pruning, weight) pairs at `sparsity`.
+    """Yield the new mask at `sparsity` for each of one rule's (pruning, weight) pairs.
 
     Unless the criterion regrows, kept units rank above pruned ones, so nothing comes back unless
     `sparsity` falls.
@@ -151,63 +155,66 @@ def choose_masks(
         return
     for pool in [layers] if scope == "global" else ([layer] for layer in layers):
         parts, kept = zip(*(pruning.ranked_units(weight) for pruning, weight in pool), strict=True)
-        scores = _joined(parts)
-        count = scores.shape[1] if scope == "row" else scores.numel()
-        k, dim = count - round(sparsity * count), 1 if scope == "row" else None
-        chosen = _highest(scores, None if kept[0] is None else _joined(kept), k, dim, signed)
-        shares = chosen.flatten().split([part.numel() for part in parts])
-        for (pruning, _), part, share in zip(pool, parts, shares, strict=True):
-            yield pruning, pruning.pattern.expand(share.view(part.shape))
+        scores = _concatenate(parts)
+        k = _count_kept(scores.shape[1] if scope == "row" else scores.numel(), sparsity)
+        chosen = _highest(scores, None if kept[0] is None else _concatenate(kept), k, scope, signed)
+        masks = chosen.flatten().split([part.numel() for part in parts])
+        for (pruning, _), part, mask in zip(pool, parts, masks, strict=True):
+            yield pruning, pruning.pattern.expand(mask.view(part.shape))
 
 
 def _choose_sharded_masks(
     layers: Sequence[tuple[Pruning, Tensor]], sparsity: float
 ) -> Iterator[tuple[Pruning, Tensor]]:
-    """The ranks agree on how many units each keeps, and then choose those on their own."""
+    """Agree across ranks on how many units each keeps, and then choose this rank's locally."""
     scope, signed = layers[0][0].scope, layers[0][0].criterion.signed
     ranked = (pruning.ranked_part(weight) for pruning, weight in layers)
-    if scope == "row":
-        counted = ((part, sharding, part.scores.shape[1]) for part, sharding in ranked)
-        choices = ((part, sharding, n - round(sparsity * n)) for part, sharding, n in counted)
+    if scope == "row":  # each rank has whole rows, so it needs nothing from the others
+        choices = ((part, s, _count_kept(part.scores.shape[1], sparsity)) for part, s in ranked)
     else:
         parts, shardings = zip(*ranked, strict=True)
         pools = [parts] if scope == "global" else [(part,) for part in parts]
-        sizes = [sum(part.size for part in pool) for pool in pools]
-        ks = share_out(pools, [size - round(sparsity * size) for size in sizes], not signed)
+        totals = [_count_kept(sum(part.size for part in pool), sparsity) for pool in pools]
+        ks = share_out(pools, totals, not signed)
         choices = (choice for choice in zip(parts, shardings, ks, strict=True))
     for (pruning, _), (part, sharding, k) in zip(layers, choices, strict=True):
-        chosen = _highest(part.scores, part.prefer, k, 1 if scope == "row" else None, signed)
+        chosen = _highest(part.scores, part.prefer, k, scope, signed)
         yield pruning, sharding.wrap(pruning.pattern.expand(chosen))
 
 
-def _highest(scores: Tensor, kept: Tensor | None, k: int, dim: int | None, signed: bool) -> Tensor:
+def _count_kept(units: int, sparsity: float) -> int:
+    return units - round(sparsity * units)
+
+
+def _highest(scores: Tensor, kept: Tensor | None, k: int, scope: str, signed: bool) -> Tensor:
+    dim = 1 if scope == "row" else None
     if kept is None:
         return topk_mask(scores, k, dim=dim, absolute=not signed)
     return topk_mask_preferring(scores, k, dim, kept)
 
 
 def update_masks(layers: Sequence[tuple[Pruning, Tensor]], sparsity: float) -> None:
-    """Brings the masks to `sparsity`, in place."""
+    """Bring the masks of one rule's (pruning, weight) pairs to `sparsity`, in place."""
     for pruning, mask in choose_masks(layers, sparsity):
         assign_(pruning.mask, mask)
         pruning.sparsity = sparsity
 
 
 def count_to_prune(prunings: Sequence[Pruning], sparsity: float) -> int:
-    """How many entries of the masks `update_masks` leaves pruned."""
+    """Return how many entries of these masks `update_masks` would leave pruned."""
     scope, (height, width) = prunings[0].scope, prunings[0].pattern.unit_shape
     shapes = [torch.atleast_2d(pruning.mask).shape for pruning in prunings]
-    grids = [(rows // height, cols // width) for rows, cols in shapes]
+    unit_counts = [(rows // height, cols // width) for rows, cols in shapes]
     if scope == "row":
-        units = sum(rows * round(sparsity * cols) for rows, cols in grids)
+        units = sum(rows * round(sparsity * cols) for rows, cols in unit_counts)
     elif scope == "layer":
-        units = sum(round(sparsity * (rows * cols)) for rows, cols in grids)
+        units = sum(round(sparsity * (rows * cols)) for rows, cols in unit_counts)
     else:
-        units = round(sparsity * sum(rows * cols for rows, cols in grids))
+        units = round(sparsity * sum(rows * cols for rows, cols in unit_counts))
     return units * height * width
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def _concatenate(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     return torch.cat([part.flatten().to(parts[0].device) for part in parts])

@@ -1,4 +1,4 @@
-"""Patterns whose units are whole rows, heads or channels, which shrinking can then remove."""
+"""Masks of whole rows, heads or channels, which shrinking can then remove."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ from ..distributed.topk import Part
 from ..ops._apply_mask import apply_mask
 from ..transform import Serialized
 from .criteria import Criterion
-from .patterns import Ranked, Side, StructuredPattern
+from .patterns import Side, StructuredPattern, UnitScores
 from .ranking import Pruning
 
 
 class Member(NamedTuple):
-    """A module that has the units along one side, `parts` times over if it is a fused one."""
+    """A module whose outputs or inputs are the pruned units. A fused QKV layer has 3 `parts`."""
 
     module: nn.Module
     side: Side
@@ -25,12 +25,12 @@ class Member(NamedTuple):
 
 
 class StructuredPruning(Pruning):
-    """A mask with one entry for each of `units` equal runs of a weight's rows or columns.
+    """A mask with one entry for each of `units` equal slices of a weight's rows or columns.
 
-    Every rank holds all of it, however the weight is sharded.
+    Every rank holds the whole mask, however the weight is sharded.
     """
 
-    _sharding: Sharding | None = None  # in a piece, that of the weight which it is applied to
+    _sharding: Sharding | None = None  # set only on a `local_part`, to the weight's sharding
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class StructuredPruning(Pruning):
         return entry and entry | {"dependents": dependents}, state
 
     def kept(self, size: int, parts: int = 1) -> Tensor:
-        """The mask along a side of length `size`; in a piece, along its columns."""
+        """Expand the mask to `size` features or, on a `local_part`, to the shard's columns."""
         if self._sharding is not None:
             return self.mask.repeat_interleave(self._sharding.shape[1] // self.units)[self._box[1]]
         return self.mask[None, :, None].expand(parts, -1, size // parts // self.units).flatten()
@@ -92,18 +92,19 @@ class StructuredPruning(Pruning):
         means = sum_(sums, self._sharding.groups) / self.weight_shape[across]
         return means.view(self.units, -1).mean(1)
 
-    def ranked_units(self, weight: Tensor) -> Ranked:
+    def ranked_units(self, weight: Tensor) -> UnitScores:
         criterion = self.criterion
         scores = criterion.scores(self, weight)
         scores = scores if criterion.signed else scores.abs()
         scores = self.gather(scores) if scores.dim() == 2 else scores
         kept = None if criterion.regrows else self.mask
-        # Under global scope too, a layer keeps its best unit: with none it would pass nothing on.
+        # A layer keeps its best unit even under global scope, or no signal would get through it.
         best = (scores if kept is None else scores.masked_fill(~kept, -1)).argmax()
         return scores.index_fill(0, best, torch.inf), kept
 
     @property
     def _box(self) -> Any:
+        """The index of this rank's shard in the whole weight."""
         return ... if self._sharding is None else self._sharding.box
 
     def _mask_shape(self) -> Sequence[int]:

@@ -1,4 +1,4 @@
-"""How important each weight is. A new criterion is one class in one file, imported here."""
+"""Criteria score the importance of weights. `base.py` says how to write a new one."""
 
 from .base import CRITERIA, Criterion
 from .calibrated import Calibrated, Choice

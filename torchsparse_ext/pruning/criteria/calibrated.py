@@ -1,4 +1,8 @@
-"""What calibration asks of a criterion that chooses by data."""
+"""The base class of criteria that prune from calibration data, without training.
+
+Declare and register one as `base.py` describes, but write `solve` instead of `scores`.
+`wanda.py` is the smallest example.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,42 +17,47 @@ from .base import Criterion, MaskState
 
 
 class Choice(NamedTuple):
-    """The mask that one layer is to get."""
+    """What `Calibrated.solve` must prune one layer to, and the function that sets its mask."""
 
     pattern: Pattern
-    kept: Tensor  # the weights that it has, under all of its masks
-    present: float  # the sparsity that it has
-    sparsity: float  # and the one that it must reach
-    # From a score for each weight, and a sparsity, to where weights stay, under all of the layer's
-    # masks. The layer keeps the mask of the last call.
+    kept: Tensor  # [outputs, inputs]; true for the weights that none of the layer's masks prunes
+    current_sparsity: float
+    sparsity: float  # the target
+    # `rank(scores, sparsity)` takes a non-negative score for each weight, and prunes the lowest by
+    # the pattern and scope. It returns the new `kept`. Each call starts again from the mask that
+    # the layer had before `solve`, and the layer keeps the mask of the last call.
     rank: Callable[[Tensor, float], Tensor]
 
 
 @dataclass(frozen=True)
 class Calibrated(Criterion):
-    """Its masks move in `Compressor.calibrate` alone, and pruned weights stay pruned."""
+    """A criterion whose masks change only in `Compressor.calibrate`. Pruned weights stay pruned."""
 
+    # Collect `Regression.gram`. If False, the values that `solve` returns are not stored.
     needs_gram: ClassVar[bool] = True
-    needs_targets: ClassVar[bool] = False  # what the model gave before this calibration
-
-    @property
-    def regrows(self) -> bool:
-        return False
+    # Collect `Regression.cross`, from the layer's outputs before this calibration. It is still
+    # None for a tied weight or a grouped convolution.
+    needs_targets: ClassVar[bool] = False
+    regrows = False
 
     @property
     def needs_sensitivity(self) -> bool:
-        """Whether it weighs errors by their effect on the model's output."""
+        """Whether to collect `Regression.importance`, which costs a backward pass."""
         return False
 
     def scores(self, state: MaskState, weight: Tensor) -> Tensor:
-        """`Choice.rank` passes its scores in the place of the weight."""
+        """Return `weight` unchanged, since `Choice.rank` passes the scores in its place."""
         return weight
 
     @abstractmethod
     def solve(self, weight: Tensor, data: Regression, choice: Choice) -> Tensor:
-        """Ranks at `choice.sparsity`, and returns the values for the weights that stay."""
+        """Prune one layer, and return its new weight, which the caller then masks.
+
+        `weight` is a masked float32 [outputs, inputs] copy. `data` has the statistics of the
+        layer's inputs. The last call of `choice.rank` must be at `choice.sparsity`.
+        """
 
 
 def input_norms(data: Regression) -> Tensor:
-    """With a floor, so that the weights of dead inputs still rank among themselves."""
+    """Return each input's root mean square, kept above zero so that dead inputs still rank."""
     return (data.energy + 1e-10 * (float(data.energy.mean()) or 1.0)).sqrt()

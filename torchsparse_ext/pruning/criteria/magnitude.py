@@ -1,4 +1,4 @@
-"""The smallest weights go."""
+"""Magnitude pruning."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,10 @@ from .base import CRITERIA, Criterion, MaskState
 @CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class Magnitude(Criterion):
-    """With `regrow`, pruned weights keep their gradient, and return once they are large enough."""
+    """Prunes the weights with the smallest absolute values.
+
+    With `regrow`, pruned weights keep their gradient, and return once they are large enough.
+    """
 
     name = "magnitude"
     regrow: bool = False

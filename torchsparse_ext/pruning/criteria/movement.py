@@ -7,19 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from ...distributed import count_nonzero
-from .base import CRITERIA, Criterion, MaskState, falling_back_on_magnitude
+from .base import CRITERIA, Criterion, MaskState, break_ties_by_magnitude
 
 
 @CRITERIA.register
 @dataclass(frozen=True)
 class Movement(Criterion):
-    """A score gets the gradient that its entry of the mask would, so it rises as a weight grows."""
+    """Gives each score the gradient of its mask entry, so it rises as the weight grows."""
 
-    name, signed = "movement", True
-
-    @property
-    def needs_dense_gradient(self) -> bool:
-        return True
+    name, signed, needs_dense_gradient = "movement", True, True
 
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         return {"scores": nn.Parameter(weight.new_zeros(mask.shape))}
@@ -28,7 +24,7 @@ class Movement(Criterion):
         return count_nonzero(state.scores) > 0
 
     def scores(self, state: MaskState, weight: Tensor) -> Tensor:
-        return falling_back_on_magnitude(state, state.scores, weight)
+        return break_ties_by_magnitude(state, state.scores, weight)
 
     def with_gradients(
         self, state: MaskState, masked: Tensor, unmasked: Tensor, weight: Tensor
@@ -41,6 +37,8 @@ class Movement(Criterion):
 
 
 class _ScoreGradient(torch.autograd.Function):
+    """Returns `masked`, and passes the gradient of the mask to `scores`."""
+
     @staticmethod
     def forward(ctx: Any, masked: Tensor, unmasked: Tensor, scores: Tensor) -> Tensor:
         ctx.save_for_backward(unmasked)

@@ -11,7 +11,8 @@ from ...distributed import count_nonzero
 from ...utils.errors import check_count, check_number, located
 from .base import CRITERIA, Criterion, MaskState
 
-_ANY_LAYER_TAKES = 1024  # a rank that suits a rule's large layers is not refused by its small ones
+# Any layer accepts a rank up to this, so that a rule's small layers do not limit its large ones.
+_ALWAYS_ALLOWED_RANK = 1024
 
 
 @CRITERIA.register
@@ -20,10 +21,11 @@ class PST(Criterion):
     """Freezes the layer, and trains W' = W + `scale` * U V of rank `rank` in its place.
 
     Weight [i, j] scores |W'| + `score_scale` * (A B) + `offset_scale` * (R[i] + C[j]), where A B
-    has rank `score_rank`. Finishing merges the update, and thaws the layer.
+    has rank `score_rank`. `finalize` and `pack` merge the update, and unfreeze the layer.
     """
 
     name, signed, freezes_layer = "pst", True, True
+    needs_dense_gradient = True
     rank: int = 8
     scale: float = 1.0
     score_rank: int = 8
@@ -37,13 +39,9 @@ class PST(Criterion):
             for name in ("scale", "score_scale", "offset_scale"):
                 check_number(name, getattr(self, name))
 
-    @property
-    def needs_dense_gradient(self) -> bool:
-        return True
-
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         rows, cols = weight.shape
-        if (rank := max(self.rank, self.score_rank)) > max(min(rows, cols), _ANY_LAYER_TAKES):
+        if (rank := max(self.rank, self.score_rank)) > max(min(rows, cols), _ALWAYS_ALLOWED_RANK):
             raise ValueError(
                 f"PST's rank {rank} is above that of a {rows} x {cols} weight; lower it"
             )
@@ -73,7 +71,7 @@ class PST(Criterion):
         return _ScoreGradient.apply(masked, unmasked.detach(), weight, *self._score_factors(state))
 
     def _score_factors(self, state: MaskState) -> tuple[Tensor, Tensor]:
-        """Two thin matrices whose product is all of the score but |W'|."""
+        """Return two thin matrices whose product is the score minus |W'|."""
         r, c = state.r[:, None] * self.offset_scale, state.c[None] * self.offset_scale
         return (
             torch.cat([state.a * self.score_scale, r, torch.ones_like(r)], 1),
@@ -82,12 +80,12 @@ class PST(Criterion):
 
 
 def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    """The weight that trains must be the one that is merged, whatever the product runs in."""
+    """Turn autocast off, so that the weight used in training equals the one that is merged."""
     return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
 
 
 class _ScoreGradient(torch.autograd.Function):
-    """The gradient of the mask, handed to |weight| + left @ right without ever computing that."""
+    """Passes the mask's gradient to the scores |weight| + left @ right, without computing them."""
 
     @staticmethod
     def forward(ctx: Any, masked: Tensor, *operands: Tensor) -> Tensor:
@@ -97,6 +95,6 @@ class _ScoreGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         unmasked, weight, left, right = ctx.saved_tensors
-        of_scores = grad * unmasked
-        of_left, of_right = of_scores @ right.T, left.T @ of_scores
-        return grad, None, weight.sign().mul_(of_scores), of_left, of_right
+        grad_scores = grad * unmasked
+        grad_left, grad_right = grad_scores @ right.T, left.T @ grad_scores
+        return grad, None, weight.sign().mul_(grad_scores), grad_left, grad_right

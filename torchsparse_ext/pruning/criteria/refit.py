@@ -1,4 +1,4 @@
-"""Sparse least squares: each layer is fitted to give what the model gave before it was pruned."""
+"""Sparse least squares: fits each pruned layer to the outputs that it had before pruning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from ...utils.errors import check_count, check_flag, check_number, located
 from .base import CRITERIA
 from .calibrated import Calibrated, Choice, input_norms
 
-_PENALTY = 1.0
-_POLISHING_STEPS = 5
+_ADMM_PENALTY = 1.0
+_CONJUGATE_GRADIENT_STEPS = 5
 
 
 @CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class Refit(Calibrated):
-    """A layer reads what the pruned layers before it give, so it corrects their errors too.
+    """Fits each layer on the outputs of the pruned layers before it, so it corrects their errors.
 
     The mask comes from `iterations` rounds of ADMM (as in Boza, 2024) at a rising sparsity. `ridge`
     holds the weights near their old values. With `weighted`, one backward pass finds the outputs
@@ -48,38 +48,38 @@ class Refit(Calibrated):
         norms = input_norms(data)
         weight, gram = weight * norms, data.gram / norms / norms[:, None]
         cross = weight @ gram if data.cross is None else data.cross / norms
-        wanted = cross.add_(weight, alpha=self.ridge)
+        rhs = cross.add_(weight, alpha=self.ridge)
         gram.diagonal().add_(self.ridge)
         importance = 1.0 if data.importance is None else data.importance[:, None]
 
-        def rank(candidate: Tensor, way_made: float) -> Tensor:
-            sparsity = choice.sparsity + (choice.present - choice.sparsity) * (1 - way_made) ** 3
-            return choice.rank(candidate.square().mul_(importance), sparsity)
+        def rank(candidate: Tensor, progress: float) -> Tensor:
+            remaining = (choice.sparsity - choice.current_sparsity) * (1 - progress) ** 3
+            return choice.rank(candidate.square().mul_(importance), choice.sparsity - remaining)
 
-        weight, mask = self._search(weight, gram, wanted, rank)
-        return _polish_(weight, gram, wanted, mask).div_(norms)
+        weight, mask = self._admm(weight, gram, rhs, rank)
+        return _refine_(weight, gram, rhs, mask).div_(norms)
 
-    def _search(
-        self, weight: Tensor, gram: Tensor, wanted: Tensor, rank: Callable[[Tensor, float], Tensor]
+    def _admm(
+        self, weight: Tensor, gram: Tensor, rhs: Tensor, rank: Callable[[Tensor, float], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Alternates between the dense optimum near the sparse weight, and pruning that."""
+        """Return a weight and its mask, by alternating a dense least-squares step and pruning."""
         shifted = gram.clone()
-        shifted.diagonal().add_(_PENALTY)
+        shifted.diagonal().add_(_ADMM_PENALTY)
         inverse = torch.cholesky_inverse(cholesky(shifted))
-        optimum, dual = wanted @ inverse, torch.zeros_like(weight)
+        optimum, dual = rhs @ inverse, torch.zeros_like(weight)
         for iteration in range(1, self.iterations + 1):
-            dense = torch.addmm(optimum, weight.sub_(dual), inverse, alpha=_PENALTY).add_(dual)
+            dense = torch.addmm(optimum, weight.sub_(dual), inverse, alpha=_ADMM_PENALTY).add_(dual)
             mask = rank(dense, iteration / self.iterations)
             weight = dense * mask
             dual = dense.sub_(weight)
         return weight, mask
 
 
-def _polish_(weight: Tensor, gram: Tensor, wanted: Tensor, mask: Tensor) -> Tensor:
-    """Conjugate gradients on `weight @ gram = wanted` within `mask`, for all rows at once."""
-    residual = torch.addmm(wanted, weight, gram, alpha=-1).mul_(mask)
+def _refine_(weight: Tensor, gram: Tensor, rhs: Tensor, mask: Tensor) -> Tensor:
+    """Run conjugate gradients on `weight @ gram = rhs` within `mask`, for all rows at once."""
+    residual = torch.addmm(rhs, weight, gram, alpha=-1).mul_(mask)
     direction, size = residual.clone(), _dot(residual, residual)
-    for _ in range(_POLISHING_STEPS):
+    for _ in range(_CONJUGATE_GRADIENT_STEPS):
         image = (direction @ gram).mul_(mask)
         step = size / _dot(direction, image).clamp_(min=1e-30)
         weight.addcmul_(direction, step)

@@ -1,4 +1,4 @@
-"""A decaying sum of |weight * gradient|: what the loss would lose without each weight."""
+"""Scores a weight by |weight * gradient|, which estimates the change in loss from pruning it."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...distributed import count_nonzero
 from ...utils.errors import check_number, located
-from .base import CRITERIA, Criterion, MaskState, falling_back_on_magnitude
+from .base import CRITERIA, Criterion, MaskState, break_ties_by_magnitude
 
 
 @CRITERIA.register
@@ -29,7 +29,7 @@ class SnipMomentum(Criterion):
         return count_nonzero(state.scores) > 0
 
     def scores(self, state: MaskState, weight: Tensor) -> Tensor:
-        return falling_back_on_magnitude(state, state.scores, weight)
+        return break_ties_by_magnitude(state, state.scores, weight)
 
     def observe(self, state: MaskState, weight: Tensor, grad: Tensor) -> None:
         saliency = state.gather((weight.float() * grad).abs_())

@@ -1,4 +1,4 @@
-"""SparseGPT (Frantar and Alistarh, 2023): later inputs make up for each pruned weight."""
+"""SparseGPT (Frantar and Alistarh, 2023): one-shot pruning with error feedback."""
 
 import math
 from dataclasses import dataclass
@@ -18,10 +18,11 @@ from .calibrated import Calibrated, Choice
 @CRITERIA.register
 @dataclass(frozen=True, kw_only=True)
 class SparseGPT(Calibrated):
-    """`damping` is the share of the inputs' mean square that is added to each input's.
+    """Prunes a few input columns at a time, and updates the later ones to make up for the error.
 
-    The paper gives each run of inputs the same sparsity. Here all that are still free are ranked
-    again before each run, which gives exact counts under every pattern and scope.
+    `damping` times the mean of the Gram matrix's diagonal is added to that diagonal. The paper
+    gives each run of columns the same sparsity. Here all remaining columns are ranked again before
+    each run, which gives exact counts under every pattern and scope.
     """
 
     name = "sparsegpt"
@@ -43,10 +44,11 @@ class SparseGPT(Calibrated):
         moves, costs = feedback(damped(data.gram, self.damping))
         pattern, columns, costs = choice.pattern, weight.T.contiguous(), costs[:, None]
         scores, kept = torch.empty_like(columns), choice.kept.T.contiguous()
-        is_local = isinstance(pattern, NofM) and choice.sparsity == pattern.full_sparsity
+        # At its full sparsity, N:M fixes the count in each M columns, so no ranking is needed.
+        is_full_nm = isinstance(pattern, NofM) and choice.sparsity == pattern.full_sparsity
 
-        def settle(i: int, column: Tensor) -> Tensor:
-            if is_local and isinstance(pattern, NofM) and i % pattern.run == 0:
+        def prune_column(i: int, column: Tensor) -> Tensor:
+            if is_full_nm and isinstance(pattern, NofM) and i % pattern.run == 0:
                 span = slice(i, i + pattern.run)
                 ranked = (columns[span].square() * costs[span]).masked_fill_(~kept[span], -1)
                 kept[span] &= nm_mask(ranked.T, pattern.kept, pattern.run).T
@@ -54,11 +56,13 @@ class SparseGPT(Calibrated):
 
         width = pattern.period[1]
         for run in runs(len(columns), math.ceil(STRIDE / width) * width):
-            free, span = slice(run.start, None), slice(run.start, run.stop)
-            if not is_local:
-                scores[free] = columns[free].square().mul_(costs[free]).clamp_(min=1e-37)
+            remaining, span = slice(run.start, None), slice(run.start, run.stop)
+            if not is_full_nm:
+                scores[remaining] = (
+                    columns[remaining].square().mul_(costs[remaining]).clamp_(min=1e-37)
+                )
                 kept = choice.rank(scores.T, choice.sparsity).T.contiguous()
-            settle_run_(columns, moves, run, settle)
-            scores[span] = torch.where(kept[span], torch.inf, 0)  # settled: they rank first or last
+            settle_run_(columns, moves, run, prune_column)
+            scores[span] = torch.where(kept[span], torch.inf, 0)  # later rankings must agree
         choice.rank(scores.T, choice.sparsity)
         return columns.T

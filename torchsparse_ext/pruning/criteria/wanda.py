@@ -1,4 +1,4 @@
-"""Wanda (Sun et al., 2023): magnitude times the norm of the input. No weight changes."""
+"""Wanda (Sun et al., 2023): calibrated pruning that leaves the kept weights as they are."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from .calibrated import Calibrated, Choice, input_norms
 @CRITERIA.register
 @dataclass(frozen=True)
 class Wanda(Calibrated):
-    """As published, it has scope "row"."""
+    """Scores a weight by |weight| * the norm of its input. The paper uses `scope="row"`."""
 
     name = "wanda"
     needs_gram = False
