@@ -21,7 +21,7 @@ def check_tensors(op: str, **arguments: object) -> None:
 
 
 def whole_number(op: str, name: str, value: Any) -> Any:
-    """`value` as an int if it is one of any kind, NumPy's included. A traced one stays as it is."""
+    """Convert any kind of integer, such as NumPy's, to an int. A `SymInt` stays as it is."""
     if isinstance(value, (int, torch.SymInt)):  # torch 2.8 cannot trace a union
         return value
     try:
@@ -41,7 +41,7 @@ def check_dtype(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype
 def check_companion(
     op: str, name: str, tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int], of: Tensor
 ) -> None:
-    """`tensor`, if given, must have this dtype and shape, and be on the device of `of`."""
+    """Raise unless `tensor` is None, or has this dtype and shape and the device of `of`."""
     if tensor is None:
         return
     check_dtype(op, name, tensor, (dtype,))
@@ -67,7 +67,10 @@ def check_features(op: str, x: Tensor, in_features: int) -> None:
 
 
 def check_buffer(op: str, data: Tensor, layout: KernelLayout, x: Tensor) -> None:
-    """What the buffer holds is trusted: only `PackedWeight` makes one, and no checkpoint has it."""
+    """Raise unless `data` has the device, dtype and size of a packed weight in `layout`.
+
+    Its contents are trusted: only `PackedWeight` makes such a buffer, and no checkpoint has one.
+    """
     check_device(op, "the packed weight", data, x)
     if (
         data.dtype != torch.uint8
@@ -78,7 +81,7 @@ def check_buffer(op: str, data: Tensor, layout: KernelLayout, x: Tensor) -> None
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype that autocast would give `F.linear` of `x`, or None where it leaves it alone."""
+    """Return the dtype that autocast would cast `x` to for `F.linear`, or None if it would not."""
     kind = x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in KERNEL_DTYPES:
         return torch.get_autocast_dtype(kind)
@@ -86,6 +89,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """[..., K] as [M, K], also where `reshape(-1, K)` could not tell M."""
-    # `Size.numel` would fix a traced M, and each batch size would then compile anew.
+    """Reshape [..., K] to [M, K]. Unlike `reshape(-1, K)`, this also works when K is 0."""
+    # `Size.numel` would specialize a traced M, and each batch size would then recompile.
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

@@ -1,4 +1,4 @@
-"""Group fake quantization on the default grid, and the same grid as codes."""
+"""Group quantization on the default grid: to rounded floats for training, or to integer codes."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import backends
 from ..formats import MAX_SIDE, Encoding, GridParams, Matrix
-from ._apply_mask import apply_mask
+from ._apply_mask import apply_mask, define_masking
 from ._checks import (
     KERNEL_DTYPES,
     as_rows,
@@ -16,7 +16,7 @@ from ._checks import (
     check_tensors,
     whole_number,
 )
-from ._library import define, needs_torch_ops
+from ._library import needs_torch_ops
 
 
 def fake_quantize(
@@ -27,7 +27,7 @@ def fake_quantize(
     symmetric: bool = True,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Rounds `x` to `bits` in groups along its last dimension, with a straight-through gradient.
+    """Round `x` to `bits` in groups along its last dimension, with a straight-through gradient.
 
     The last group of a row may be short; `group_size=None` is one group a row. Where `mask` is
     false the result and the gradient are zero, and the value plays no part in its group's range.
@@ -43,7 +43,10 @@ def fake_quantize(
 def scheduled_fake_quantize(
     x: Tensor, bits: Tensor, group_size: int | None, symmetric: bool, mask: Tensor | None
 ) -> Tensor:
-    """Reads the width from a tensor, so that a compiled graph follows a schedule. 0 only masks."""
+    """Fake-quantize with the bit width in a tensor, so that a schedule causes no recompilation.
+
+    A bit width of 0 only applies the mask.
+    """
     return _call(_scheduled_op, x, bits, group_size, symmetric, mask)
 
 
@@ -59,7 +62,7 @@ def _call(
 def quantize(
     x: Tensor, bits: int, group_size: int | None, symmetric: bool, mask: Tensor | None
 ) -> Matrix:
-    """The codes and scales that decode to `fake_quantize` of a finite [rows, cols]."""
+    """Return the codes and scales that decode to `fake_quantize(x)`, for a finite matrix `x`."""
     check_grid("quantize", bits, group_size, symmetric)
     _check(x, group_size, mask)
     rows, cols = x.shape
@@ -83,11 +86,11 @@ def check_grid(where: str, bits: Any, group_size: Any, symmetric: Any) -> None:
         raise ValueError(f"{where}: group_size is past {MAX_SIDE:,}; use None for one group a row.")
 
 
-def check_rounding(where: str, rounding: GridParams) -> None:
-    bits, symmetric, scale, zero_point = rounding
+def check_grid_params(where: str, grid: GridParams) -> None:
+    bits, symmetric, scale, zero_point = grid
     check_grid(where, bits, None, symmetric)
     if scale and not (scale > 0 and bits > 1 and 0 <= zero_point < 1 << bits):
-        raise ValueError(f"{where}: {rounding} is not a fixed range on the default grid.")
+        raise ValueError(f"{where}: {grid} is not a fixed range on the default grid.")
 
 
 def _check(x: Tensor, group_size: int | None, mask: Tensor | None) -> None:
@@ -110,8 +113,8 @@ def _compute(
     _check(x, group_size, mask)
     if isinstance(bits, Tensor):
         check_companion("fake_quantize", "bits", bits, torch.int64, (), x)
-    if x.is_cpu and (width := int(bits)):  # elsewhere, reading it back would stall the device
-        check_grid("fake_quantize", width, group_size, symmetric)
+    if x.is_cpu and (bit_width := int(bits)):  # reading it from a GPU would stall the device
+        check_grid("fake_quantize", bit_width, group_size, symmetric)
     if x.numel() == 0:
         return x.new_empty(x.shape)
     rows = as_rows(torch.atleast_1d(x))
@@ -125,16 +128,6 @@ def _compute(
     return backends.run("fake_quantize", x.device, rows, bits, size, symmetric, kept).view(x.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[-1])
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
-    return apply_mask(grad, *ctx.saved_tensors), None, None, None, None
-
-
 _SCHEMA = "{}(Tensor x, {} bits, int? group_size, bool symmetric, Tensor? mask) -> Tensor"
-_op = define(_SCHEMA.format("fake_quantize", "int"), _compute, _fake, _save, _backward)
-_scheduled_op = define(
-    _SCHEMA.format("scheduled_fake_quantize", "Tensor"), _compute, _fake, _save, _backward
-)
+_op = define_masking(_SCHEMA.format("fake_quantize", "int"), _compute, _fake)
+_scheduled_op = define_masking(_SCHEMA.format("scheduled_fake_quantize", "Tensor"), _compute, _fake)

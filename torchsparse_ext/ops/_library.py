@@ -18,16 +18,16 @@ def define(
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Any:
-    """Registers one op for every device and returns it.
+    """Register one op for every device, and return it.
 
     `compute` checks dtypes, shapes and devices itself, before any pointer reaches a kernel. `fake`
-    gives the output's shape to tracers; outputs are always contiguous and never alias.
+    gives the output's shape to tracers; outputs are always contiguous and never alias an input.
+    `save` and `backward` are as `setup_context` and `backward` of an `autograd.Function`.
     """
 
-    def compute_whole(*args: Any) -> Tensor:
-        """Autograd forbids changing a view from inside an op in place, as `ReLU(True)` does."""
-        out = compute(*args)
-        return torch.ops.aten._unsafe_view.default(out, out.shape) if out._is_view() else out
+    def compute_detached(*args: Any) -> Tensor:
+        """Detach the output: if it were a view, autograd would forbid `ReLU(True)` on it."""
+        return compute(*args).detach()
 
     def fake_unless_onnx(*args: Any) -> Any:
         if torch.onnx.is_in_onnx_export():
@@ -38,7 +38,8 @@ def define(
         return fake(*args)
 
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, compute if backward is None else compute_whole, "CompositeExplicitAutograd")
+    kernel = compute if backward is None else compute_detached
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.torchsparse_ext, name).default
     torch.library.register_fake(op, fake_unless_onnx, lib=_LIBRARY)
     if backward is not None:
@@ -47,9 +48,9 @@ def define(
 
 
 def needs_torch_ops() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work.
+    """Return whether a `torch.func` transform or forward-mode autograd is active.
 
-    Neither can use a custom op's gradient, and the second would take it for zero; so each op then
-    spells its differentiable part in torch's own ops.
+    Neither can use a custom op's gradient, and forward mode would silently take it for zero. Each
+    op then computes its differentiable part with torch's own ops.
     """
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

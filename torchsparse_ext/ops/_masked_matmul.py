@@ -21,7 +21,7 @@ from ._library import define, needs_torch_ops
 
 
 def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear(x, weight * mask, bias)` for a bool mask, with its gradients. Follows autocast."""
+    """Return `F.linear(x, weight * mask, bias)` for a bool mask. Autograd and autocast work."""
     check_tensors("masked_matmul", x=x, weight=weight, mask=mask)
     if needs_torch_ops():
         return F.linear(x, torch.where(mask, weight, 0), bias)
@@ -32,7 +32,7 @@ def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None =
 def pruned_matmul(
     x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None, dense_gradient: bool
 ) -> Tensor:
-    """`F.linear(x, weight, bias)` for a weight that is zero outside `mask`, which may save work.
+    """Return `F.linear(x, weight, bias)`, which may skip the weight's zeros outside `mask`.
 
     Without `dense_gradient`, the weight's gradient outside the mask may be left at zero.
     """
@@ -70,11 +70,11 @@ def _compute_matmul(
     name: str, x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None, *_: bool
 ) -> Tensor:
     _check_matmul(x, weight, mask, bias)
-    y = _run(name, as_rows(x), weight, mask, bias)
+    y = _run_without_autocast(name, as_rows(x), weight, mask, bias)
     return y.view(*x.shape[:-1], weight.shape[0])
 
 
-def _run(name: str, first: Tensor, *others: Tensor | None) -> Tensor:
+def _run_without_autocast(name: str, first: Tensor, *others: Tensor | None) -> Tensor:
     if autocast_dtype(first) is None:
         return backends.run(name, first.device, first, *others)
     with torch.autocast(first.device.type, enabled=False):
@@ -104,11 +104,12 @@ def _fake_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
 
 
 def _compute_outer(name: str, grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+    """Return the masked weight gradient, `(grad.T @ x) * mask`."""
     (tokens, in_features), out_features = x.shape, grad.shape[-1]
     check_dtype(name, "x", x, ANY_FLOAT)
     check_companion(name, "grad", grad, x.dtype, (tokens, out_features), x)
     check_companion(name, "mask", mask, torch.bool, (out_features, in_features), x)
-    return _run(name, grad, x, mask)
+    return _run_without_autocast(name, grad, x, mask)
 
 
 def _outer_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:

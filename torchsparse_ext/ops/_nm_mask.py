@@ -9,7 +9,7 @@ from ._library import define
 
 
 def nm_mask(scores: Tensor, n: int, m: int, *, absolute: bool = False) -> Tensor:
-    """A bool mask of the `n` highest in each run of `m` along the last dimension.
+    """Return a bool mask of the `n` highest scores in each run of `m` along the last dimension.
 
     Ties go to the lowest index, and NaN ranks highest. With `absolute`, magnitudes are ranked.
     """

@@ -19,14 +19,14 @@ from ._checks import (
     check_features,
     check_tensors,
 )
-from ._fake_quantize import check_rounding
+from ._fake_quantize import check_grid_params
 from ._library import define, needs_torch_ops
 from ._packed_lookup import decode
 from ._packed_weight import PackedWeight
 
 
 def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` with the `packed_weight` of a packed layer. Follows autocast.
+    """Return `F.linear` of `x` and the `packed_weight` of a packed layer. Autocast works.
 
     Gradients reach `x` and `bias`, through a decoded weight; the weight itself is fixed.
     """
@@ -54,7 +54,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
 def try_rounded_linear(
     x: Tensor, weight: PackedWeight, bias: Tensor | None, rounding: GridParams
 ) -> Tensor | None:
-    """`packed_linear` of `x` rounded token by token, as one op, which may stay in integers.
+    """Quantize each token of `x` and run `packed_linear`, in one op that may use integer kernels.
 
     That op is for inference on the CPU; anywhere else this returns None.
     """
@@ -62,9 +62,9 @@ def try_rounded_linear(
     if (y := try_linear(weight.layout, data, x, bias, rounding)) is not None:
         return y
     check_tensors("packed_linear", x=x)
-    learns = x.requires_grad or (bias is not None and bias.requires_grad)
+    needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
     # A program is exported to run inference, whether or not gradients were on at the time.
-    if (learns and torch.is_grad_enabled() and not is_exporting()) or needs_torch_ops():
+    if (needs_grad and torch.is_grad_enabled() and not is_exporting()) or needs_torch_ops():
         return None
     if not x.is_cpu or x.is_nested or autocast_dtype(x):
         return None
@@ -77,7 +77,7 @@ def _fake(x: Tensor, data: Tensor, layout: str, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], parse_layout(layout).encoding.rows)
 
 
-def _checked(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> KernelLayout:
+def _checked_layout(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> KernelLayout:
     layout = parse_layout(key)
     check_dtype("packed_linear", "x", x, KERNEL_DTYPES)
     check_features("packed_linear", x, layout.encoding.cols)
@@ -87,13 +87,13 @@ def _checked(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> KernelLa
 
 
 def _compute(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> Tensor:
-    layout = _checked(x, data, key, bias)
+    layout = _checked_layout(x, data, key, bias)
     return backends.run(f"{layout.name}.linear", x.device, layout, data, x, bias)
 
 
 def _compute_rounded(x: Tensor, data: Tensor, key: str, bias: Tensor | None, *grid: Any) -> Tensor:
-    layout, rounding = _checked(x, data, key, bias), GridParams(*grid)
-    check_rounding("packed_linear", rounding)
+    layout, rounding = _checked_layout(x, data, key, bias), GridParams(*grid)
+    check_grid_params("packed_linear", rounding)
     return backends.run(f"{layout.name}.rounded_linear", x.device, layout, data, x, bias, rounding)
 
 

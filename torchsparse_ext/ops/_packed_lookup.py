@@ -10,12 +10,12 @@ from ._library import define
 
 
 def packed_lookup(indices: Tensor, data: Tensor, layout: str) -> Tensor:
-    """`F.embedding(indices, weight)`."""
+    """Return `F.embedding(indices, weight)` for the packed weight in `data`."""
     return _op(indices, data, layout)
 
 
 def decode(data: Tensor, layout: str, rows: int) -> Tensor:
-    """The whole weight, as a new tensor."""
+    """Decode the whole packed weight into a new dense tensor."""
     return _op(torch.arange(rows, device=data.device), data, layout)
 
 

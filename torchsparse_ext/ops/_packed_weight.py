@@ -1,4 +1,4 @@
-"""A compressed weight in the layout that its device runs fastest."""
+"""A compressed weight, held in the kernel layout that is fastest on its device."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,7 +36,7 @@ class PackedWeight(nn.Module):
         device, dtype = matrix.values.device, matrix.encoding.dtype
         self.register_buffer("row_factors", matrix.row_factors, persistent=False)
         matrix, nonzeros = replace(matrix, row_factors=None), matrix.count_nonzero()
-        if dtype is torch.float64:  # only by conversion, so float32 holds every value
+        if dtype is torch.float64:  # it was cast up from a narrower dtype, so float32 loses nothing
             matrix = matrix.convert(torch.float32, device)
         layout = choose_layout(matrix, nonzeros, self.rounds_input, has_byte_products())
         with torch.inference_mode(False):
@@ -87,13 +87,13 @@ class PackedWeight(nn.Module):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
-        twin = memo[id(self)] = PackedWeight.__new__(PackedWeight)
-        nn.Module.__init__(twin)
+        copy = memo[id(self)] = PackedWeight.__new__(PackedWeight)
+        nn.Module.__init__(copy)
         for name, buffer in self._buffers.items():
-            twin.register_buffer(name, buffer if buffer is None else buffer.clone(), False)
+            copy.register_buffer(name, buffer if buffer is None else buffer.clone(), False)
         for name in ("layout", "dtype", "nonzeros", "shape", "rounds_input", "training"):
-            setattr(twin, name, getattr(self, name))
-        return twin
+            setattr(copy, name, getattr(self, name))
+        return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..formats import Matrix
-from ._apply_mask import apply_mask
+from ._apply_mask import apply_mask, define_masking
 from ._fake_quantize import quantize, scheduled_fake_quantize
-from ._library import define
 
 
 def dither(noise: Tensor) -> Tensor:
@@ -45,11 +44,9 @@ def _compute(
     return requantize_with_noise(nearest, weight, mask, noise).decode().contiguous()
 
 
-stochastic_fake_quantize = define(
+stochastic_fake_quantize = define_masking(
     "stochastic_fake_quantize(Tensor weight, Tensor bits, int? group_size, bool symmetric, "
     "Tensor noise, Tensor? mask) -> Tensor",
     _compute,
     lambda weight, *_: weight.new_empty(weight.shape),
-    lambda ctx, inputs, output: ctx.save_for_backward(inputs[-1]),
-    lambda ctx, grad: (apply_mask(grad, *ctx.saved_tensors), *[None] * 5),
 )

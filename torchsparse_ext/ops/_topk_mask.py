@@ -9,7 +9,7 @@ from ._library import define
 
 
 def topk_mask(scores: Tensor, k: int, *, dim: int | None = None, absolute: bool = False) -> Tensor:
-    """A bool mask with exactly `k` true, over the whole tensor or along `dim`.
+    """Return a bool mask of exactly the `k` highest scores, in the whole tensor or along `dim`.
 
     Ties go to the lowest index, and NaN ranks highest. With `absolute`, magnitudes are ranked.
     """
@@ -18,7 +18,7 @@ def topk_mask(scores: Tensor, k: int, *, dim: int | None = None, absolute: bool 
 
 
 def topk_mask_preferring(scores: Tensor, k: int, dim: int | None, prefer: Tensor | None) -> Tensor:
-    """Ranks magnitudes, with everything that `prefer` marks above everything else."""
+    """Return a top-k mask by magnitude, in which all entries that `prefer` marks rank first."""
     return _op(scores.detach(), k, dim, True, prefer)
 
 

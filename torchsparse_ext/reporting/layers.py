@@ -1,7 +1,8 @@
-"""Reads a model into a report."""
+"""Builds the report of a model, with one row for each weight."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -29,7 +30,7 @@ _BYPASSED = "another module computes with its raw weight, uncompressed"
 
 @torch.no_grad()
 def report(model: nn.Module, example: Any = None) -> Report:
-    """Each layer's sparsity, bits, bytes and kernel, or why it was skipped; and the totals.
+    """Report each layer's sparsity, bits, bytes and kernel, or why it was skipped, with totals.
 
     With an `example` of the model's input (a tensor, a tuple of arguments or a dict of keywords),
     each packed layer is also timed beside its dense form.
@@ -45,13 +46,13 @@ def report(model: nn.Module, example: Any = None) -> Report:
 
 
 def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
-    layer, tied_to = tie.layers[0], tuple(tie.members)[1:]
+    layer = tie.layers[0]
+    row = partial(LayerReport, tie.name, tied_to=tuple(tie.members)[1:])
     if isinstance(layer, PackedLayer):
         packed, description = layer.packed_weight, layer.description
         e, weights = description.encoding, layer.weight_shape.numel()
         timed = [timings[member] for member in tie.layers if member in timings]
-        return LayerReport(
-            tie.name,
+        return row(
             "packed",
             weights,
             nbytes=_nbytes(packed.buffers()),
@@ -64,7 +65,6 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
             activation_bits=_activation_bits(tie),
             kernel=packed.kernel(layer.kernel_op),
             note=_packed_note(tie, is_timed=bool(timed)),
-            tied_to=tied_to,
             latency_us=sum(timing.latency_us for timing in timed) or None,
             dense_latency_us=sum(timing.dense_latency_us for timing in timed) or None,
         )
@@ -72,8 +72,7 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
         weight, mask, bits = layer.weight, layer.mask, layer.current_bits
         state = [t for member in tie.layers for t in _training_state(member)]
         grid = layer.quantization.settings() if layer.quantization and bits else {}
-        return LayerReport(
-            tie.name,
+        return row(
             "training",
             weight.numel(),
             nbytes=_nbytes([weight, *state]),
@@ -88,23 +87,20 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
                 "fake_quantize" if bits else "masked_matmul", weight.device
             ),
             note=tie.obstacle or _BYPASSED * layer.is_bypassed or None,
-            tied_to=tied_to,
         )
     matrices = [layer.weight] if isinstance(layer, Projection) else own_matrices(layer)
-    return LayerReport(
-        tie.name,
+    return row(
         "dense",
         sum(matrix.numel() for matrix in matrices),
         nbytes=_nbytes(matrices),
         dense_nbytes=_nbytes(matrices),
         zeros=_share_of_zeros(matrices),
         note=f"skipped: {tie.obstacle}" if tie.obstacle else "not under a rule",
-        tied_to=tied_to,
     )
 
 
 def _training_state(layer: nn.Module) -> list[Tensor]:
-    """Masks, scores and ranges: all that the layer holds beside its weight and bias."""
+    """Return the layer's masks, scores and ranges: all its tensors but the weight and bias."""
     named = (*layer.named_parameters(), *layer.named_buffers())
     return [tensor for name, tensor in named if name.rpartition(".")[2] not in ("weight", "bias")]
 
@@ -118,7 +114,7 @@ def _activation_bits(tie: Tie) -> int | None:
 
 
 def _with_shrinking(row: LayerReport, layer: nn.Module) -> LayerReport:
-    """Dense, a shrunk layer takes the bytes that it had before."""
+    """Note a shrunk layer's original sizes in its row, and count its dense bytes at those sizes."""
     sizes = {name: (first, getattr(layer, name)) for name, first in original_sizes(layer).items()}
     if not sizes:
         return row
@@ -133,13 +129,13 @@ def _with_shrinking(row: LayerReport, layer: nn.Module) -> LayerReport:
 
 
 def _packed_note(tie: Tie, is_timed: bool) -> str | None:
-    """What is known without timing it; docs/performance.md has the measurements."""
+    """Return remarks on a packed layer's speed and size. docs/performance.md has measurements."""
     layer = min(cast(list[PackedLayer], tie.layers), key=lambda m: m.kind.takes_indices)
     packed, notes = layer.packed_weight, []
     layout, weights = parse_layout(packed.layout).name, layer.weight_shape.numel()
     if layout == "plain":
         notes.append("too dense for a sparse kernel here: dense speed and memory")
-    elif _decodes_whole(layer):
+    elif _decodes_on_every_call(layer):
         notes.append("decoded on every call: smaller, but slower than dense")
     elif is_timed or layer.kind.takes_indices:
         pass
@@ -156,7 +152,7 @@ def _packed_note(tie: Tie, is_timed: bool) -> str | None:
     return "; ".join(notes) or None
 
 
-def _decodes_whole(layer: PackedLayer) -> bool:
+def _decodes_on_every_call(layer: PackedLayer) -> bool:
     has_no_kernel = layer.kernel_op == "lookup" and not layer.kind.takes_indices
     return has_no_kernel or layer.packed_weight.kernel(layer.kernel_op).startswith("reference")
 
