@@ -5,12 +5,14 @@ import pstats
 from unittest import mock
 
 import pytest
+import torch
 from torch import fx, nn
 
 import torchsparse_ext as tsx
 from tests import models
 from torchsparse_ext import Channels, Heads, KeepLayers, Prune, Rows
 from torchsparse_ext.shrinking.depth import keep_layers_, reduce_like_, reduced_stacks
+from torchsparse_ext.shrinking.tracing import trace_calls
 
 
 class Residual(nn.Module):
@@ -78,6 +80,25 @@ def test_calls_grow_linearly_with_the_blocks(case):
         compressor = tsx.compress(*CASES[case](depth))
         _, calls["finalize"] = count_calls(compressor.finalize, shrink=True)
         return calls
+
+    assert_linear(measure)
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return x * self.gain
+
+
+def test_tracing_does_not_search_the_model_for_each_parameter():
+    def measure(depth):
+        model = nn.Sequential(*(Scale() for _ in range(10 * depth)))
+        calls, count = count_calls(trace_calls, model)
+        assert sum(node.op == "get_attr" for node in calls[None]) == len(model)
+        return {"trace": count}
 
     assert_linear(measure)
 

@@ -256,6 +256,11 @@ def rows_of(target, *dependents, sparsity=0.5):
     return [Prune(target, sparsity, pattern=Rows(*dependents))]
 
 
+def read_twice():
+    shared = nn.Linear(8, 8)
+    return nn.Sequential(nn.Linear(4, 8), shared, nn.ReLU(), shared)
+
+
 def normed():
     return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2))
 
@@ -274,6 +279,7 @@ def normed():
         (models.gpt2, rows_of("wte"), "needs a linear layer"),
         (models.mlp, rows_of("2"), "2: its outputs are the model's"),
         (models.mlp, rows_of("0", sparsity=0.995), "0: sparsity 0.995 rounds to all"),
+        (read_twice, rows_of("0"), "0: 1 reads it, and other inputs too"),
         (normed, rows_of("0"), "0: 1 mixes its outputs"),
         (Untraceable, rows_of("wide"), "wide: .*cannot be traced; name them"),
         (Untraceable, rows_of("wide", "mix"), "20 outputs, but its dependent mix has 12"),

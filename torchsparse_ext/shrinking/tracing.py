@@ -96,6 +96,11 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return _is_leaf(module)
 
+    def getattr(self, name: str, value: Any, cache: dict[str, Any]) -> Any:
+        """Proxy a parameter under its short name. The default searches the model for its path."""
+        is_parameter = isinstance(value, nn.Parameter)
+        return self.create_proxy("get_attr", name, (), {}) if is_parameter else value
+
 
 def _copy_without_hooks(module: nn.Module) -> nn.Module:
     """Return a shallow copy to trace, so that no hook runs and the model's attributes stay."""
