@@ -92,7 +92,7 @@ class Pruning(Transform):
         same_mask = previous.mask.shape == self.mask.shape
         if not same_mask or (previous.state_names and previous.criterion != self.criterion):
             raise ValueError(
-                f"it is already pruned with {previous.extra_repr()}, and what that has learned "
+                f"it is already pruned with {previous.extra_repr()}, whose mask or learned scores "
                 "would be lost; keep those settings, or finalize() first"
             )
         assign_(self.mask, previous.mask)

@@ -208,4 +208,6 @@ class _DependentSearch:
     def _name(self, node: fx.Node) -> str:
         if node.op == "call_module":
             return f"{self.prefix}.{node.target}".lstrip(".")
+        if node.op == "get_attr":
+            return f"the tensor {node.target}"
         return f"{_operation(node) or node.name}() of {self.prefix or 'the model'}"
