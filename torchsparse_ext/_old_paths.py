@@ -10,8 +10,34 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+_QUANTIZERS, _TRACKER = ".compat.deepspeed._quantizers", ".compat.deepspeed._step_tracker"
+
 # old module: (the module that has its names now, {old name: "module:name", for the exceptions})
 MOVED: dict[str, tuple[str, dict[str, str]]] = {
+    "compat._shared": (
+        ".compat._checks",
+        {
+            "Unsaved": ".compat._base_classes:KeylessTransform",
+            "Refreshing": ".compat._base_classes:RerankingLayer",
+        },
+    ),
+    "compat.deepspeed._switches": (
+        "",
+        {"Clock": f"{_TRACKER}:StepTracker", "_MoQ": f"{_TRACKER}:_MoQSchedule"},
+    ),
+    "compat.deepspeed._transforms": (
+        ".compat.deepspeed._masks",
+        {
+            "Switched": ".compat.deepspeed._techniques:TechniqueTransform",
+            "UnitMasking": ".compat.deepspeed._masks:StructuredMasking",
+            "WeightRounding": f"{_QUANTIZERS}:DeepSpeedWeightQuantizer",
+            "InputRounding": f"{_QUANTIZERS}:DeepSpeedActivationQuantizer",
+            "QuantAct": f"{_QUANTIZERS}:QuantAct",
+            "Settled": f"{_QUANTIZERS}:CleanedQuantizer",
+            "_SettledGrid": f"{_QUANTIZERS}:_CleanedGrid",
+        },
+    ),
+    "compressor.watching": ("", {"GradientWatch": ".compressor.gradient_hooks:GradientHooks"}),
     "formats.matrix": ("", {"Rounding": ".formats:GridParams"}),
     "nn.attention": (".nn.kinds.attention", {}),
     "nn.conv": (".nn.kinds.conv", {}),
@@ -25,7 +51,7 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
         | {"_rerank_pools": ".model.load_hooks:after_load"},
     ),
     "pruning.structured": (".pruning", {"Structure": ".pruning:StructuredPruning"}),
-    "quantization.deepspeed_grid": ("", {"DeepSpeedGrid": ".compat.deepspeed._grid:WeightGrid"}),
+    "quantization.deepspeed_grid": ("", {"DeepSpeedGrid": f"{_QUANTIZERS}:WeightGrid"}),
     "quantization.width": ("", {"Quantization": ".quantization:WeightQuantizer"}),
     "schedule": (".rules.schedule", {}),
 }

@@ -15,7 +15,7 @@ from tests.compat.helpers import MLP, activations, config, pruning, snip, start,
 from tests.models import Snapshot, training_layers
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.compat import deepspeed as ds
-from torchsparse_ext.compat.deepspeed.config import copied_modules
+from torchsparse_ext.compat.deepspeed.config import read_layer_reduction
 
 
 def test_defaults_are_filled_in():
@@ -229,4 +229,4 @@ def test_a_wrapper_is_looked_through():
 @pytest.mark.parametrize("layers", [(0, 2), range(0, 4, 2), np.arange(0, 4, 2)])
 def test_teacher_layers_come_in_any_sequence(layers):
     reduction = {"module_name_prefix": "layers", "teacher_layer": layers}
-    assert copied_modules(reduction) == ("layers", [0, 2], [])
+    assert read_layer_reduction(reduction) == ("layers", [0, 2], [])

@@ -27,7 +27,7 @@ from tests.models import Snapshot, logits, training_layers
 from tests.numerics import assert_identical, assert_outputs_close
 from torchsparse_ext.compat import deepspeed as ds
 from torchsparse_ext.compat import modelscope as ms
-from torchsparse_ext.compat.deepspeed.config import completed
+from torchsparse_ext.compat.deepspeed.config import complete_options
 
 IMAGES = torch.randn(2, 2, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -418,7 +418,7 @@ def test_a_blend_given_by_hand_may_be_nested_as_in_a_config():
     options = {"enabled": True, "start_bits": 8, "target_bits": 4}
     nested = {"fp16_mixed_quantize": {"enabled": False, "quantize_change_ratio": 0.5}}
     flat = {"fp16_mixed_quantize": False, "quantize_change_ratio": 0.5}
-    assert completed("weight_quantization", options | nested) == completed(
+    assert complete_options("weight_quantization", options | nested) == complete_options(
         "weight_quantization", options | flat
     )
 

@@ -212,3 +212,11 @@ def test_a_tied_head_is_quantized_with_its_embedding(tmp_path):
     }
     with pytest.raises(ValueError, match=r"lm_head: tied to transformer\.wte"):
         ds.init_compression(models.gpt2(), helpers.config(conflicting))
+
+
+def test_a_printed_layer_names_deepspeeds_grid_before_and_after_cleaning():
+    model, whole = MLP(), config(weights("fc1", quantize_groups=4))
+    ds.init_compression(model, whole)
+    assert "(bits=4, grid='deepspeed', groups=4, symmetric=True)" in repr(model.fc1)
+    ds.redundancy_clean(model, whole)
+    assert "(bits=4, grid='deepspeed', groups=None, symmetric=True)" in repr(model.fc1)

@@ -1,6 +1,7 @@
 """ModelScope's hooks in a plain loop, where the original goes wrong."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -194,3 +195,9 @@ def test_torchs_encoder_does_not_pass_over_wrapped_layers():
     expected = models.logits(model)
     with torch.no_grad():
         assert_outputs_close(models.logits(model), expected)
+
+
+def test_without_modelscope_the_error_says_to_install_from_a_clone(monkeypatch):
+    monkeypatch.setitem(sys.modules, "modelscope.trainers.hooks.builder", None)
+    with pytest.raises(ImportError, match=r"pip install '\.\[modelscope\]' in a clone"):
+        ms.register_with_modelscope(ms.SparsityHook)

@@ -1,1 +1,1 @@
-"""Other libraries' names and configs, translated onto this one's engine. See docs/migration.md."""
+"""The APIs of DeepSpeed, ModelScope and torch.ao, on this library's layers (docs/migration.md)."""

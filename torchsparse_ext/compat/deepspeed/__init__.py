@@ -1,9 +1,9 @@
-"""`deepspeed.compression`, with MoQ and snip_momentum, on our layers and with no engine needed."""
+"""The API of `deepspeed.compression`, with MoQ and snip_momentum. It does not need DeepSpeed."""
 
 from ._moq import Quantizer
 from ._parallel import ColumnParallelLinear_Compress, RowParallelLinear_Compress
+from ._quantizers import QuantAct
 from ._recipe import to_recipe
-from ._transforms import QuantAct
 from .basic_layer import Conv2dLayer_Compress, Embedding_Compress, LinearLayer_Compress
 from .compress import init_compression, redundancy_clean, student_initialization
 from .config import get_compression_config

@@ -5,19 +5,21 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...distributed.collectives import join, sum_
 from ...nn.sparse import TRANSFORMS
-from .._shared import require
+from .._checks import require
 from ._layers import LinearLayer_Compress
 
-Move = Callable[[Tensor], Tensor]
+Collective = Callable[[Tensor], Tensor]
 
 
 class _Exchange(torch.autograd.Function):
+    """Applies `forth` to a tensor in the forward pass, and `back` to its gradient."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forth: Move, back: Move) -> Tensor:
+    def forward(ctx: Any, x: Tensor, forth: Collective, back: Collective) -> Tensor:
         ctx.back = back
         return forth(x)
 
@@ -27,16 +29,18 @@ class _Exchange(torch.autograd.Function):
 
 
 class _Parallel(LinearLayer_Compress):
+    """The base of both layers. `mpu` is Megatron's module of model-parallel utilities."""
+
     mpu: Any
     skip_bias_add: bool
 
     def prepare_to_finish_(self, action: str) -> None:
         raise ValueError(
-            f"cannot {action}(), as it is one shard of a Megatron layer, whose collectives any "
-            "other class would lose; use redundancy_clean()"
+            f"cannot {action}(), as it is one shard of a Megatron layer, and would no longer "
+            "communicate with the other ranks; use redundancy_clean()"
         )
 
-    def _shard_of(self, what: str, size: int, mpu: Any) -> int:
+    def _shard_size(self, what: str, size: int, mpu: Any) -> int:
         ranks = mpu.get_model_parallel_world_size()
         require(
             size % ranks == 0,
@@ -48,22 +52,22 @@ class _Parallel(LinearLayer_Compress):
     def _product(self, input: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(self._effective_input(input), self._effective_matrix(), bias)
 
-    def _exchange(self, x: Tensor, forth: Move, back: Move) -> Tensor:
+    def _exchange(self, x: Tensor, forth: Collective, back: Collective) -> Tensor:
         is_alone = self.mpu.get_model_parallel_world_size() == 1
         return x if is_alone else _Exchange.apply(x, forth, back)
 
-    def _same(self, x: Tensor) -> Tensor:
+    def _identity(self, x: Tensor) -> Tensor:
         return x.view_as(x)
 
-    def _summed(self, x: Tensor) -> Tensor:
+    def _all_reduce(self, x: Tensor) -> Tensor:
         own = x.clone(memory_format=torch.contiguous_format)
         return sum_(own, [self.mpu.get_model_parallel_group()])
 
-    def _joined(self, x: Tensor) -> Tensor:
+    def _all_gather(self, x: Tensor) -> Tensor:
         group = self.mpu.get_model_parallel_group()
         return join(x, x.dim() - 1, [x.shape[-1]] * group.size(), group)
 
-    def _sliced(self, x: Tensor) -> Tensor:
+    def _own_slice(self, x: Tensor) -> Tensor:
         group = self.mpu.get_model_parallel_group()
         return x.chunk(group.size(), -1)[group.rank()].contiguous()
 
@@ -80,7 +84,7 @@ class ColumnParallelLinear_Compress(_Parallel):
         gather_output: bool = True,
         skip_bias_add: bool = False,
     ) -> None:
-        super().__init__(input_size, self._shard_of("output_size", output_size, mpu), bias)
+        super().__init__(input_size, self._shard_size("output_size", output_size, mpu), bias)
         self.mpu, self.input_size, self.output_size = mpu, input_size, output_size
         self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
 
@@ -89,11 +93,14 @@ class ColumnParallelLinear_Compress(_Parallel):
         return self.out_features
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        self.refresh_()
-        input_, bias = self._exchange(input_, self._same, self._summed), self.effective_bias()
+        self.refresh_masks_()
+        input_, bias = (
+            self._exchange(input_, self._identity, self._all_reduce),
+            self.effective_bias(),
+        )
         output = self._product(input_, None if self.skip_bias_add else bias)
         if self.gather_output:
-            output = self._exchange(output, self._joined, self._sliced)
+            output = self._exchange(output, self._all_gather, self._own_slice)
         return output, bias if self.skip_bias_add else None
 
 
@@ -109,7 +116,7 @@ class RowParallelLinear_Compress(_Parallel):
         input_is_parallel: bool = False,
         skip_bias_add: bool = False,
     ) -> None:
-        super().__init__(self._shard_of("input_size", input_size, mpu), output_size, bias)
+        super().__init__(self._shard_size("input_size", input_size, mpu), output_size, bias)
         self.mpu, self.input_size, self.output_size = mpu, input_size, output_size
         self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
 
@@ -118,29 +125,26 @@ class RowParallelLinear_Compress(_Parallel):
         return self.in_features
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        self.refresh_()
+        self.refresh_masks_()
         if not self.input_is_parallel:
-            input_ = self._exchange(input_, self._sliced, self._joined)
-        output = self._exchange(self._product(input_, None), self._summed, self._same)
+            input_ = self._exchange(input_, self._own_slice, self._all_gather)
+        output = self._exchange(self._product(input_, None), self._all_reduce, self._identity)
         if (bias := self.effective_bias()) is None or self.skip_bias_add:
             return output, bias
         return output + bias, None
 
 
-def adopt_(modules: Iterable[nn.Module], mpu: Any) -> None:
-    """Turns those that are `mpu`'s own layers into ours, in place, with their parameters."""
+def convert_parallel_layers_(modules: Iterable[Any], mpu: Any) -> None:
+    """Convert any of `mpu`'s parallel layers among `modules` in place, keeping the parameters."""
     for module in modules if mpu is not None else ():
-        if isinstance(module, _Parallel):
-            continue
-        if isinstance(module, mpu.ColumnParallelLinear):
-            cls: type = ColumnParallelLinear_Compress
-        elif isinstance(module, mpu.RowParallelLinear):
-            cls = RowParallelLinear_Compress
-        else:
+        is_column = isinstance(module, mpu.ColumnParallelLinear)
+        is_parallel = is_column or isinstance(module, mpu.RowParallelLinear)
+        if not is_parallel or isinstance(module, _Parallel):
             continue
         state, (rows, cols) = vars(module), module.weight.shape
         state.update(dict.fromkeys(TRANSFORMS), mpu=mpu, in_features=cols, out_features=rows)
         state.setdefault("skip_bias_add", False)
         if state.pop("bias", None) is None:
             module._parameters.setdefault("bias", None)
+        cls = ColumnParallelLinear_Compress if is_column else RowParallelLinear_Compress
         module.__class__ = cls

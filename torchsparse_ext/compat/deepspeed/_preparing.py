@@ -1,9 +1,9 @@
-"""Puts a technique's transform on the modules that a group selects, switched off."""
+"""Adds each technique's transform, disabled at first, to the layers that a config selects."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...model.modules import walk
 from ...model.rollback import rolled_back_on_error
@@ -12,44 +12,35 @@ from ...nn.convert import add_transform, update_fused_paths
 from ...nn.kind import kind_of
 from ...nn.kinds.conv import CONV2D
 from ...nn.kinds.embedding import EMBEDDING
-from ...nn.kinds.linear import LINEAR
-from ...pruning import Channels, Heads, Rows, StructuredPattern, parse_pattern
+from ...pruning import Magnitude, StructuredPattern
+from ...pruning.patterns import STRUCTURED, Unstructured
 from ...quantization.grids import DeepSpeedActivationGrid
 from ...shrinking.dependents import Cut, CutFinder
 from ...utils.errors import and_more, located, warn
-from .._shared import Unsaved, adding_scores, checked_matrix, require
-from ._grid import WeightGrid
-from ._layers import prepared, wrap
-from ._moq import check_groups, check_widths
-from ._parallel import adopt_
-from ._selection import Selection
-from ._transforms import (
-    SLOTS,
-    InputRounding,
-    Masking,
+from .._base_classes import KeylessTransform
+from .._checks import checked_matrix, require, warn_if_ddp_misses_parameters
+from ._layers import convert_layer_
+from ._masks import Masking, StructuredMasking, TopK
+from ._moq import check_bit_widths, check_groups
+from ._parallel import convert_parallel_layers_
+from ._quantizers import (
+    DeepSpeedActivationQuantizer,
+    DeepSpeedWeightQuantizer,
     QuantAct,
-    Switched,
-    UnitMasking,
-    WeightRounding,
-    criterion_for,
+    WeightGrid,
 )
-from .config import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS
-
-_KINDS = {
-    WEIGHTS: (LINEAR, CONV2D, EMBEDDING),
-    ACTIVATIONS: (LINEAR, CONV2D),
-    SPARSE: (LINEAR, CONV2D),
-    ROWS: (LINEAR,),
-    HEADS: (LINEAR,),
-    CHANNELS: (CONV2D,),
-}
+from ._selection import Selection
+from ._techniques import ACTIVATIONS, HEADS, TECHNIQUES, WEIGHTS, TechniqueTransform, transform_for
 
 
 def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) -> None:
-    """All or nothing. A module that a technique does not apply to is left out, with a warning."""
-    with rolled_back_on_error(model), adding_scores(model):
+    """Add the selected transforms, or raise and leave the model unchanged.
+
+    A module that a technique does not apply to is skipped with a warning.
+    """
+    with rolled_back_on_error(model), warn_if_ddp_misses_parameters(model):
         named = {name for s in selections for names in (s.names, *s.related) for name in names}
-        adopt_((module for name, module in walk(model) if name in named), mpu)
+        convert_parallel_layers_((module for name, module in walk(model) if name in named), mpu)
         ties = {name: tie for tie in find_ties(model) for name in tie.members}
         finder, made = CutFinder(model), set()
         for selection in selections:
@@ -57,16 +48,16 @@ def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) 
             names = _supported(selection, finder.modules, ties)
             for name, cut in zip(names, find_cuts(finder, selection, names), strict=True):
                 layer, tie = finder.modules[name], ties[name]
-                if (earlier := prepared(layer, technique)) in made:
+                if (earlier := transform_for(layer, technique)) in made:
                     require(
                         earlier.options == options,
                         f"{name}: tied to {tie.name}, but {technique} treats them differently; "
                         "put both in one group.",
                     )
                     continue
-                existing = getattr(layer, SLOTS[technique], None)
+                old = getattr(layer, TECHNIQUES[technique].slot, None)
                 require(
-                    existing is None or (isinstance(existing, Unsaved) and not existing.made_by),
+                    old is None or (isinstance(old, KeylessTransform) and not old.made_by),
                     f"{name}: it is already prepared for {technique}; call init_compression once, "
                     "or redundancy_clean first.",
                 )
@@ -75,8 +66,11 @@ def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) 
 
 
 def find_cuts(finder: CutFinder, selection: Selection, names: list[str]) -> list[Cut | None]:
-    """For each of `names`, its units and related modules: the j-th of each list for the j-th."""
-    if selection.technique not in (ROWS, HEADS, CHANNELS):
+    """Return the units and related modules of each of `names`, or None if it is unstructured.
+
+    The matches of each related pattern are divided equally among `names`, in order.
+    """
+    if not TECHNIQUES[selection.technique].pattern:
         return [None] * len(names)
     pattern, cuts = _pattern(selection.technique, selection.options), []
     for found in selection.related if names else ():
@@ -94,72 +88,60 @@ def find_cuts(finder: CutFinder, selection: Selection, names: list[str]) -> list
 
 
 def _pattern(technique: str, options: dict[str, Any]) -> StructuredPattern:
-    if technique == HEADS:
-        return Heads(count=options["num_heads"])
-    return Rows() if technique == ROWS else Channels()
+    count = {"count": options["num_heads"]} if technique == HEADS else {}
+    return STRUCTURED[TECHNIQUES[technique].pattern](**count)
 
 
-def _supported(
-    selection: Selection, modules: dict[str, nn.Module], ties: dict[str, Tie]
-) -> list[str]:
-    names, skipped = [], {}
+def _supported(selection: Selection, modules: dict[str, Any], ties: dict[str, Tie]) -> list[str]:
+    """Return the selected names that the technique applies to, and warn about the rest."""
+    skipped = {}
     for name in selection.names:
-        module = modules[name]
-        if kind_of(module) not in _KINDS[selection.technique]:
+        if kind_of(module := modules[name]) not in TECHNIQUES[selection.technique].kinds:
             skipped[name] = f"it does not apply to a {type(module).__name__}"
         elif obstacle := ties[name].obstacle:
             skipped[name] = obstacle
-        else:
-            names.append(name)
     for name, reason in list(skipped.items())[:1]:
-        more = and_more(skipped)
-        warn(f"{selection.technique} skips {name}{more}: {reason}.")
-    return names
+        warn(f"{selection.technique} skips {name}{and_more(skipped)}: {reason}.")
+    return [name for name in selection.names if name not in skipped]
 
 
 def _install(
     name: str, layer: nn.Module, tie: Tie, technique: str, options: dict[str, Any], cut: Cut | None
-) -> Switched:
+) -> TechniqueTransform:
     with located(name):
         matrix = checked_matrix(layer)
-    transform: Switched
+    transform: TechniqueTransform
     if technique == WEIGHTS:
-        transform = _weight_rounding(name, layer, matrix, options)
+        transform = _weight_quantizer(name, layer, matrix, options)
     elif technique == ACTIVATIONS:
-        transform = _input_rounding(name, matrix, options)
+        transform = _activation_quantizer(name, matrix, options)
     else:
         method = options["method"]
         require(method in ("l1", "topk"), f"{name}: {technique} has no method {method!r} here.")
+        criterion = TopK() if method == "topk" else Magnitude()
         if cut is None:
-            transform = Masking(
-                matrix, criterion_for(method), parse_pattern("unstructured"), "layer"
-            )
+            transform = Masking(matrix, criterion, Unstructured(), "layer")
         else:
-            transform = UnitMasking(
-                matrix, criterion_for(method), _pattern(technique, options), "layer", *cut
-            )
+            pattern = _pattern(technique, options)
+            transform = StructuredMasking(matrix, criterion, pattern, "layer", *cut)
     transform.prepare_(technique, options)
-    for member in tie.layers:
-        wrap(member)
-    for module, side, _ in cut.dependents if cut else ():
-        if side == "inputs":
-            wrap(module)
+    readers = [module for module, side, _ in cut.dependents if side == "inputs"] if cut else []
+    for module in (*tie.layers, *readers):
+        convert_layer_(module)
     layers = [layer] if technique == ACTIVATIONS else tie.layers
-    add_transform(layers, SLOTS[technique], transform)
+    add_transform(layers, TECHNIQUES[technique].slot, transform)
     if isinstance(transform, Masking):
-        transform.join_(layers[0])
+        transform.attach_to_(layers[0])
     return transform
 
 
-def _weight_rounding(
-    name: str, layer: nn.Module, matrix: Any, options: dict[str, Any]
-) -> WeightRounding:
+def _weight_quantizer(
+    name: str, layer: nn.Module, matrix: Tensor, options: dict[str, Any]
+) -> TechniqueTransform:
     bits, in_forward = options["target_bits"], options["quantize_weight_in_forward"]
-    symmetric = options["quantization_type"] == "symmetric"
-    stochastic = options.get("rounding") == "stochastic"
-    check_widths(
-        name, bits if in_forward else options["start_bits"], bits, symmetric, not stochastic
-    )
+    start_bits = bits if in_forward else options["start_bits"]
+    symmetric, rounding = options["quantization_type"] == "symmetric", options["rounding"]
+    check_bit_widths(name, start_bits, bits, symmetric, rounding == "nearest")
     require(
         bits >= 4 or not in_forward or kind_of(layer) != CONV2D,
         f"{name}: DeepSpeed quantizes a convolution to 4 bits or more; for fewer, use Quantize.",
@@ -167,21 +149,21 @@ def _weight_rounding(
     groups = None if in_forward and kind_of(layer) == EMBEDDING else options["quantize_groups"]
     check_groups(name, matrix, groups or 1)
     grid = WeightGrid(symmetric=symmetric, groups=groups)
-    grid.check(name, bits if in_forward else options["start_bits"])
+    grid.check(name, start_bits)
     blends = bool(options.get("fp16_mixed_quantize")) and not in_forward
-    rounding = WeightRounding(matrix, grid, bits, "stochastic" if stochastic else "nearest", blends)
-    rounding.set_(bits)
-    return rounding
+    quantizer = DeepSpeedWeightQuantizer(matrix, grid, bits, rounding, blends)
+    quantizer.set_(bits)
+    return quantizer
 
 
-def _input_rounding(name: str, matrix: Any, options: dict[str, Any]) -> InputRounding:
+def _activation_quantizer(name: str, matrix: Tensor, options: dict[str, Any]) -> TechniqueTransform:
     bits, mode = options["bits"], options["quantization_type"]
     require(
         bits in (4, 8), f"{name}: DeepSpeed quantizes activations to 4 or 8 bits, found {bits}."
     )
     if options["range_calibration"] != "static":
         grid = DeepSpeedActivationGrid(symmetric=mode == "symmetric")
-        return InputRounding(matrix.device, grid, bits, static=False)
+        return DeepSpeedActivationQuantizer(matrix.device, grid, bits, static=False)
     quantizer = QuantAct(quant_mode=mode).to(matrix.device)
     quantizer.target_bits = int(quantizer.bits.fill_(bits))
     return quantizer

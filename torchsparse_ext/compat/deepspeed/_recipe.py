@@ -1,4 +1,4 @@
-"""A DeepSpeed config as a recipe for `compress`."""
+"""Translates a DeepSpeed config into a recipe for `compress`."""
 
 import math
 import re
@@ -6,35 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...rules.recipe import RECIPE_VERSION, read_recipe
-from .._shared import require
-from ._grid import MAX_BITS
+from .._checks import require
+from ._quantizers import MAX_BITS
 from ._selection import groups_in_use
-from .config import (
-    ACTIVATIONS,
-    CHANNELS,
-    HEADS,
-    ROWS,
-    SPARSE,
-    WEIGHTS,
-    Config,
-    as_patterns,
-    copied_modules,
-    get_compression_config,
-    is_snip,
-)
+from ._techniques import ACTIVATIONS, HEADS, SPARSE, TECHNIQUES, WEIGHTS
+from .config import Config, as_patterns, get_compression_config, is_snip, read_layer_reduction
 
-_PATTERNS = {ROWS: "rows", HEADS: "heads", CHANNELS: "channels"}
 _CRITERIA = {"l1": "magnitude", "topk": "movement"}
 
 
 def to_recipe(deepspeed_config: Config) -> dict[str, Any]:
-    """The same techniques, layers, targets and offsets, as plain data to save or to compress with.
+    """Return a recipe, as plain data, with the config's techniques, layers, targets and offsets.
 
-    It uses our own grids and counts, so its numbers are close to DeepSpeed's and not equal.
+    It uses this library's grids and counts, so results are close to DeepSpeed's but not equal.
     """
     config, rules = get_compression_config(deepspeed_config), list[dict[str, Any]]()
     if (reduction := config["layer_reduction"])["enabled"]:
-        stack, layers, _ = copied_modules(reduction)
+        stack, layers, _ = read_layer_reduction(reduction)
         rules.append({"type": "keep_layers", "targets": f"^{re.escape(stack)}$", "layers": layers})
     for technique, options, pattern, related in groups_in_use(config):
         rule = {"type": "", "targets": pattern, "schedule": {"start": options["schedule_offset"]}}
@@ -46,9 +34,9 @@ def to_recipe(deepspeed_config: Config) -> dict[str, Any]:
             rules.append(rule | _prune(technique, options, related))
     if is_snip(config):
         rules.append(_snip(config[SPARSE]["shared_parameters"]))
-    require(rules, "The config enables no compression, so there is no recipe to make of it.")
+    require(rules, "The config enables no compression, so its recipe would be empty.")
     recipe = {"version": RECIPE_VERSION, "rules": rules}
-    read_recipe(recipe)  # refuses what has no counterpart, such as 16 bits
+    read_recipe(recipe)  # raises for options that recipes lack, such as 16 bits
     return recipe
 
 
@@ -67,8 +55,8 @@ def _quantize(options: Mapping[str, Any]) -> dict[str, Any]:
         f"{WEIGHTS}: start_bits must be from target_bits ({bits}) to {MAX_BITS}, found {first}.",
     )
     if first > bits:
-        start, falls = options["schedule_offset"], first - bits
-        end = start + max(options["quantization_period"] * 2 ** (falls - 1), falls)
+        start, reductions = options["schedule_offset"], first - bits
+        end = start + max(options["quantization_period"] * 2 ** (reductions - 1), reductions)
         rule["schedule"] = {"start": start, "end": end, "initial": min(first, 8)}
     if options["fp16_mixed_quantize"] and options["quantize_change_ratio"]:
         rule["blend"] = math.ceil(1 / options["quantize_change_ratio"] - 1e-9)
@@ -85,15 +73,12 @@ def _quantize_activations(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _prune(technique: str, options: Mapping[str, Any], related: list[str]) -> dict[str, Any]:
-    rule = {
-        "type": "prune",
-        "sparsity": _sparsity(options),
-        "criterion": _CRITERIA[options["method"]],
-    }
-    if technique == SPARSE:
-        return rule
-    count = {"count": options["num_heads"]} if technique == HEADS else {}
-    return rule | {"pattern": {"type": _PATTERNS[technique], "dependents": related, **count}}
+    criterion = _CRITERIA[options["method"]]
+    rule = {"type": "prune", "sparsity": _sparsity(options), "criterion": criterion}
+    if pattern := TECHNIQUES[technique].pattern:
+        count = {"count": options["num_heads"]} if technique == HEADS else {}
+        rule["pattern"] = {"type": pattern, "dependents": related, **count}
+    return rule
 
 
 def _snip(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +86,7 @@ def _snip(options: Mapping[str, Any]) -> dict[str, Any]:
     require(pattern != "channelx1", "block_pattern 'channelx1' has no counterpart in a recipe.")
     if pattern == "1xchannel":
         pattern = {"type": "rows", "dependents": []}
-    elif match := re.fullmatch(r"(\d+):(\d+)", pattern):  # there N are removed, and here kept
+    elif match := re.fullmatch(r"(\d+):(\d+)", pattern):  # DeepSpeed removes N; recipes keep N
         pattern = f"{int(match[2]) - int(match[1])}:{match[2]}"
     start, stride = options["schedule_offset"], options["schedule_offset_stride"]
     end = start + (options["schedule_offset_end"] - start) // stride * stride

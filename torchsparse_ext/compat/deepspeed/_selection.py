@@ -1,4 +1,4 @@
-"""Which modules each group of a config selects."""
+"""Finds the modules that each group of a config selects."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,11 +8,12 @@ from torch import nn
 
 from ...model.modules import first_names, unwrap
 from ...utils.errors import warn
-from .config import SPARSE, TECHNIQUES, as_patterns, is_snip
+from ._techniques import SPARSE, TECHNIQUES
+from .config import as_patterns, is_snip
 
 
 class Selection(NamedTuple):
-    """What one pattern of `modules` selects, and what each of its related patterns does."""
+    """The names that one pattern of `modules` matches, and those of each related pattern."""
 
     technique: str
     options: dict[str, Any]  # the group's parameters and the shared ones
@@ -21,6 +22,7 @@ class Selection(NamedTuple):
 
 
 def inner_model(model: nn.Module) -> nn.Module:
+    """Return the model inside a DeepSpeed engine, or a parallel or compile wrapper."""
     inner = getattr(model, "module", None)
     return unwrap(inner if isinstance(inner, nn.Module) else model)
 
@@ -30,10 +32,8 @@ def is_module_compressible(module: nn.Module, mpu: Any = None) -> bool:
     return isinstance(module, (nn.Linear, nn.Conv2d, nn.Embedding, nn.BatchNorm2d, *parallel))
 
 
-def groups_in_use(
-    config: Mapping[str, Any],
-) -> Iterator[tuple[str, dict[str, Any], str, list[str]]]:
-    """Technique, parameters, one pattern of `modules`, and its related patterns."""
+def groups_in_use(config: Mapping[str, Any]) -> Iterator[tuple[str, Any, str, list[str]]]:
+    """Yield (technique, options, pattern, related patterns) for each enabled `modules` pattern."""
     for technique in TECHNIQUES:
         shared = config[technique]["shared_parameters"]
         if not shared["enabled"] or (technique == SPARSE and is_snip(config)):
@@ -44,7 +44,7 @@ def groups_in_use(
             if len(related) != len(patterns):
                 warn(
                     f"{technique}.different_groups.{name} has {len(patterns)} modules and "
-                    f"{len(related)} lists of related_modules; the surplus is ignored."
+                    f"{len(related)} lists of related_modules; the extra ones are ignored."
                 )
             for pattern, others in zip(patterns, related, strict=False):
                 yield technique, group["params"] | shared, pattern, as_patterns(others)
@@ -58,10 +58,8 @@ def select(
     has_conv1d = any(type(module).__name__ == "Conv1D" for module in names)
 
     def matching(technique: str, pattern: str) -> list[str]:
-        if (
-            not (found := [name for name in candidates if re.search(pattern, name)])
-            and warn_unmatched
-        ):
+        found = list(filter(re.compile(pattern).search, candidates))
+        if warn_unmatched and not found:
             hint = "; call convert_conv1d_to_linear first" * has_conv1d
             warn(f"{technique}: {pattern!r} matches no module{hint}.")
         return found

@@ -1,4 +1,4 @@
-"""snip_momentum as DeepSpeed has it from neural-compressor: its steps, ranking and limits."""
+"""DeepSpeed's snip_momentum pruning, with neural-compressor's schedule, ranking and limits."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,28 +18,31 @@ from ...nn.kinds.conv import CONV2D
 from ...nn.kinds.embedding import EMBEDDING
 from ...ops import nm_mask, topk_mask
 from ...ops._straight_through import straight_through
-from ...pruning import Pruning, SnipMomentum, parse_pattern
+from ...pruning import Pruning, SnipMomentum
 from ...pruning.criteria.base import MaskState
-from ...pruning.patterns import Blocks
+from ...pruning.patterns import Blocks, Unstructured
 from ...rules.schedule import Timeline
 from ...utils.errors import and_more, located, warn
-from .._shared import CompatTransform, checked_matrix, require
-from ._layers import wrap
-from ._transforms import MADE_BY
+from .._base_classes import CompatTransform
+from .._checks import checked_matrix, require
+from ._layers import convert_layer_
+from ._techniques import MADE_BY
 from .config import as_patterns
 
-COUNTERS = "snip_momentum_steps"  # the finished steps, and the last whose masks are in place
+# A buffer of the model: the number of finished steps, and the last step that updated the masks.
+COUNTERS = "snip_momentum_steps"
 
-_LAYER_LIMIT = 0.98
+_LAYER_LIMIT = 0.98  # the highest sparsity that any one layer may reach
 
 
 @dataclass(frozen=True)
 class _Snip(SnipMomentum):
-    """The stored weights are zeroed instead, so all of them keep their gradient."""
+    """Gives pruned weights a gradient too, since neural-compressor only zeroes their values.
 
-    @property
-    def needs_dense_gradient(self) -> bool:
-        return True
+    Its state `is_final` is true once the layer has reached a limit, after which its mask is fixed.
+    """
+
+    needs_dense_gradient = True
 
     def new_state(self, weight: Tensor, mask: Tensor) -> dict[str, Tensor]:
         return super().new_state(weight, mask) | {"is_final": mask.new_zeros(())}
@@ -55,22 +58,25 @@ class _SnipPruning(CompatTransform, Pruning):
 
 
 class _Units:
-    """A layer's blocks, or its runs of M. In a convolution they run along the input channels."""
+    """The scores of one layer's units: the R x C blocks of a block pattern, or the runs of N:M.
 
-    def __init__(self, layer: Any, block: tuple[int, int], candidates: int, learned: bool) -> None:
+    In a convolution, units run along the input channels. `candidates` is the N of N:M, else 0.
+    """
+
+    def __init__(self, layer: Any, block: Sequence[int], candidates: int, learned: bool) -> None:
         self.layer, self.pruning, self.block = layer, layer.pruning, Blocks(*block)
         scores = self._reordered(self.pruning.scores if learned else layer.matrix().abs().float())
-        self.safe = None
+        self.protected = None  # with N:M, the highest M - N of each run, which are always kept
         if candidates:
-            self.safe = nm_mask(scores, block[1] - candidates, block[1])
-            scores = scores.masked_fill(self.safe, 0)
+            self.protected = nm_mask(scores, block[1] - candidates, block[1])
+            scores = scores.masked_fill(self.protected, 0)
         self.scores = self.block.units(scores, None, signed=True)[0] / (block[0] * block[1])
-        gone = (~self._reordered(self.pruning.mask)).float()
-        self.pruned = int(self.block.units(gone, None, signed=True)[0].count_nonzero())
+        zeros = (~self._reordered(self.pruning.mask)).float()
+        self.pruned = int(self.block.units(zeros, None, signed=True)[0].count_nonzero())
 
     def keep_(self, kept: Tensor) -> None:
         mask = self.block.expand(kept)
-        mask = mask if self.safe is None else mask | self.safe
+        mask = mask if self.protected is None else mask | self.protected
         if self.layer.kind == CONV2D:
             mask = mask.view(len(mask), -1, self.layer.weight.shape[1]).mT.flatten(1)
         self.pruning.mask.copy_(mask)
@@ -83,13 +89,13 @@ class _Units:
 
 
 class Pruner:
-    """Has the callbacks of neural-compressor's pruners. Its state is in the model's state dict."""
+    """A pruner with neural-compressor's callbacks. Its state is in the model's state dict."""
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         self.model, self.target = model, 1 - options["dense_ratio"]
         self.start, self.end = options["schedule_offset"], options["schedule_offset_end"]
         self.stride, self.pattern = options["schedule_offset_stride"], options["block_pattern"]
-        self.is_driven = False  # by an optimizer's steps, so that the scheduler need not
+        self.is_driven = False  # whether an optimizer calls it, so that the scheduler must not
         match = re.fullmatch(r"([1-9]\d*|channel)([x:])([1-9]\d*|channel)", self.pattern)
         require(
             match
@@ -100,6 +106,7 @@ class Pruner:
         assert match is not None
         self._sides = (match[1] if match[2] == "x" else "1", match[3])
         self._candidates = int(match[1]) if match[2] == ":" else 0
+        # The sparsity when every unit is pruned.
         self._reach = self._candidates / int(match[3]) if self._candidates else 1.0
         require(
             self.target <= self._reach + 1e-9,
@@ -136,7 +143,7 @@ class Pruner:
         step, handled = counters.tolist()
         if step != handled and self._timeline.updates_at(step):
             final = self.target if self.start == self.end else min(self.target, _LAYER_LIMIT)
-            self._rebuild(self._timeline.value(step, 0.0, final, origin=1) or 0.0)
+            self._update_masks(self._timeline.value(step, 0.0, final, origin=1) or 0.0)
             self._zero_weights()
             counters[1] = step
 
@@ -156,10 +163,8 @@ class Pruner:
 
     @property
     def layers(self) -> dict[str, Any]:
-        """Those of `modules` that are still being pruned: none after cleaning or packing."""
-        return {
-            name: m for name, m in self.modules.items() if getattr(m, "pruning", None) is not None
-        }
+        """The `modules` that are still being pruned. There are none after cleaning or packing."""
+        return {name: m for name, m in self.modules.items() if getattr(m, "pruning", None)}
 
     @property
     def _counters(self) -> Tensor:
@@ -171,12 +176,10 @@ class Pruner:
         last = self.start + (self.end - self.start) // self.stride * self.stride
         return Timeline(self.start, last, self.stride, "exponential")
 
-    def _block(self, shape: Sequence[int]) -> tuple[int, int]:
-        height, width = (
-            size if side == "channel" else int(side)
-            for side, size in zip(self._sides, shape, strict=True)
-        )
-        return height, width
+    def _block(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the height and width of a unit in a matrix of this shape."""
+        sides = zip(self._sides, shape, strict=True)
+        return tuple(size if side == "channel" else int(side) for side, size in sides)
 
     def _prepare(self, excluded: list[str]) -> dict[str, SparseLayer]:
         layers: dict[str, SparseLayer] = {}
@@ -201,12 +204,11 @@ class Pruner:
             if len(matrix) % height or matrix.shape[1] % width:
                 skipped[names[0]] = f"{list(matrix.shape)} does not divide into {self.pattern}"
                 continue
-            pruning = _SnipPruning(matrix, _Snip(), parse_pattern("unstructured"), "layer")
-            add_transform([wrap(layer) for layer in tie.layers], "pruning", pruning)
-            layers[names[0]] = wrap(tie.members[names[0]])
+            pruning = _SnipPruning(matrix, _Snip(), Unstructured(), "layer")
+            add_transform([convert_layer_(layer) for layer in tie.layers], "pruning", pruning)
+            layers[names[0]] = convert_layer_(tie.members[names[0]])
         for name, reason in list(skipped.items())[:1]:
-            more = and_more(skipped)
-            warn(f"snip_momentum leaves {name}{more} dense: {reason}.")
+            warn(f"snip_momentum leaves {name}{and_more(skipped)} dense: {reason}.")
         if not layers:
             warn("snip_momentum has no layer to prune.")
             return layers
@@ -218,34 +220,32 @@ class Pruner:
         for layer in self.layers.values():
             layer.weight.data.masked_fill_(~layer.mask, 0)
 
-    def _rebuild(self, sparsity: float) -> None:
+    def _update_masks(self, sparsity: float) -> None:
+        """Prune all layers by one threshold, and repeat without any that reached a limit."""
         layers = self.layers.values()
-        learned = any(layer.pruning.scores.any() for layer in layers)  # else magnitude stands in
-        everyone = [
-            _Units(m, self._block(m.matrix().shape), self._candidates, learned) for m in layers
-        ]
-        total = sum(units.scores.numel() for units in everyone)
+        learned = any(layer.pruning.scores.any() for layer in layers)  # if not, rank by magnitude
+        pool = [_Units(m, self._block(m.matrix().shape), self._candidates, learned) for m in layers]
+        total = sum(units.scores.numel() for units in pool)
         budget, wanted = (int(total * min(s / self._reach, 1)) for s in (self.target, sparsity))
-        if sum(units.pruned for units in everyone) > budget:
+        if (spare := budget - sum(units.pruned for units in pool)) < 0:
             return
-        while ranked := [units for units in everyone if not units.pruning.is_final]:
-            count = wanted - sum(units.pruned for units in everyone if units.pruning.is_final)
-            scores = torch.cat(
-                [units.scores.flatten().to(ranked[0].scores.device) for units in ranked]
-            )
+        while ranked := [units for units in pool if not units.pruning.is_final]:
+            count = wanted - sum(units.pruned for units in pool if units.pruning.is_final)
             if count <= 0:
                 return
+            scores = torch.cat([u.scores.flatten().to(ranked[0].scores.device) for u in ranked])
             threshold = float(scores[~topk_mask(scores, max(len(scores) - count, 0))].max())
-            were_limited = [self._cut(units, threshold, everyone, budget) for units in ranked]
-            if not any(were_limited):
+            for units in ranked:
+                allowed = spare + units.pruned
+                self._prune(units, threshold, allowed)
+                spare = allowed - units.pruned
+            if not any(units.pruning.is_final for units in ranked):
                 return
 
-    def _cut(self, units: _Units, threshold: float, everyone: list[_Units], budget: int) -> bool:
-        """Prunes all up to `threshold`; or only up to a limit, for good, and then says so."""
+    def _prune(self, units: _Units, threshold: float, allowed: int) -> None:
+        """Prune the units that score up to `threshold`. At a limit, stop and fix the mask."""
         kept, size = units.scores > threshold, units.scores.numel()
         asked = size - int(kept.count_nonzero())
-        limit = budget - sum(other.pruned for other in everyone if other is not units)
-        limit = max(0, min(limit, int(size * min(_LAYER_LIMIT / self._reach, 1))))
+        limit = max(0, min(allowed, int(size * min(_LAYER_LIMIT / self._reach, 1))))
         units.keep_(kept if asked <= limit else topk_mask(units.scores, size - limit))
         units.pruning.is_final.fill_(asked > limit)
-        return asked > limit

@@ -1,8 +1,8 @@
-"""`deepspeed.compression.basic_layer`: the layers, where DeepSpeed's users import them from."""
+"""`deepspeed.compression.basic_layer`: the layer classes, at DeepSpeed's import path."""
 
 from ._layers import Conv2dLayer_Compress, Embedding_Compress, LinearLayer_Compress
 from ._parallel import ColumnParallelLinear_Compress, RowParallelLinear_Compress
-from ._transforms import QuantAct
+from ._quantizers import QuantAct
 
 __all__ = [
     "ColumnParallelLinear_Compress",

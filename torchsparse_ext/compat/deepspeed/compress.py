@@ -1,6 +1,6 @@
-"""`deepspeed.compression.compress`: the start and the end of the whole job."""
+"""`deepspeed.compression.compress`: the calls before and after compression training."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,25 +10,16 @@ from ...compressor.finishing import check_weights
 from ...model import step_state
 from ...model.rollback import rolled_back_on_error
 from ...model.ties import find_ties
-from ...pruning import StructuredPruning
 from ...shrinking.dependents import CutFinder
 from ...utils.errors import warn
-from .._shared import require
-from ._cleaning import settle_mask, settle_rounding, shrink
-from ._layers import prepared
+from .._checks import require
+from ._cleaning import Cleaner
 from ._preparing import find_cuts, prepare
 from ._selection import Selection, inner_model, select
 from ._snip import Pruner
-from ._switches import Clock, switches_of
-from .config import (
-    ACTIVATIONS,
-    SPARSE,
-    WEIGHTS,
-    Config,
-    copied_modules,
-    get_compression_config,
-    is_snip,
-)
+from ._step_tracker import StepTracker
+from ._techniques import ACTIVATIONS, SPARSE, WEIGHTS, technique_transforms, transform_for
+from .config import Config, get_compression_config, is_snip, read_layer_reduction
 from .helper import recursive_getattr, register_on_step_begin
 
 __all__ = ["init_compression", "redundancy_clean", "student_initialization"]
@@ -39,7 +30,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def init_compression(
     model: Model, deepspeed_config: Config, teacher_model: nn.Module | None = None, mpu: Any = None
 ) -> Model:
-    """Prepares, in place, the modules that the config selects. A scheduler switches them on."""
+    """Convert the selected modules in place. `compression_scheduler` enables each technique."""
     config, root = get_compression_config(deepspeed_config), inner_model(model)
     selections, copies = select(root, config, mpu, warn_unmatched=True), []
     if config["layer_reduction"]["enabled"]:
@@ -52,8 +43,8 @@ def init_compression(
             prepare(root, selections, mpu)
             if is_snip(config):
                 _start_snip(root, config[SPARSE])
-            elif switches_of(root):
-                Clock.start(root)
+            elif technique_transforms(root):
+                StepTracker.start(root)
     except BaseException:
         _copy(originals)
         raise
@@ -61,42 +52,44 @@ def init_compression(
 
 
 def redundancy_clean(model: Model, deepspeed_config: Config, mpu: Any = None) -> Model:
-    """Makes the config's compression permanent, in place, whether or not it was switched on."""
+    """Make the config's compression permanent, in place, even where it was never enabled."""
     config, root = get_compression_config(deepspeed_config), inner_model(model)
     finder = CutFinder(root)
     selections = [s for s in select(root, config, mpu) if s.technique != ACTIVATIONS]
     check_weights([tie for tie in find_ties(root) if tie.is_training and not tie.obstacle])
-    cuts = [cut for selection in selections for cut in _structures(finder, selection)]
+    cuts = [cut for selection in selections for cut in _structured_masks(finder, selection)]
 
-    for selection in selections:  # in the order of the techniques, which is the order to settle in
+    cleaner = Cleaner(root)
+    for selection in selections:  # in the order of TECHNIQUES, so quantization comes before masks
         for layer in (finder.modules[name] for name in selection.names):
             if selection.technique == WEIGHTS:
-                settle_rounding(root, layer)
-            elif (masking := prepared(layer, selection.technique)) is not None:
-                settle_mask(root, layer, masking)
+                cleaner.apply_quantization(layer)
+            elif (masking := transform_for(layer, selection.technique)) is not None:
+                cleaner.apply_pruning(layer, masking)
     for pruner in getattr(root, "pruners", ()) if is_snip(config) else ():
         if not pruner.is_finished:
             warn(
-                f"snip_momentum stops short of its dense_ratio, after {pruner.global_step} of "
+                f"snip_momentum has not reached its dense_ratio, after {pruner.global_step} of "
                 f"{pruner.end} steps; each needs a forward pass and a scheduler.step()."
             )
         for layer in pruner.layers.values():
-            settle_mask(root, layer, layer.pruning)
-    shrink(root, cuts)
+            cleaner.apply_pruning(layer, layer.pruning)
+    cleaner.shrink(cuts)
 
-    left = switches_of(root)
+    # Activation quantizers stay in a cleaned model, but they no longer need the step count.
+    left = technique_transforms(root)
     has_pruners = any(pruner.layers for pruner in getattr(root, "pruners", ()))
-    if Clock.of(root) and not has_pruners and all(s.technique == ACTIVATIONS for s in left):
+    if StepTracker.of(root) and not has_pruners and all(t.technique == ACTIVATIONS for t in left):
         step_state.stop_counting(root)
-        for switch in left:
-            switch.made_by = None
+        for transform in left:
+            transform.made_by = None
     return model
 
 
 def student_initialization(
     student_model: nn.Module, teacher_model: nn.Module, deepspeed_config: Config
 ) -> None:
-    """Copies the chosen layers of the teacher, and the other modules named, into the student."""
+    """Copy the teacher's modules that `layer_reduction` names into the student."""
     reduction = get_compression_config(deepspeed_config)["layer_reduction"]
     require(reduction["enabled"], "student_initialization needs layer_reduction to be enabled.")
     _copy(_student_and_teacher_tensors(inner_model(student_model), teacher_model, reduction))
@@ -106,29 +99,24 @@ def _start_snip(model: nn.Module, technique: Mapping[str, Any]) -> None:
     if technique["different_groups"]:
         warn("snip_momentum ignores different_groups; use excluded_modules to leave layers out.")
     vars(model)["pruners"] = [Pruner(model, technique["shared_parameters"])]
-    Clock.start(model)
+    StepTracker.start(model)
     step_state.on_stop(model, [register_on_step_begin(model)])
 
 
-def _structures(
-    finder: CutFinder, selection: Selection
-) -> list[tuple[nn.Module, StructuredPruning]]:
-    """Those still to be settled, with the related modules that this config gives them."""
-    technique = selection.technique
-    names = [name for name in selection.names if prepared(finder.modules[name], technique)]
-    found = []
+def _structured_masks(finder: CutFinder, selection: Selection) -> Iterator[tuple[nn.Module, Any]]:
+    """Yield each layer's structured mask, after giving it this config's related modules."""
+    names = [n for n in selection.names if transform_for(finder.modules[n], selection.technique)]
     for name, cut in zip(names, find_cuts(finder, selection, names), strict=True):
         if cut is not None:
-            structure = prepared(finder.modules[name], technique)
-            structure.dependents = cut.dependents
-            found.append((finder.modules[name], structure))
-    return found
+            masking = transform_for(finder.modules[name], selection.technique)
+            masking.dependents = cut.dependents
+            yield finder.modules[name], masking
 
 
 def _student_and_teacher_tensors(
     student: nn.Module, teacher: Any, reduction: Mapping[str, Any]
 ) -> list[tuple[Tensor, Tensor]]:
-    prefix, chosen, others = copied_modules(reduction)
+    prefix, chosen, others = read_layer_reduction(reduction)
     names = [(f"{prefix}.{place}", f"{prefix}.{index}") for place, index in enumerate(chosen)]
     names += [(name, name) for name in others]
 
@@ -147,7 +135,7 @@ def _student_and_teacher_tensors(
             require(
                 [t.shape for t in tensors[0]] == [t.shape for t in tensors[1]],
                 f"layer_reduction: the {kind} of the student's {own_name} differ in number or "
-                f"shape from those of the teacher's {name}; both must be plain, and equally wide.",
+                f"shape from the teacher's {name}; both must be uncompressed, with equal sizes.",
             )
             pairs += zip(*tensors, strict=True)
     return pairs

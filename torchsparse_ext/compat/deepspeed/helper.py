@@ -1,4 +1,4 @@
-"""`deepspeed.compression.helper`: the steps of the whole job, a module at a time."""
+"""`deepspeed.compression.helper`: the lower-level calls, most of them for a single module."""
 
 import functools
 import types
@@ -14,25 +14,16 @@ from ...nn.kind import kind_of, why_unsupported
 from ...nn.resizing import PER_FEATURE
 from ...pruning.patterns import Side
 from ...utils.module_attributes import remove_attributes, shallow_copy
-from .._shared import require
-from ._cleaning import narrow_one, settle_mask, settle_rounding
-from ._layers import prepared, wrap
-from ._parallel import adopt_
+from .._checks import require
+from ._cleaning import Cleaner
+from ._layers import convert_layer_
+from ._parallel import convert_parallel_layers_
 from ._preparing import prepare
 from ._selection import Selection, inner_model, is_module_compressible
 from ._snip import Pruner
-from ._switches import Clock
-from .config import (
-    ACTIVATIONS,
-    BLOCK,
-    HEADS,
-    SPARSE,
-    TECHNIQUES,
-    WEIGHTS,
-    completed,
-    get_compression_config,
-    is_snip,
-)
+from ._step_tracker import StepTracker
+from ._techniques import ACTIVATIONS, HEADS, SPARSE, TECHNIQUES, WEIGHTS, transform_for
+from .config import BLOCK, complete_options, get_compression_config, is_snip
 
 __all__ = [
     "compression_preparation",
@@ -75,27 +66,27 @@ def module_replacement(
     compression_technique: Techniques | None = None,
     mpu: Any = None,
 ) -> None:
-    """Wraps one module in place, and prepares each enabled technique on it."""
+    """Convert one module in place, and prepare each enabled technique on it."""
     module = recursive_getattr(model, module_name)
     require(
         is_module_compressible(module, mpu),
         f"{module_name}: a {type(module).__name__} cannot be compressed.",
     )
     prepare(model, _selections([[module_name]], None, compression_technique or {}), mpu)
-    adopt_([module], mpu)
+    convert_parallel_layers_([module], mpu)
     if kind_of(module) is not None and why_unsupported(module) is None:
-        for layer in model.modules():  # with those tied to it
+        for layer in model.modules():  # the module, and the layers tied to it
             if kind_of(layer) and layer._parameters.get("weight") is module.weight:
-                wrap(layer)
+                convert_layer_(layer)
         update_fused_paths(model)
 
 
 def compression_preparation(
     model: Model, compression_technique_list: Iterable[Sequence[Any]], mpu: Any = None
 ) -> Model:
-    """Each entry is `[lists of names, lists of related names, {technique: parameters}]`."""
+    """Prepare each entry: `[lists of names, lists of related names, {technique: options}]`."""
     prepare(model, [s for entry in compression_technique_list for s in _selections(*entry)], mpu)
-    Clock.start(model)
+    StepTracker.start(model)
     return model
 
 
@@ -106,35 +97,37 @@ def fix_compression(
     mask: Tensor | None = None,
     dim_reduction: bool = False,
 ) -> Tensor | None:
-    """Makes a technique permanent in one module; given a `mask`, cuts it as a related module."""
-    module = recursive_getattr(model, module_name)
+    """Make the first enabled technique permanent in one module, and return any structured mask.
+
+    Given another module's `mask`, shrink this one as its related module instead.
+    """
+    module, cleaner = recursive_getattr(model, module_name), Cleaner(model)
     for technique, options in compression_technique.items():
         _check_known(technique)
-        own_side: Side = "inputs" if technique == HEADS else "outputs"
-        if mask is not None and technique not in (WEIGHTS, ACTIVATIONS, SPARSE):
-            makes_units = technique == HEADS or isinstance(module, PER_FEATURE)
-            side: Side = "outputs" if makes_units else "inputs"
-            narrow_one(model, module_name, module, side, mask, heads=technique == HEADS)
+        is_heads = technique == HEADS
+        if mask is not None and TECHNIQUES[technique].pattern:
+            side: Side = "outputs" if is_heads or isinstance(module, PER_FEATURE) else "inputs"
+            cleaner.shrink_one(module_name, module, side, mask, is_heads)
             return mask
         require("enabled" in options, f"{technique}: enabled is missing.")
-        transform = prepared(module, technique)
+        transform = transform_for(module, technique)
         if transform is None or technique == ACTIVATIONS or not options["enabled"]:
             continue
         if technique == WEIGHTS:
-            settle_rounding(model, module)
+            cleaner.apply_quantization(module)
             return None
-        settle_mask(model, module, transform)
+        cleaner.apply_pruning(module, transform)
         if technique == SPARSE:
             return None
-        own = transform.upstream_mask()
+        own = transform.deepspeed_mask()
         if dim_reduction:
-            narrow_one(model, module_name, module, own_side, own, heads=technique == HEADS)
+            cleaner.shrink_one(module_name, module, transform.side, own, is_heads)
         return own
     return None
 
 
 def convert_conv1d_to_linear(model: Model, convert_type: type[nn.Module]) -> Model:
-    """Replaces each of GPT-2's transposed layers by an `nn.Linear`. Call it before the rest."""
+    """Replace each GPT-2 `Conv1D` with an `nn.Linear`. Call this before `init_compression`."""
     root, linears = inner_model(model), {}
     for name, module in list(walk(root)):
         if name and isinstance(module, convert_type):
@@ -145,40 +138,38 @@ def convert_conv1d_to_linear(model: Model, convert_type: type[nn.Module]) -> Mod
 
 
 def generate_pruners(config: Any, model: nn.Module) -> list[Pruner]:
-    """`config` is a DeepSpeed config, or has the fields of a `WeightPruningConfig`."""
+    """Start snip_momentum from a DeepSpeed config or neural-compressor's `WeightPruningConfig`."""
     fields = getattr(config, "weight_compression", config)
     fields = fields if isinstance(fields, Mapping) else getattr(fields, "__dict__", {})
     if "target_sparsity" in fields:
-        shared = {
-            ours: fields[key]
-            for key, ours in _PRUNING_CONFIG.items()
-            if fields.get(key) is not None
-        }
-        shared = {"schedule_offset": 0, **shared, "dense_ratio": 1 - fields["target_sparsity"]}
+        shared = {ours: fields.get(key) for key, ours in _PRUNING_CONFIG.items()}
+        shared = {"schedule_offset": 0} | {k: v for k, v in shared.items() if v is not None}
+        shared["dense_ratio"] = 1 - fields["target_sparsity"]
         shared |= {"enabled": True, "method": "snip_momentum"}
         config = {BLOCK: {SPARSE: {"shared_parameters": shared}}}
     parsed = get_compression_config(config)
     require(is_snip(parsed), "generate_pruners needs sparse_pruning with method snip_momentum.")
     pruner = Pruner(model, parsed[SPARSE]["shared_parameters"])
-    Clock.start(model)
+    StepTracker.start(model)
     return [pruner]
 
 
 def register_on_step_begin(model: nn.Module) -> RemovableHandle:
+    """Call `on_step_begin` of each of `model.pruners` before every forward pass."""
     return model.register_forward_pre_hook(_begin_step)
 
 
 def rewrite_optimizer_step(opt: Any) -> Any:
-    """Makes `opt.step` tell each of `opt.pruners`, if it has any."""
+    """Make `opt.step` call each of `opt.pruners` before and after the update."""
     if "orig_step" not in vars(opt):
-        # `wraps` keeps the mark by which a learning-rate scheduler knows that it is still called.
+        # `wraps` copies the marker that a learning-rate scheduler puts on `step` and checks for.
         step = functools.wraps(opt.step)(lambda self, closure=None: _step(self, closure))
         opt.orig_step, opt.step = opt.step, types.MethodType(step, opt)
     return opt
 
 
 def _step(opt: Any, closure: Any = None) -> Any:
-    # A gradient scaler always steps a fused optimizer, and tells it this way to do nothing.
+    # GradScaler always steps a fused optimizer, and sets `found_inf` to make it skip the update.
     pruners = () if getattr(opt, "found_inf", False) else getattr(opt, "pruners", ())
     for pruner in pruners:
         pruner.on_before_optimizer_step()
@@ -201,17 +192,14 @@ def _check_known(technique: str) -> None:
 
 
 def _selections(name_lists: Any, related_lists: Any, techniques: Techniques) -> list[Selection]:
-    for technique in techniques:
+    selections = []
+    for technique, given in techniques.items():
         _check_known(technique)
-    techniques = {name: completed(name, options) for name, options in techniques.items()}
-    return [
-        Selection(
-            technique, dict(options), list(names), list(related_lists[i]) if related_lists else []
-        )
-        for technique, options in techniques.items()
-        if options["enabled"]
-        for i, names in enumerate(name_lists)
-    ]
+        options = complete_options(technique, given)
+        for index, names in enumerate(name_lists if options["enabled"] else ()):
+            related = list(related_lists[index]) if related_lists else []
+            selections.append(Selection(technique, options, list(names), related))
+    return selections
 
 
 def _as_linear(module: Any) -> nn.Linear:

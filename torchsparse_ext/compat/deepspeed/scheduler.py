@@ -1,6 +1,7 @@
-"""Switches each technique on at its offset, and does what DeepSpeed's engine did beside that."""
+"""`deepspeed.compression.scheduler`, which here also runs MoQ and snip_momentum."""
 
 from collections.abc import Mapping
+from functools import partialmethod
 from typing import Any
 
 from torch import nn
@@ -10,31 +11,21 @@ from ...model import step_state
 from ...model.modules import walk
 from ...nn import SparseLayer
 from ...nn.kind import why_unsupported
-from .._shared import require
-from ._layers import prepared
+from .._checks import require
 from ._selection import inner_model, select
 from ._snip import Pruner
-from ._switches import Clock, switch_on
-from .config import (
-    ACTIVATIONS,
-    BLOCK,
-    CHANNELS,
-    HEADS,
-    ROWS,
-    SPARSE,
-    TECHNIQUES,
-    WEIGHTS,
-    get_compression_config,
-    is_parsed,
-)
+from ._step_tracker import StepTracker
+from ._techniques import ACTIVATIONS, CHANNELS, HEADS, ROWS, SPARSE, WEIGHTS, transform_for
+from .config import BLOCK, TECHNIQUES, get_compression_config, is_parsed
 
 __all__ = ["compression_scheduler"]
 
 
 class compression_scheduler:
-    """Call `step(step_zero_check=True)` before training, and `step()` after each optimizer step.
+    """Enables each technique at its `schedule_offset`.
 
-    The count lives in the model's state dict, so loading a checkpoint resumes the schedule.
+    Call `step(step_zero_check=True)` before training, and `step()` after each optimizer step. The
+    step count is in the model's state dict, so loading a checkpoint resumes the schedule.
     """
 
     def __init__(self, model: nn.Module, compression_config: Any) -> None:
@@ -55,8 +46,8 @@ class compression_scheduler:
             "The model is not prepared for this config; call init_compression first.",
         )
         for technique in TECHNIQUES:
-            for switch in self._switches(technique):
-                switch.options["schedule_offset"] = self._offset(technique)
+            for transform in self._transforms(technique):
+                transform.options["schedule_offset"] = self._offset(technique)
         self._pruners = [p for p in getattr(self._root, "pruners", ()) if isinstance(p, Pruner)]
         self._watch = GradientHooks(m for p in self._pruners for m in p.modules.values())
 
@@ -74,8 +65,8 @@ class compression_scheduler:
 
     @property
     def weight_quantization_enabled(self) -> bool:
-        switches = self._switches(WEIGHTS)
-        return any(switch.enabled for switch in switches) if switches else self._has_quantized
+        transforms = self._transforms(WEIGHTS)
+        return any(t.enabled for t in transforms) if transforms else self._has_quantized
 
     def step(self, step_zero_check: bool = False) -> None:
         if not step_zero_check:
@@ -87,52 +78,41 @@ class compression_scheduler:
         for technique in TECHNIQUES:
             self._check(technique)
 
-    def check_weight_quantization(self) -> None:
-        self._check(WEIGHTS)
-
-    def check_activation_quantization(self) -> None:
-        self._check(ACTIVATIONS)
-
-    def check_sparse_pruning(self) -> None:
-        self._check(SPARSE)
-
-    def check_row_pruning(self) -> None:
-        self._check(ROWS)
-
-    def check_head_pruning(self) -> None:
-        self._check(HEADS)
-
-    def check_channel_pruning(self) -> None:
-        self._check(CHANNELS)
-
     def state_dict(self) -> dict[str, int]:
         return {"training_steps": self.training_steps}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
         self.training_steps = state_dict["training_steps"]
-        if clock := Clock.of(self._root):
-            clock.set_switches(self._root, self.training_steps)
+        if tracker := StepTracker.of(self._root):
+            tracker.restore_step(self._root, self.training_steps)
 
     def _offset(self, technique: str) -> int:
         return self.compression_config[technique]["shared_parameters"]["schedule_offset"]
 
-    def _switches(self, technique: str) -> list[Any]:
-        """None for a technique that cleaning has made permanent."""
-        found = (prepared(layer, technique) for layer in self._layers[technique])
-        return [switch for switch in found if switch is not None]
+    def _transforms(self, technique: str) -> list[Any]:
+        """Return the transforms that run `technique`. There are none once it has been cleaned."""
+        found = (transform_for(layer, technique) for layer in self._layers[technique])
+        return [transform for transform in found if transform is not None]
 
     def _check(self, technique: str) -> None:
         if self.training_steps >= self._offset(technique):
-            for switch in self._switches(technique):
-                switch_on(switch)
+            for transform in self._transforms(technique):
+                transform.enable_()
             if technique == WEIGHTS:
                 shared = self.compression_config[WEIGHTS]["shared_parameters"]
                 self._has_quantized = bool(shared["enabled"])
-                if clock := Clock.of(self._root):
-                    clock.set_widths(self._root, self.training_steps)
+                if tracker := StepTracker.of(self._root):
+                    tracker.set_bit_widths(self._root, self.training_steps)
+
+    check_weight_quantization = partialmethod(_check, WEIGHTS)
+    check_activation_quantization = partialmethod(_check, ACTIVATIONS)
+    check_sparse_pruning = partialmethod(_check, SPARSE)
+    check_row_pruning = partialmethod(_check, ROWS)
+    check_head_pruning = partialmethod(_check, HEADS)
+    check_channel_pruning = partialmethod(_check, CHANNELS)
 
     def _step_pruners(self) -> None:
-        """Unless `rewrite_optimizer_step` has done so, or the model is cleaned."""
+        """Step the pruners, unless `rewrite_optimizer_step` does it or the model is cleaned."""
         if any(pruner.is_driven or not pruner.layers for pruner in self._pruners):
             self._watch.remove()
             return

@@ -1,32 +1,32 @@
-"""The quantizers and the binarizer, as autograd functions with straight-through gradients."""
+"""`deepspeed.compression.utils`: autograd functions with straight-through gradients."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ...ops._deepspeed_fake_quantize import Scheme, round_groups
-from .._shared import highest, require
+from .._base_classes import binary_topk
+from .._checks import require
 
 __all__ = ["AsymQuantizer", "BinaryQuantizer", "SymQuantizer", "TernaryQuantizer", "TopKBinarizer"]
 
 
 def count_kept(ratio: float, total: int) -> int:
-    """In floating point, as DeepSpeed does: 0.07 of 100 is 8."""
+    """Return how many units are kept, rounded up in floats as in DeepSpeed: 0.07 of 100 is 8."""
     return math.ceil(ratio * total)
 
 
 class TopKBinarizer(torch.autograd.Function):
-    """`apply(inputs, threshold, sigmoid)`: 1 for the highest scores, a share `threshold` of all."""
+    """`apply(inputs, threshold, sigmoid)` gives 1 for the top share `threshold`, and else 0."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, threshold: Any, sigmoid: bool = False) -> Tensor:
         ratio = float(torch.sigmoid(threshold) if sigmoid else threshold)
-        require(
-            0 <= ratio <= 1, f"TopKBinarizer: the share kept must be from 0 to 1, found {ratio}."
-        )
-        mask = highest(inputs, count_kept(ratio, inputs.numel()))
+        require(0 <= ratio <= 1, f"TopKBinarizer: threshold must be from 0 to 1, found {ratio}.")
+        mask = binary_topk(inputs, count_kept(ratio, inputs.numel()))
         ctx.save_for_backward(*((mask, threshold) if sigmoid else ()))
         return mask
 
@@ -47,17 +47,16 @@ def _quantize(scheme: Scheme, x: Tensor, bits: int, low: Any, high: Any, groups:
         require(groups == 1, f"{where} takes a range for one group only, found {groups}.")
     require(
         groups > 0 and x.numel() % groups == 0,
-        f"{where} cannot cut {x.numel()} values into {groups} equal groups.",
+        f"{where} cannot split {x.numel()} values into {groups} equal groups.",
     )
     if x.numel() == 0:
         return x.clone()
-    bounds = (
-        None if low is None else tuple(torch.as_tensor(end, device=x.device) for end in (low, high))
-    )
-    return round_groups(x, scheme, bits, groups, bounds)[0].clone()  # type: ignore[arg-type]
+    as_tensor = partial(torch.as_tensor, device=x.device)
+    bounds = None if low is None else (as_tensor(low), as_tensor(high))
+    return round_groups(x, scheme, bits, groups, bounds)[0].clone()
 
 
-def _quantizer(scheme: Scheme) -> Any:
+def _forward_for(scheme: Scheme) -> Any:
     def forward(
         ctx: Any,
         input: Tensor,
@@ -72,7 +71,7 @@ def _quantizer(scheme: Scheme) -> Any:
 
 
 class _Quantizer(torch.autograd.Function):
-    """`apply(input, num_bits, min_value=None, max_value=None, num_groups=1)`."""
+    """Call it as `apply(input, num_bits, min_value=None, max_value=None, num_groups=1)`."""
 
     forward: ClassVar[Any]
 
@@ -82,16 +81,16 @@ class _Quantizer(torch.autograd.Function):
 
 
 class SymQuantizer(_Quantizer):
-    forward = _quantizer("symmetric")
+    forward = _forward_for("symmetric")
 
 
 class AsymQuantizer(_Quantizer):
-    forward = _quantizer("asymmetric")
+    forward = _forward_for("asymmetric")
 
 
 class TernaryQuantizer(_Quantizer):
-    forward = _quantizer("ternary")
+    forward = _forward_for("ternary")
 
 
 class BinaryQuantizer(_Quantizer):
-    forward = _quantizer("binary")
+    forward = _forward_for("binary")

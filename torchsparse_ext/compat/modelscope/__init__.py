@@ -1,4 +1,4 @@
-"""ModelScope's sparsity and optimizer hooks, for its trainer or any loop like it."""
+"""ModelScope's sparsity and optimizer hooks, for its trainer or for a training loop like it."""
 
 from ._hook import Hook, Priority, get_priority, register_with_modelscope, sort_hooks
 from ._optimizer_hook import NoneOptimizerHook, OptimizerHook, OptimizerProcessor

@@ -1,19 +1,13 @@
-"""The base of all hooks, and the order in which they run."""
+"""The base class of ModelScope's hooks, and the order in which hooks run."""
 
 import importlib
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
 
-AnyHook = TypeVar("AnyHook")
+from ...utils.errors import install_hint
 
-# Each stage that falls back on a more general one.
-_FALLBACKS = {
-    f"{when}_{mode}_{unit}": f"{when}_{unit}"
-    for when in ("before", "after")
-    for mode in ("train", "val")
-    for unit in ("epoch", "iter")
-}
+AnyHook = TypeVar("AnyHook")
 
 
 class Priority(IntEnum):
@@ -31,7 +25,7 @@ class Priority(IntEnum):
 
 
 def get_priority(priority: Any) -> int:
-    """From a `Priority` (ours or ModelScope's), its name in any case, or an int from 0 to 100."""
+    """Return the value of a `Priority` (also ModelScope's), its name, or an int from 0 to 100."""
     value = getattr(priority, "value", priority)
     if isinstance(value, str):
         if value.upper() not in Priority.__members__:
@@ -45,12 +39,15 @@ def get_priority(priority: Any) -> int:
 
 
 def sort_hooks(hooks: Iterable[AnyHook]) -> list[AnyHook]:
-    """The order to call them in, at every stage: by priority, and among equals as given."""
+    """Return the hooks in calling order: by priority, and otherwise in the order given."""
     return sorted(hooks, key=lambda hook: get_priority(getattr(hook, "PRIORITY", Priority.NORMAL)))
 
 
 class Hook:
-    """Each callback takes the trainer. Those of training and evaluation share fallbacks."""
+    """A set of callbacks, one for each stage of a run, which take the trainer.
+
+    Stages such as `before_train_iter` and `before_val_iter` call `before_iter` unless overridden.
+    """
 
     PRIORITY: ClassVar[Any] = Priority.NORMAL
     stages = (
@@ -105,10 +102,13 @@ class Hook:
         return trainer.iter + 1 == trainer.max_iters
 
     def get_triggered_stages(self) -> list[str]:
+        """Return the stages for which this class overrides the callback or its fallback."""
+
         def is_overridden(name: str) -> bool:
             return getattr(type(self), name) is not getattr(Hook, name)
 
-        return [s for s in self.stages if is_overridden(s) or is_overridden(_FALLBACKS.get(s, s))]
+        fallbacks = {s: s.replace("_train_", "_").replace("_val_", "_") for s in self.stages}
+        return [s for s in self.stages if is_overridden(s) or is_overridden(fallbacks[s])]
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -118,16 +118,14 @@ class Hook:
 
 
 def register_with_modelscope(*hooks: type[Hook]) -> None:
-    """Makes a ModelScope trainer build these classes where its config names theirs."""
+    """Make ModelScope's trainer build these classes in place of its hooks of the same name."""
     try:
         builder = importlib.import_module("modelscope.trainers.hooks.builder")
-        # Its own register when they are first imported, and would fail to if ours were there.
+        # ModelScope registers its hooks on first import, which fails if their names are taken.
         for module in ("compression.sparsity_hook", "optimizer.base"):
             importlib.import_module(f"modelscope.trainers.hooks.{module}")
     except ImportError as error:
-        raise ImportError(
-            f"ModelScope's trainer cannot be imported ({error}); "
-            "install it with pip install 'torchsparse-ext[modelscope]'."
-        ) from error
+        hint = install_hint("modelscope")
+        raise ImportError(f"ModelScope's trainer cannot be imported ({error}); {hint}.") from error
     for hook in hooks:
         builder.HOOKS.register_module(module_name=hook.__name__, module_cls=hook, force=True)

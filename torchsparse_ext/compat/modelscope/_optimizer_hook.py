@@ -1,4 +1,4 @@
-"""The hook that back-propagates, accumulates, clips and steps."""
+"""The hook that runs the backward pass, accumulates and clips gradients, and steps."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...utils.errors import warn
-from .._shared import require
+from .._checks import require
 from ._hook import Hook, Priority
 
 
 class OptimizerProcessor:
-    """What `OptimizerHook` does at each stage; subclass it for mixed precision and the like."""
+    """Does the work of `OptimizerHook`. Subclass it for mixed precision, for example."""
 
     def initialize_optimizer(self, trainer: Any) -> None:
         trainer.optimizer.zero_grad()
@@ -26,13 +26,11 @@ class OptimizerProcessor:
         cumulative_iters: int,
         grad_clip: Mapping[str, Any] | None,
     ) -> None:
-        """The losses are summed and back-propagated once, and left as they are for the log."""
+        """Back-propagate the summed losses, and step if due. The logged losses stay unscaled."""
         outputs = trainer.train_outputs
         for key in loss_keys:
             if key not in outputs:
-                raise KeyError(
-                    f"loss_keys names {key!r}, and the model's outputs are {list(outputs)}."
-                )
+                raise KeyError(f"loss_keys names {key!r}, but the outputs are {list(outputs)}.")
         first, *others = (outputs[key] for key in loss_keys)
         (sum(others, first) / cumulative_iters).backward()
         if Hook.every_n_iters(trainer, cumulative_iters):
@@ -43,7 +41,7 @@ class OptimizerProcessor:
 
     @staticmethod
     def clip_grads(params: Iterable[Tensor], **clip_args: Any) -> Tensor | None:
-        """The norm before clipping, or None if no trainable parameter has a gradient."""
+        """Clip the gradients, and return their earlier norm, or None if there are none."""
         trained = [p for p in params if p.requires_grad and p.grad is not None]
         return nn.utils.clip_grad_norm_(trained, **clip_args) if trained else None
 
@@ -96,7 +94,7 @@ class OptimizerHook(Hook):
 
 
 class NoneOptimizerHook(OptimizerHook):
-    """For loops that optimize by themselves."""
+    """Replaces `OptimizerHook` in a training loop that steps the optimizer itself."""
 
     def __init__(
         self,

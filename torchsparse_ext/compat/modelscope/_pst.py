@@ -1,4 +1,4 @@
-"""PST's layer and schedule, under ModelScope's names."""
+"""ModelScope's layer and schedule for PST (parameter-efficient sparse training)."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,16 +11,15 @@ from ...model.modules import walk
 from ...model.ties import find_ties
 from ...nn.convert import update_fused_paths
 from ...nn.kinds.linear import LINEAR
-from ...pruning import PST, Pruning, parse_pattern
-from ...rules.schedule import Timeline
+from ...pruning import PST, Pruning
+from ...pruning.patterns import Unstructured
 from ...utils.errors import check_number, located, warn
 from ...utils.module_attributes import remove_attributes, set_child, shallow_copy
-from .._shared import Refreshing, Unsaved, adding_scores, highest, rank_, require
+from .._base_classes import KeylessTransform, RerankingLayer, binary_topk, prune_exactly_
+from .._checks import require, warn_if_ddp_misses_parameters
 
-# The factors of our criterion, by the names that they have on ModelScope's layer.
-FACTORS = {"u": "weight_U", "v": "weight_V"} | {
-    name: f"mask_scores_{name.upper()}" for name in "abrc"
-}
+# For each low-rank factor of the `PST` criterion, the name of that parameter in ModelScope.
+FACTORS = {"u": "weight_U", "v": "weight_V"} | {key: f"mask_scores_{key.upper()}" for key in "abrc"}
 
 LAYER_OPTIONS = {
     "weight_rank": 8,
@@ -32,7 +31,7 @@ LAYER_OPTIONS = {
 
 
 def _count_pruned(total: int, sparsity: float) -> int:
-    """In floating point, as ModelScope does: 0.29 of 100 is 28."""
+    """Return how many are pruned, rounded down in floats as in ModelScope: 0.29 of 100 is 28."""
     check_number("sparsity", sparsity, 0, 1)
     return int(total * sparsity)
 
@@ -46,49 +45,47 @@ def check_method(pruning_method: str) -> None:
 
 
 class SparseBinarizer(torch.autograd.Function):
-    """`apply(mask_scores, sparsity)`: 0 for the share `sparsity` of lowest scores, else 1."""
+    """`apply(mask_scores, sparsity)` gives 0 for the lowest share `sparsity`, and else 1."""
 
     @staticmethod
     def forward(ctx: Any, mask_scores: Tensor, sparsity: float) -> Tensor:
         total = mask_scores.numel()
-        return highest(mask_scores, total - _count_pruned(total, float(sparsity)))
+        return binary_topk(mask_scores, total - _count_pruned(total, float(sparsity)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
-class _LayersPST(Unsaved, Pruning):
-    """Its factors are the layer's parameters, and its mask follows them in every call."""
+class _LayersPST(KeylessTransform, Pruning):
+    """A PST mask that is recomputed on every use, from factors that are kept on the layer."""
 
     made_by = "torchsparse_ext.compat.modelscope.convert_sparse_network"
 
-    def join_(self, layer: "SparseLinear") -> None:
+    def attach_to_(self, layer: "SparseLinear") -> None:
         vars(self)["layer"] = layer
-        self.unsave_("mask")
+        self.omit_from_state_dict_("mask")
         for own, name in FACTORS.items():
             layer.register_parameter(name, self._parameters.pop(own))
 
     def __getattr__(self, name: str) -> Any:
-        return (
-            self.layer._parameters[FACTORS[name]]
-            if name in FACTORS and "layer" in vars(self)
-            else super().__getattr__(name)
-        )
+        if name in FACTORS and "layer" in vars(self):
+            return self.layer._parameters[FACTORS[name]]
+        return super().__getattr__(name)
 
-    def refresh_(self) -> None:
+    def refresh_mask_(self) -> None:
         layer, total = self.layer, self.mask.numel()
         pruned = _count_pruned(total, layer.cur_sparsity)
         if pruned or self.sparsity:
             with torch.no_grad():
-                rank_(self, layer.updated_matrix(), pruned)
+                prune_exactly_(self, layer.updated_matrix(), pruned)
 
     def restart_(self, matrix: Tensor) -> None:
-        """The factors have been loaded with the weight."""
+        """Do nothing: the factors were loaded with the weight, and the mask follows from them."""
 
 
-class SparseLinear(Refreshing, layers.SparseLinear):
-    """Stands in for the `nn.Linear` `module`, which it freezes, and trains PST's factors."""
+class SparseLinear(RerankingLayer, layers.SparseLinear):
+    """Wraps the `nn.Linear` `module`, freezes it, and trains PST's low-rank factors instead."""
 
     module: nn.Linear
 
@@ -116,13 +113,13 @@ class SparseLinear(Refreshing, layers.SparseLinear):
         self.weight_rank, self.weight_beta, self.mask_rank = weight_rank, weight_beta, mask_rank
         self.mask_alpha1, self.mask_alpha2 = mask_alpha1, mask_alpha2
 
-        # Each parameter has one key: `weight` here, and `module.bias`.
+        # As in ModelScope's state dict, the weight is `weight`, and the bias is `module.bias`.
         self._parameters["bias"] = None
         vars(module)["weight"] = module._parameters.pop("weight")
         self.module = module
         self.freeze_()
-        pruning = _LayersPST(self.matrix(), criterion, parse_pattern("unstructured"), "layer")
-        pruning.join_(self)
+        pruning = _LayersPST(self.matrix(), criterion, Unstructured(), "layer")
+        pruning.attach_to_(self)
         set_child(self, "pruning", pruning)
 
     @property
@@ -133,16 +130,16 @@ class SparseLinear(Refreshing, layers.SparseLinear):
         return self.bias
 
     def convert(self) -> None:
-        """Gives `module` the merged and masked weight, as a new parameter, and thaws its bias."""
+        """Give `module` the merged and masked weight as a new parameter, and unfreeze its bias."""
         merged = self.effective_weight().detach().clone()
-        self._give_back(nn.Parameter(merged, "weight" in self.frozen_by_criterion))
+        self._restore_module(nn.Parameter(merged, "weight" in self.frozen_by_criterion))
 
     @torch.no_grad()
     def merge_(self) -> nn.Linear:
-        """The same into the original parameter, after which this layer is of no more use."""
+        """Merge into the original parameter and return `module`. This layer is then unusable."""
         self.weight.copy_(self.effective_weight())
         self.weight.requires_grad = "weight" in self.frozen_by_criterion
-        self._give_back(self.weight)
+        self._restore_module(self.weight)
         return self.module
 
     def strip_(self) -> None:
@@ -152,7 +149,7 @@ class SparseLinear(Refreshing, layers.SparseLinear):
         remove_attributes(self, *LAYER_OPTIONS, *FACTORS.values())
         self._parameters["bias"] = bias
 
-    def _give_back(self, weight: Any) -> None:
+    def _restore_module(self, weight: Any) -> None:
         remove_attributes(self.module, "weight")
         self.module._parameters = {"weight": weight, **self.module._parameters}
         if "bias" in self.frozen_by_criterion:
@@ -170,19 +167,17 @@ class SparseLinear(Refreshing, layers.SparseLinear):
 
 
 def wrap_layers(model: nn.Module, roots: Iterable[str], logger: Any = None, **options: Any) -> None:
-    """Wraps each `nn.Linear` that is, or is under, one of the modules named by `roots`."""
+    """Wrap each `nn.Linear` that is, or is inside, one of the modules named by `roots`."""
     check_method(options["pruning_method"])
-    prefixes, modules = tuple(f"{root}." if root else "" for root in roots), dict(walk(model))
+    modules = dict(walk(model))
+    chosen = {modules[root] for root in roots}
     if type(model) is nn.Linear:
         raise ValueError("A bare Linear cannot be replaced in place; use SparseLinear(model).")
     wrapped = {layer.module for layer in modules.values() if isinstance(layer, SparseLinear)}
     ties = []
     for tie in find_ties(model):
-        names = [
-            n
-            for n, m in tie.members.items()
-            if type(m) is nn.Linear and f"{n}.".startswith(prefixes)
-        ]
+        linears = {name: m for name, m in tie.members.items() if type(m) is nn.Linear}
+        names = [name for name, m in linears.items() if chosen & {m, *tie.ancestors[name]}]
         if not names:
             continue
         if tie.members[names[0]] in wrapped:
@@ -195,12 +190,12 @@ def wrap_layers(model: nn.Module, roots: Iterable[str], logger: Any = None, **op
             warn(f"{names[0]} stays dense and trainable: {reason}.")
         else:
             ties.append(tie)
-    with adding_scores(model):
+    with warn_if_ddp_misses_parameters(model):
         for tie in ties:
             with located(tie.name):
                 layer = SparseLinear(tie.layers[0], **options)  # type: ignore[arg-type]
             for name in tie.members:
-                _put(modules, name, layer)
+                _set_module(modules, name, layer)
             if logger is not None:
                 logger.info(f"{tie.name} is now a SparseLinear.")
     update_fused_paths(model)
@@ -216,7 +211,7 @@ def convert_sparse_network(
     mask_alpha2: float = 1.0,
     logger: Any = None,
 ) -> None:
-    """Wraps every descendant whose type is exactly `nn.Linear`, unless its weight is tied."""
+    """Wrap every submodule whose type is exactly `nn.Linear`, unless its weight is tied."""
     weight = {"weight_rank": weight_rank, "weight_beta": weight_beta}
     mask = {"mask_rank": mask_rank, "mask_alpha1": mask_alpha1, "mask_alpha2": mask_alpha2}
     wrap_layers(model, [""], logger, pruning_method=pruning_method, **weight, **mask)
@@ -233,12 +228,12 @@ def update_network_sparsity(model: nn.Module, sparsity: float) -> None:
 
 
 def generate_sparse_model(model: nn.Module, logger: Any = None) -> None:
-    """Merges each `SparseLinear` at its present sparsity, and puts the plain layer back."""
+    """Merge each `SparseLinear` at its current sparsity, and put the `nn.Linear` back."""
     modules = dict(walk(model))
     plain = {layer: layer.merge_() for layer in sparse_layers(model) if layer is not model}
     for name, module in modules.items():
         if module in plain:
-            _put(modules, name, plain[module])
+            _set_module(modules, name, plain[module])
             if logger is not None:
                 logger.info(f"{name} is a Linear again.")
     update_fused_paths(model)
@@ -253,19 +248,22 @@ def schedule_sparsity_ratio(
     initial_sparsity: float,
     final_sparsity: float,
 ) -> float:
-    """A cubic ramp between the two warm-ups, which are shares of `total_step` and not rounded."""
+    """Return the sparsity at `step`, on a cubic ramp between the two warm-ups.
+
+    The warm-ups are fractions of `total_step`, and are not rounded to whole steps.
+    """
     require(frequency > 0, f"frequency must be above zero, found {frequency!r}.")
     start, end = initial_warmup * total_step, total_step - final_warmup * total_step
     if step <= start or step > end:
         return initial_sparsity if step <= start else final_sparsity
-    # On the last step itself, the ramp still stands where its last update left it.
+    # Even at `end`, the sparsity is that of the last update, which may be below the target.
     updated_at = (step - start) // frequency * frequency
     length = total_step - (initial_warmup + final_warmup) * total_step
-    gone = Timeline(0, length, frequency, "linear").value(updated_at, 0, 1)  # type: ignore[arg-type]
-    # In ModelScope's order of operations: counts are rounded down, so the last bit can move one.
-    return final_sparsity + (initial_sparsity - final_sparsity) * (1 - (gone or 0)) ** 3
+    done = 1 if updated_at >= length else updated_at / length
+    # Keep ModelScope's order of operations: counts are rounded down, so the last bit matters.
+    return final_sparsity + (initial_sparsity - final_sparsity) * (1 - done) ** 3
 
 
-def _put(modules: dict[str, nn.Module], name: str, layer: nn.Module) -> None:
+def _set_module(modules: dict[str, nn.Module], name: str, layer: nn.Module) -> None:
     parent, _, own = name.rpartition(".")
     setattr(modules[parent], own, layer)

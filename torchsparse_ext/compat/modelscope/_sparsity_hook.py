@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ... import __version__
 from ...compressor.attachment import add_parameters, remove_parameters, unwrap_optimizer
 from ...model.modules import first_names, unwrap, walk
 from ...utils.errors import check_count, check_number, located
-from .._shared import warn_of_unknown_keys
+from .._checks import warn_of_unknown_keys
 from ._hook import Hook, Priority
 from ._pst import (
     FACTORS,
@@ -30,7 +31,10 @@ _RAMP = {"initial_warmup": 0.1, "final_warmup": 0.3, "initial_sparsity": 0.0, "f
 
 
 class SparsityHook(Hook):
-    """The trainer needs `model`, `optimizer`, `iters_per_epoch`, `max_epochs` and `work_dir`."""
+    """Wraps the linear layers, raises their sparsity during the run, then merges and saves them.
+
+    The trainer needs `model`, `optimizer`, `iters_per_epoch`, `max_epochs` and `work_dir`.
+    """
 
     PRIORITY = Priority.HIGHEST
     compress_module: list[str]
@@ -59,10 +63,8 @@ class SparsityHook(Hook):
     def before_run(self, trainer: Any) -> None:
         model, optimizer = trainer.model, unwrap_optimizer(trainer.optimizer)
         modules = dict(walk(model))
-        roots = [
-            name if name in modules else name.removeprefix("module.")
-            for name in self.compress_module or ()
-        ]
+        given = self.compress_module or [""]
+        roots = [name if name in modules else name.removeprefix("module.") for name in given]
         for name in roots:
             if name not in modules:
                 raise ValueError(
@@ -73,7 +75,7 @@ class SparsityHook(Hook):
         save_dir = trainer.work_dir if self.save_dir is None else self.save_dir
 
         options = {key: getattr(self, key) for key in ("pruning_method", *LAYER_OPTIONS)}
-        wrap_layers(model, roots or [""], getattr(trainer, "logger", None), **options)
+        wrap_layers(model, roots, getattr(trainer, "logger", None), **options)
         self.total_step, self.save_dir = total_step, save_dir
         add_parameters(optimizer, _factors(model))
         remove_parameters(optimizer, [layer.weight for layer in sparse_layers(model)])
@@ -92,8 +94,8 @@ class SparsityHook(Hook):
         update_network_sparsity(model, self.final_sparsity)
         generate_sparse_model(model, getattr(trainer, "logger", None))
         names = {id(parameter): name for name, parameter in model.named_parameters()}
-        thawed = [(names[id(w)], w, factor) for _, factor, w in factors if w.requires_grad]
-        add_parameters(optimizer, thawed)
+        unfrozen = [(names[id(w)], w, factor) for _, factor, w in factors if w.requires_grad]
+        add_parameters(optimizer, unfrozen)
         remove_parameters(optimizer, [factor for _, factor, _ in factors])
         if _is_first_rank():
             self._save(model, optimizer)
@@ -109,18 +111,17 @@ class SparsityHook(Hook):
         path.parent.mkdir(parents=True, exist_ok=True)
         state = {key: value.cpu() for key, value in unwrap(model).state_dict().items()}
         meta = {"torchsparse_ext": __version__, "time": time.asctime()}
+        checkpoint = {"meta": meta, "optimizer": optimizer.state_dict(), "state_dict": state}
         temporary = path.with_suffix(".tmp")
         try:
-            torch.save(
-                {"meta": meta, "optimizer": optimizer.state_dict(), "state_dict": state}, temporary
-            )
+            torch.save(checkpoint, temporary)
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
 
 
 def _factors(model: Any) -> list[tuple[str, Tensor, Tensor]]:
-    """The name of each, itself, and the weight that it stands in for."""
+    """Return (name, factor, its layer's weight) for every low-rank factor in the model."""
     names = first_names(model)
     return [
         (f"{names[layer]}.{name}", getattr(layer, name), layer.weight)
@@ -130,7 +131,4 @@ def _factors(model: Any) -> list[tuple[str, Tensor, Tensor]]:
 
 
 def _is_first_rank() -> bool:
-    distributed = torch.distributed
-    return not (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-    )
+    return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
