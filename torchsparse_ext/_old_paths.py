@@ -37,13 +37,21 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
             "_SettledGrid": f"{_QUANTIZERS}:_CleanedGrid",
         },
     ),
-    "compressor.watching": ("", {"GradientWatch": ".compressor.gradient_hooks:GradientHooks"}),
+    "compressor.deferral": ("", {"Deferral": ".compressor.meta_device:MetaDeviceStart"}),
+    "compressor.watching": (
+        "",
+        {
+            "GradientWatch": ".compressor.gradient_hooks:GradientHooks",
+            "FirstStepWatch": ".compressor.warnings:FirstStepChecks",
+        },
+    ),
     "formats.matrix": ("", {"Rounding": ".formats:GridParams"}),
     "nn.attention": (".nn.kinds.attention", {}),
     "nn.conv": (".nn.kinds.conv", {}),
     "nn.embedding": (".nn.kinds.embedding", {}),
     "nn.linear": (".nn.kinds.linear", {"_new_joint": ".nn.kind:new_mixed_layer"}),
     "nn.packing": ("", {"RowFactors": "torch.nn:Module"}),
+    "plan": (".compressor.plan", {}),
     "pretrained": (".model.save_guard", {}),
     "progress": (
         ".model.load_hooks",
@@ -54,6 +62,7 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "quantization.deepspeed_grid": ("", {"DeepSpeedGrid": f"{_QUANTIZERS}:WeightGrid"}),
     "quantization.width": ("", {"Quantization": ".quantization:WeightQuantizer"}),
     "schedule": (".rules.schedule", {}),
+    "survey": (".model.ties", {}),
 }
 
 
