@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from . import _old_paths, ops
 from .backends import backend_info, use_backend
+from .utils.private_names import check_torch
 
 if TYPE_CHECKING:
     from .checkpoint import load, save
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from .reporting import report
     from .rules import KeepLayers, Prune, Quantize, QuantizeActivations, Schedule
 
+check_torch()
 _old_paths.install()
 
 __version__ = "0.1.0"
@@ -60,15 +62,7 @@ __all__ = [
 
 # Importing the package registers the ops, which is all that an exported program needs. Any other
 # name is fetched on its first use, from the first of these that has it.
-_HOMES = (
-    "pruning",
-    "nn",
-    "rules",
-    "compressor",
-    "distillation",
-    "checkpoint",
-    "reporting",
-)
+_HOMES = ("pruning", "nn", "rules", "compressor", "distillation", "checkpoint", "reporting")
 
 if not TYPE_CHECKING:  # or a misspelt name would pass
 

@@ -120,6 +120,10 @@ def test_compat_warns_of_scores_that_a_wrapper_will_not_average(world):
     for add_scores in (partial(prune, method="topk"), modelscope.convert_sparse_network):
         with pytest.warns(UserWarning, match="DistributedDataParallel will not average"):
             add_scores(DistributedDataParallel(models.mlp()))
+        wrapper = DistributedDataParallel(nn.Sequential(nn.Linear(8, 8)))
+        add_scores(wrapper.module)
+        with pytest.warns(UserWarning, match="DistributedDataParallel will not average"):
+            wrapper(torch.ones(1, 8))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*DistributedDataParallel")
         prune(DistributedDataParallel(models.mlp()), "l1")

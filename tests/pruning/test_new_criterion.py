@@ -36,8 +36,8 @@ class LoudestInputs(Calibrated):
 
     name, needs_gram = "loudest_inputs", False
 
-    def solve(self, weight, data, choice):
-        choice.rank(data.energy.expand_as(weight), choice.sparsity)
+    def solve(self, weight, data, request):
+        request.rank(data.mean_squares.expand_as(weight), request.sparsity)
         return weight
 
 

@@ -12,7 +12,7 @@ from ..least_squares.moments import Moments, Regression
 from ..model.modules import first_names
 from ..nn import SparseLayer
 from ..nn.kind import bias_of
-from ..pruning import Calibrated, Choice, Pruning, StructuredPruning, choose_masks
+from ..pruning import Calibrated, Pruning, PruningRequest, StructuredPruning, choose_masks
 from ..quantization import CalibratedRounding, WeightQuantizer
 
 
@@ -105,8 +105,8 @@ class Job:
 
         if data is None:
             return weight * rank(weight, sparsity)
-        choice = Choice(pruning.pattern, kept, min(present, sparsity), sparsity, rank)
-        return cast(Calibrated, pruning.criterion).solve(weight, data, choice) * _mask_of(layer)
+        request = PruningRequest(pruning.pattern, kept, min(present, sparsity), sparsity, rank)
+        return cast(Calibrated, pruning.criterion).solve(weight, data, request) * _mask_of(layer)
 
     def _round_(self, weight: Tensor, data: Regression | None) -> Tensor:
         quantizer, mask = cast(WeightQuantizer, self.owner.quantization), _mask_of(self.owner)
@@ -117,7 +117,7 @@ class Job:
         if data is not None and data.gram is not None:
             cross = None if data.cross is None else data.cross[:, order]
             data = Regression(
-                data.energy[order], data.gram[order][:, order], cross, data.importance
+                data.mean_squares[order], data.gram[order][:, order], cross, data.importance
             )
         return solve(weight[:, order], mask[:, order], data)[:, order.argsort()]
 

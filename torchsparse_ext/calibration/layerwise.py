@@ -102,7 +102,7 @@ class Layerwise:
             advance = start_bar("Measuring sensitivity", len(self._runner))
             self._sensitivity.measure_(self._runner, layers, advance)
             if self._replicas:
-                self._sensitivity.share_(layers, self._replicas)
+                self._sensitivity.all_reduce_(layers, self._replicas)
         for pool in pools:
             allocate_(pool, self._sensitivity)
 
@@ -138,7 +138,7 @@ class Layerwise:
             with_targets = [j for j, is_lost in zip(stage.jobs, lost, strict=True) if not is_lost]
             widths = {job: len(job.owner.matrix()) for job in with_targets}
             with _in_float32(first):
-                moments.share_(widths, self._replicas.sum_)
+                moments.all_reduce_(widths, self._replicas.sum_)
         moments.keep_targets_(with_targets)
         return moments
 

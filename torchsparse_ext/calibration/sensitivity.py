@@ -50,7 +50,7 @@ class Sensitivity:
             if not 0 < float(outputs.sum()) < torch.inf:
                 del self._outputs[layer], self._tokens[layer]
 
-    def share_(self, layers: Sequence[SparseLayer], replicas: Replicas) -> None:
+    def all_reduce_(self, layers: Sequence[SparseLayer], replicas: Replicas) -> None:
         """Average the estimates over the ranks. Token weights stay on their own rank."""
         for layer in layers:
             matrix = layer.matrix()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed import is_sharded
-from ..distributed.ddp import wrappers_around
+from ..distributed.ddp import watch_for_outer_wrapper
 from ..nn.kind import matrix_of
 from ..nn.sparse import check_finite
 from ..utils.errors import warn
@@ -40,13 +40,15 @@ def warn_if_ddp_misses_parameters(model: nn.Module) -> Iterator[None]:
     """
     before = set(model.parameters())
     yield
-    name = next((n for n, p in model.named_parameters() if p not in before), None)
-    is_replicated = any(isinstance(module, DistributedDataParallel) for module in model.modules())
-    if name is not None and (is_replicated or wrappers_around(model)):
-        warn(
+    if name := next((n for n, p in model.named_parameters() if p not in before), None):
+        warning = (
             f"{name} is new, so DistributedDataParallel will not average its gradient, and the "
-            "ranks will drift apart; prepare the model before wrapping it, or wrap it again."
+            "ranks will drift apart; prepare the model before wrapping it, or wrap it anew."
         )
+        if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+            warn(warning)
+        else:
+            watch_for_outer_wrapper(model, warning)
 
 
 def checked_matrix(layer: nn.Module) -> Tensor:

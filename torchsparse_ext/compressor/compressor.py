@@ -22,13 +22,7 @@ from ..nn.convert import update_fused_paths
 from ..quantization import ActivationQuantizer
 from ..rules import KeepLayers, LayerRule, Rule
 from ..utils.errors import located, warn
-from ..utils.module_attributes import (
-    COMPRESSOR_LINK,
-    CompressorLink,
-    compressor_of,
-    has_compressor,
-    remove_attributes,
-)
+from ..utils.module_attributes import COMPRESSOR_LINK, CompressorLink, compressor_of, has_compressor
 from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
 from .distributed import check_wrappers, commit_ranges_, join_ranks
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
@@ -73,7 +67,6 @@ def pack(model: Model) -> Model:
         if not (ties := training_ties(model, "pack")):
             raise ValueError("The model has no training layers to pack; see compress().")
         pack_ties(model, ties)
-    _release(model)
     return model
 
 
@@ -104,7 +97,7 @@ class Compressor:
                     rule.apply_(self._root)
             self._assignments = plan([r for r in found if isinstance(r, LayerRule)], model)
             step, total_steps = self.steps, self._checked_total(total_steps)
-            values = self._values(self._assignments, step, total_steps)
+            values = [a.value(step, total_steps) for a in self._assignments]
             check_wrappers(model, self._assignments)
             warn_of_lost_zeros(self._assignments, values)
 
@@ -198,7 +191,8 @@ class Compressor:
             return
         check_weights([tie for assignment in waiting for tie in assignment.ties])
         jobs, quantizers = Jobs(self.model), self._quantizers()
-        for a, value in zip(waiting, self._values(waiting, step, total_steps), strict=True):
+        for a in waiting:
+            value = a.value(step, total_steps)
             for tie in () if a.rule.stands_at(a.owners, value) else a.ties:
                 a.rule.add_jobs(jobs, tie.layers, value)
         calibrate(self.model, [*jobs.values()], quantizers, batches, forward, is_untrained=not step)
@@ -265,14 +259,11 @@ class Compressor:
         step, total_steps = self._progress
         self._check_total_known(total_steps)
         self._first_step_checks.check()
+        step, was_loaded = step + 1, step_state.state_of(self._root).was_loaded
         due = [
-            a
-            for a in self._assignments
-            if a.rule.updates_at(a.rule.timeline(total_steps), step + 1)
+            a for a in self._assignments if a.rule.updates_at(a.rule.timeline(total_steps), step)
         ]
-        self._move_to(
-            due, step + 1, total_steps, catch_up=step_state.state_of(self._root).was_loaded
-        )
+        self._move_to(due, step, total_steps, catch_up=was_loaded)
 
     def _move_to(
         self, due: list[Assignment], step: int, total_steps: int | None, catch_up: bool
@@ -281,12 +272,9 @@ class Compressor:
 
         Every check comes before the first change.
         """
-        asked, is_due = self._assignments if catch_up else due, set(map(id, due))
-        updates = [
-            (assignment, value)
-            for assignment, value in zip(asked, self._values(asked, step, total_steps), strict=True)
-            if id(assignment) in is_due or not assignment.rule.stands_at(assignment.owners, value)
-        ]
+        is_due = set(due)
+        values = [(a, a.value(step, total_steps)) for a in (self._assignments if catch_up else due)]
+        updates = [(a, v) for a, v in values if a in is_due or not a.rule.stands_at(a.owners, v)]
         check_weights([tie for a, _ in updates if a.rule.reads_weights for tie in a.ties])
         if step != self.steps:
             self._gradient_hooks.deliver()
@@ -294,13 +282,6 @@ class Compressor:
                 [m for a in self._assignments if a.rule.acts_on_inputs for m in a.owners]
             )
         self._apply(updates, step, total_steps)
-
-    def _values(self, due: list[Assignment], step: int, total_steps: int | None) -> list[Any]:
-        values = []
-        for assignment in due:
-            with located(str(assignment.rule)):
-                values.append(assignment.rule.value(assignment.rule.timeline(total_steps), step))
-        return values
 
     def _apply(self, due: list[tuple[Assignment, Any]], step: int, total_steps: int | None) -> None:
         for assignment, value in due:
@@ -368,13 +349,7 @@ class Compressor:
             self._attachment = None
         self._gradient_hooks.remove()
         self._finished_by, self._final_progress = action, final
-        _release(self.model)
         return self.model
-
-
-def _release(model: nn.Module) -> None:
-    for module in model.modules():
-        remove_attributes(module, COMPRESSOR_LINK)
 
 
 def _read_rules(rules: Rules) -> list[Rule]:
@@ -382,8 +357,6 @@ def _read_rules(rules: Rules) -> list[Rule]:
         return [rules]
     if isinstance(rules, list | tuple) and rules and all(isinstance(r, Rule) for r in rules):
         return list(rules)
-    from ..rules.recipe import (
-        read_recipe,  # here, to keep YAML out of the time to import the package
-    )
+    from ..rules.recipe import read_recipe  # only now, as YAML is slow to import
 
     return read_recipe(rules)

@@ -16,9 +16,10 @@ from ..nn.encoding import input_grid, pack_weight
 from ..nn.sharded import gathered
 from ..nn.sparse import check_finite
 from ..pruning import StructuredPruning
-from ..shrinking.width import Shrinking
+from ..shrinking.width import ShrinkPlan
 from ..utils.errors import and_more, located, warn
 from ..utils.memory import release_freed_memory
+from ..utils.module_attributes import COMPRESSOR_LINK, remove_attributes
 
 
 def training_ties(model: nn.Module, action: str) -> list[Tie]:
@@ -60,9 +61,9 @@ def check_weights(ties: list[Tie]) -> None:
                 check_finite(tensor, what)
 
 
-def _plan_shrinking(model: nn.Module, ties: list[Tie]) -> Shrinking:
+def _plan_shrinking(model: nn.Module, ties: list[Tie]) -> ShrinkPlan:
     owned = [(tie.layers[0], t) for tie in ties for t in _layers(tie)[0].transforms().values()]
-    return Shrinking(model, [(layer, t) for layer, t in owned if isinstance(t, StructuredPruning)])
+    return ShrinkPlan(model, [(layer, t) for layer, t in owned if isinstance(t, StructuredPruning)])
 
 
 def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
@@ -119,6 +120,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
 def _tidy_up(model: nn.Module) -> None:
     for module in model.modules():
         step_state.stop_counting(module)
+        remove_attributes(module, COMPRESSOR_LINK)
     update_fused_paths(model)
     guard_save_pretrained(model)
     release_freed_memory()

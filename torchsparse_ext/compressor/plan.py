@@ -15,13 +15,13 @@ from ..nn.sharded import matrix_sharding, placeholder_matrix
 from ..nn.sparse import check_finite
 from ..pruning import StructuredPattern
 from ..rules import LayerRule
-from ..shrinking.dependents import CutFinder
+from ..shrinking.dependents import DependentFinder
 from ..transform import Transform
 from ..utils.errors import located, warn
 from ..utils.targets import as_list, describe
 
 
-@dataclass
+@dataclass(eq=False)
 class Assignment:
     """A rule, the weights that it selects, and the transform that each of them gets."""
 
@@ -35,6 +35,11 @@ class Assignment:
         """The layers that hold the transforms, once they are installed."""
         return [cast(SparseLayer, tie.layers[0]) for tie in self.ties]
 
+    def value(self, step: int, total_steps: int | None) -> Any:
+        """Return the sparsity or bit width that the rule asks for after `step` steps."""
+        with located(str(self.rule)):
+            return self.rule.value(self.rule.timeline(total_steps), step)
+
     def install(self) -> None:
         """Turn the layers into training layers, and hand the transforms over to them."""
         for layer in self.tied_layers:
@@ -46,7 +51,7 @@ class Assignment:
 
 def plan(rules: Sequence[LayerRule], model: nn.Module) -> list[Assignment]:
     """Match each rule to its weights, or raise a ValueError. The model is not changed."""
-    ties, finder, assignments = find_ties(model), CutFinder(model), []
+    ties, finder, assignments = find_ties(model), DependentFinder(model), []
     taken: dict[tuple[str, str], tuple[LayerRule, list[str]]] = {}
     skipped: dict[str, str] = {}
     for index, rule in enumerate(rules):
@@ -124,7 +129,7 @@ def _select(
     return selected
 
 
-def _add_transforms(assignment: Assignment, index: int, finder: CutFinder) -> None:
+def _add_transforms(assignment: Assignment, index: int, finder: DependentFinder) -> None:
     rule, ties = assignment.rule, assignment.ties
     cuts: list[Any] = [()] * len(ties)
     if isinstance(pattern := getattr(rule, "pattern", None), StructuredPattern):

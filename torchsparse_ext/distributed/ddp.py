@@ -36,10 +36,7 @@ _WATCHED: WeakKeyDictionary[nn.Module, tuple[str, list[RemovableHandle]]] = Weak
 class Replicated(nn.Module):
     """A module whose buffers change identically on all ranks, so DDP need not broadcast them."""
 
-    @property
-    def replicated_buffers(self) -> tuple[str, ...]:
-        """The names of the buffers that are equal on all ranks."""
-        return tuple(self._buffers)
+    has_replicated_buffers = True  # false in a subclass whose ranks each keep their own
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """Under a process group, also start to listen for new DDP wrappers.
@@ -89,11 +86,6 @@ def watch_for_outer_wrapper(model: nn.Module, warning: str) -> list[RemovableHan
     return hooks
 
 
-def wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
-    """Return the DDP wrapper around `model` whose forward pass is running now, if there is one."""
-    return [wrapper] if (wrapper := running_ddp()) and model in wrapper.module.modules() else []
-
-
 def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
@@ -132,7 +124,7 @@ def _join(wrapper: DistributedDataParallel, model: nn.Module) -> list[Tensor]:
     for module in model.modules():
         for hook in _WATCHED.pop(module, (None, ()))[1]:
             hook.remove()
-        if isinstance(module, Replicated) and module.replicated_buffers:
+        if isinstance(module, Replicated) and module.has_replicated_buffers:
             _GROUPS[module] = wrapper.process_group
     return _ignore_buffers(wrapper, model, "")
 
@@ -141,7 +133,7 @@ def _ignore_buffers(wrapper: DistributedDataParallel, model: nn.Module, at: str)
     """Stop the wrapper from broadcasting the replicated buffers of its submodule named `at`."""
     buffers: dict[str, Tensor] = {}
     for name, module in model.named_modules(prefix=at):
-        if isinstance(module, Replicated) and module.replicated_buffers:
+        if isinstance(module, Replicated) and module.has_replicated_buffers:
             buffers.update(module.named_buffers(name, recurse=False))
         for own in vars(module).get(REPLICATED_BUFFERS, ()):
             buffers[f"{name}.{own}" if name else own] = module.get_buffer(own)

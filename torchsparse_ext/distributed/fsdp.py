@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from .ddp import Replicas, replica_groups
 from .sharding import Sharding, is_sharded, whole
 from .torch_internals import check_fsdp, forget_parameters_, remove_parallelism_
-from .torch_internals import is_under_fsdp as is_under_fsdp
 
 _FSDP_CLASS = "_class_under_fsdp"  # where `resharded` keeps the class that it takes off a module
 

@@ -35,9 +35,6 @@ class ScoreShard(NamedTuple):
         return self.shape[0] * self.shape[1]
 
 
-Part = ScoreShard
-
-
 def share_out(pools: Sequence[Sequence[ScoreShard]], ks: list[int], absolute: bool) -> list[int]:
     """Return, for each shard in order, how many of its pool's `k` highest scores it holds.
 

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-STRIDE = 64  # how many inputs pass their errors on to the rest in one matrix product
+INPUTS_PER_UPDATE = 64  # how many inputs pass their errors on to the rest in one matrix product
 
 # Given an input's index and its weights, returns their pruned or quantized values.
-Settle = Callable[[int, Tensor], Tensor]
+ReplaceInput = Callable[[int, Tensor], Tensor]
 
 
 def damped(gram: Tensor, damping: float) -> Tensor:
@@ -37,7 +37,7 @@ def cholesky(gram: Tensor) -> Tensor:
     return factor
 
 
-def feedback(gram: Tensor) -> tuple[Tensor, Tensor]:
+def compensation_factors(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Return (moves, costs) for the Gram matrix of a layer's inputs.
 
     `moves[i, j]` is the change to input j's weights per unit of error in those of an earlier input
@@ -51,17 +51,19 @@ def feedback(gram: Tensor) -> tuple[Tensor, Tensor]:
     return moves.contiguous(), pivots.square()
 
 
-def settle_run_(weight: Tensor, moves: Tensor, run: range, settle: Settle) -> None:
+def compensate_range_(
+    weight: Tensor, moves: Tensor, run: range, replace_input: ReplaceInput
+) -> None:
     """Replace `weight[i]` by `settle(i, weight[i])` for each i in `run`, and adjust later rows."""
     errors = weight.new_empty(len(run), weight.shape[1])
     for error, i in zip(errors, run, strict=True):
-        settled = settle(i, weight[i])
+        settled = replace_input(i, weight[i])
         torch.sub(settled, weight[i], out=error)
         weight[i] = settled
         weight[i + 1 : run.stop].addr_(moves[i, i + 1 : run.stop], error)
     weight[run.stop :].addmm_(moves[run.start : run.stop, run.stop :].T, errors)
 
 
-def runs(count: int, stride: int = STRIDE) -> list[range]:
+def input_ranges(count: int, stride: int = INPUTS_PER_UPDATE) -> list[range]:
     """Split `range(count)` into consecutive ranges of at most `stride`."""
     return [range(start, min(start + stride, count)) for start in range(0, count, stride)]

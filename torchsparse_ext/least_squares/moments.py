@@ -15,7 +15,7 @@ class Regression(NamedTuple):
     If the layer has a bias, which can absorb their means, x and t are centred.
     """
 
-    energy: Tensor  # x * x, [inputs]
+    mean_squares: Tensor  # x * x, [inputs]
     gram: Tensor | None = None  # x' x, [inputs, inputs]
     cross: Tensor | None = None  # t' x, [outputs, inputs]
     importance: Tensor | None = None  # the weight of each output's error, [outputs]
@@ -60,7 +60,7 @@ class Moments:
             total.addmv_(t.T, weights)
             cross.addmm_(t.T, weighted)
 
-    def share_(self, outputs: Mapping[Any, int], sum_: Callable[[Tensor], Tensor]) -> None:
+    def all_reduce_(self, outputs: Mapping[Any, int], sum_: Callable[[Tensor], Tensor]) -> None:
         """Combine the statistics of all ranks. `sum_` is an in-place all-reduce.
 
         `outputs` gives the number of features of each target, and is the same on all ranks.
@@ -98,7 +98,9 @@ class Moments:
         """Return the least-squares problem for target `key`. An unknown key gives no `cross`."""
         offset = self._sum / self._weight
         mean = torch.zeros_like(offset) if centred else self._origin + offset
-        energy = (self._squares / self._weight - offset.square()).clamp_(min=0) + mean.square()
+        mean_squares = (self._squares / self._weight - offset.square()).clamp_(
+            min=0
+        ) + mean.square()
         gram = cross = None
         if self._gram is not None:
             gram = self._gram.triu().add_(self._gram.triu(1).T).div_(self._weight)
@@ -106,7 +108,7 @@ class Moments:
         if key in self._targets:
             total, cross = self._targets[key]
             cross = cross.addr(total, mean - offset).div_(self._weight)
-        return Regression(energy, gram, cross)
+        return Regression(mean_squares, gram, cross)
 
     def best_bias(self, key: Hashable, weight: Tensor) -> Tensor:
         """Return the bias that minimizes the error of `weight` on the target `key`."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import Sharding, is_sharded
-from ..distributed.fsdp import is_under_fsdp
+from ..distributed.torch_internals import is_under_fsdp
 from ..pruning import StructuredPruning
 from ..transform import Transform
 from ..utils.module_attributes import compressor_of, remove_attributes, shallow_copy

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import Axes, Sharding, assign_, count_nonzero, is_sharded, local
-from ..distributed.topk import Part, share_out
+from ..distributed.topk import ScoreShard, share_out
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
 from ..transform import Serialized, Transform
 from .criteria import CRITERIA, Criterion
@@ -67,7 +67,7 @@ class Pruning(Transform):
     def axes(self) -> dict[str, Axes]:
         return _axes(self.criterion, is_structured=self.mask.dim() == 1)
 
-    def ranked_part(self, weight: Tensor) -> tuple[Part, Sharding]:
+    def ranked_part(self, weight: Tensor) -> tuple[ScoreShard, Sharding]:
         """Return this rank's unit scores for a sharded weight, and the sharding of their mask.
 
         The whole weight is gathered if a shard's edge splits a unit, or a row under scope "row".
@@ -80,14 +80,14 @@ class Pruning(Transform):
         down, across = sharding.box
         shape = len(weight) // height, weight.shape[1] // width
         corner = down.start // height, across.start // width
-        return Part(scores, kept, shape, corner, sharding.groups), sharding
+        return ScoreShard(scores, kept, shape, corner, sharding.groups), sharding
 
     def ranked_units(self, weight: Tensor) -> UnitScores:
         criterion = self.criterion
         kept = None if criterion.regrows else self.mask
         return self.pattern.units(criterion.scores(self, weight), kept, criterion.signed)
 
-    def take_over_(self, previous: "Pruning") -> None:
+    def continue_from_(self, previous: "Pruning") -> None:
         """Continue from the mask and the criterion's tensors of an earlier rule on this weight."""
         same_mask = previous.mask.shape == self.mask.shape
         if not same_mask or (previous.state_names and previous.criterion != self.criterion):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..distributed import Sharding
 from ..distributed.collectives import sum_
-from ..distributed.topk import Part
+from ..distributed.topk import ScoreShard
 from ..ops._apply_mask import apply_mask
 from ..transform import Serialized
 from .criteria import Criterion
@@ -71,10 +71,10 @@ class StructuredPruning(Pruning):
         local_part._sharding = sharding if sharding.splits else None
         return local_part
 
-    def ranked_part(self, weight: Tensor) -> tuple[Part, Sharding]:
+    def ranked_part(self, weight: Tensor) -> tuple[ScoreShard, Sharding]:
         sharding = Sharding.of(weight)
         scores, kept = self.local_part(sharding).ranked_units(sharding.local_part(weight))
-        return Part(scores, kept, (1, self.units), (0, 0), ()), Sharding(self.mask.shape)
+        return ScoreShard(scores, kept, (1, self.units), (0, 0), ()), Sharding(self.mask.shape)
 
     def spread(self, like_mask: Tensor) -> Tensor:
         rows, cols = self.weight_shape

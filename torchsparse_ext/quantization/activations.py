@@ -95,8 +95,12 @@ class ActivationQuantizer(Transform):
         super().__setstate__(state | {"grid": grid})
 
     def settings(self) -> dict[str, Any]:
-        settings = {"bits": self.target_bits, **self.grid.settings(), "static": self.static}
-        return {name: value for name, value in settings.items() if name != "group_size"}
+        settings = {
+            "bits": self.target_bits,
+            "symmetric": self.grid.symmetric,
+            "static": self.static,
+        }
+        return settings | {k: v for k, v in self.grid.settings().items() if k == "grid"}
 
     def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
         GRIDS.check_registered(self.grid)

@@ -49,7 +49,6 @@ class KeepLayers(Rule):
                 )
             chosen |= dict.fromkeys(names)
         for name in chosen:
-            if not any(
-                name != outer and name.startswith(f"{outer}.".lstrip(".")) for outer in chosen
-            ):
+            parts = name.split(".") if name else []
+            if not any(".".join(parts[:length]) in chosen for length in range(len(parts))):
                 keep_layers_(model, name, self.layers)

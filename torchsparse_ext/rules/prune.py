@@ -120,7 +120,7 @@ class Prune(LayerRule):
             pruning = Pruning(matrix, criterion, pattern, self.scope)
         pruning.pool = index
         if previous is not None:
-            pruning.take_over_(previous)
+            pruning.continue_from_(previous)
         return pruning
 
     def check_transforms(self, transforms: dict[str, Pruning]) -> None:

@@ -20,14 +20,14 @@ from . import transformer_layers
 from .tracing import TraceError, trace_calls, trace_dependents
 
 
-class Cut(NamedTuple):
+class UnitGroup(NamedTuple):
     """How many rows, heads or channels a layer has, and the modules that share them."""
 
     units: int
     dependents: tuple[Member, ...]
 
 
-class CutFinder:
+class DependentFinder:
     """Finds the dependents for a recipe's structured rules, and refuses rules that overlap."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -64,7 +64,7 @@ class CutFinder:
 
     def find(
         self, pattern: StructuredPattern, name: str, layer: nn.Module, named: list[nn.Module] | None
-    ) -> Cut:
+    ) -> UnitGroup:
         """Return the layer's unit count and dependents. `named` are those the user gave, if any.
 
         Raise a ValueError that names the layer if removing units would change the model's output.
@@ -96,10 +96,10 @@ class CutFinder:
                 "pass dependents=[] to mask them only"
             )
 
-    def _find_for_outputs(self, name: str, layer: Any, named: list[nn.Module] | None) -> Cut:
+    def _find_for_outputs(self, name: str, layer: Any, named: list[nn.Module] | None) -> UnitGroup:
         units = layer.weight.shape[cast(Kind, kind_of(layer)).transposed]
         if named == []:
-            return Cut(units, ())
+            return UnitGroup(units, ())
         ancestors = self._ancestors(name)
         try:
             members = trace_dependents(layer, ancestors, self._trace)
@@ -127,11 +127,11 @@ class CutFinder:
                     f"it has {units} outputs, but its dependent {self.names[module]} "
                     f"has {size} {side}"
                 )
-        return Cut(units, tuple(members))
+        return UnitGroup(units, tuple(members))
 
     def _find_for_heads(
         self, pattern: Heads, name: str, layer: nn.Module, named: list[nn.Module] | None
-    ) -> Cut:
+    ) -> UnitGroup:
         width = size_of(layer, "inputs") or 0
         attention = transformer_layers.find_attention(self.modules, name)
         if attention is None and named is None:
@@ -156,7 +156,7 @@ class CutFinder:
         members = tuple(self._qkv_member(module, width, heads or units, units) for module in qkv)
         if qkv and heads and attention is not None:
             self._check_no_per_head_parameters(parent, [layer, *qkv], width // heads)
-        return Cut(units, members)
+        return UnitGroup(units, members)
 
     def _qkv_member(self, module: nn.Module, width: int, heads: int, units: int) -> Member:
         """Check a query, key, value or fused projection. `width` is that of all `heads`."""

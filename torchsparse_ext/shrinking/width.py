@@ -26,7 +26,7 @@ from ..quantization import Submatrix
 from ..utils.errors import located
 
 
-class Shrinking:
+class ShrinkPlan:
     """A plan of what to remove from each module, made while the layers still have their masks."""
 
     def __init__(

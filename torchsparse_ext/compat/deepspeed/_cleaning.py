@@ -14,7 +14,7 @@ from ...nn.sparse import TRANSFORMS
 from ...ops._apply_mask import apply_mask
 from ...pruning import Pruning, StructuredPruning
 from ...pruning.patterns import Side
-from ...shrinking.width import Shrinking
+from ...shrinking.width import ShrinkPlan
 from ...utils.errors import warn
 from ...utils.module_attributes import remove_attributes, set_child
 from .._checks import require
@@ -63,7 +63,7 @@ class Cleaner:
 
     def shrink(self, cuts: Sequence[tuple[nn.Module, StructuredPruning]]) -> None:
         """Remove the pruned units of each layer and its related modules, after `apply_pruning`."""
-        shrinking = Shrinking(self.model, cuts)
+        shrinking = ShrinkPlan(self.model, cuts)
         groups = ([layer, *(d.module for d in c.dependents)] for layer, c in cuts if c.dependents)
         for module in dict.fromkeys(module for group in groups for module in group):
             if isinstance(module, SparseLayer):

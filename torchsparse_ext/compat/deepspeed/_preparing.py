@@ -15,7 +15,7 @@ from ...nn.kinds.embedding import EMBEDDING
 from ...pruning import Magnitude, StructuredPattern
 from ...pruning.patterns import STRUCTURED, Unstructured
 from ...quantization.grids import DeepSpeedActivationGrid
-from ...shrinking.dependents import Cut, CutFinder
+from ...shrinking.dependents import DependentFinder, UnitGroup
 from ...utils.errors import and_more, located, warn
 from .._base_classes import KeylessTransform
 from .._checks import checked_matrix, require, warn_if_ddp_misses_parameters
@@ -42,7 +42,7 @@ def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) 
         named = {name for s in selections for names in (s.names, *s.related) for name in names}
         convert_parallel_layers_((module for name, module in walk(model) if name in named), mpu)
         ties = {name: tie for tie in find_ties(model) for name in tie.members}
-        finder, made = CutFinder(model), set()
+        finder, made = DependentFinder(model), set()
         for selection in selections:
             technique, options = selection.technique, selection.options
             names = _supported(selection, finder.modules, ties)
@@ -65,7 +65,9 @@ def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) 
         update_fused_paths(model)
 
 
-def find_cuts(finder: CutFinder, selection: Selection, names: list[str]) -> list[Cut | None]:
+def find_cuts(
+    finder: DependentFinder, selection: Selection, names: list[str]
+) -> list[UnitGroup | None]:
     """Return the units and related modules of each of `names`, or None if it is unstructured.
 
     The matches of each related pattern are divided equally among `names`, in order.
@@ -106,7 +108,12 @@ def _supported(selection: Selection, modules: dict[str, Any], ties: dict[str, Ti
 
 
 def _install(
-    name: str, layer: nn.Module, tie: Tie, technique: str, options: dict[str, Any], cut: Cut | None
+    name: str,
+    layer: nn.Module,
+    tie: Tie,
+    technique: str,
+    options: dict[str, Any],
+    cut: UnitGroup | None,
 ) -> TechniqueTransform:
     with located(name):
         matrix = checked_matrix(layer)

@@ -139,7 +139,7 @@ class DeepSpeedActivationQuantizer(TechniqueTransform, ActivationQuantizer):
 
     x_min_max: Tensor
     act_range_momentum = 0.95
-    replicated_buffers = ()  # each rank updates the range from its own batches
+    has_replicated_buffers = False  # each rank updates the range from its own batches
 
     def bounds(self) -> Tensor | None:
         return self.x_min_max if self.static else None

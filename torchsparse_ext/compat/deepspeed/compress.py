@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ...compressor.finishing import check_weights
 from ...model import step_state
 from ...model.rollback import rolled_back_on_error
 from ...model.ties import find_ties
-from ...shrinking.dependents import CutFinder
+from ...shrinking.dependents import DependentFinder
 from ...utils.errors import warn
 from .._checks import require
 from ._cleaning import Cleaner
@@ -40,7 +41,7 @@ def init_compression(
     try:
         with rolled_back_on_error(root):
             _copy(copies)
-            prepare(root, selections, mpu)
+            prepare(model if isinstance(model, DistributedDataParallel) else root, selections, mpu)
             if is_snip(config):
                 _start_snip(root, config[SPARSE])
             elif technique_transforms(root):
@@ -54,7 +55,7 @@ def init_compression(
 def redundancy_clean(model: Model, deepspeed_config: Config, mpu: Any = None) -> Model:
     """Make the config's compression permanent, in place, even where it was never enabled."""
     config, root = get_compression_config(deepspeed_config), inner_model(model)
-    finder = CutFinder(root)
+    finder = DependentFinder(root)
     selections = [s for s in select(root, config, mpu) if s.technique != ACTIVATIONS]
     check_weights([tie for tie in find_ties(root) if tie.is_training and not tie.obstacle])
     cuts = [cut for selection in selections for cut in _structured_masks(finder, selection)]
@@ -103,7 +104,9 @@ def _start_snip(model: nn.Module, technique: Mapping[str, Any]) -> None:
     step_state.on_stop(model, [register_on_step_begin(model)])
 
 
-def _structured_masks(finder: CutFinder, selection: Selection) -> Iterator[tuple[nn.Module, Any]]:
+def _structured_masks(
+    finder: DependentFinder, selection: Selection
+) -> Iterator[tuple[nn.Module, Any]]:
     """Yield each layer's structured mask, after giving it this config's related modules."""
     names = [n for n in selection.names if transform_for(finder.modules[n], selection.technique)]
     for name, cut in zip(names, find_cuts(finder, selection, names), strict=True):

@@ -1,7 +1,7 @@
 """Criteria score the importance of weights. `base.py` says how to write a new one."""
 
 from .base import CRITERIA, Criterion
-from .calibrated import Calibrated, Choice
+from .calibrated import Calibrated, PruningRequest
 from .magnitude import Magnitude
 from .movement import Movement
 from .pst import PST

@@ -16,7 +16,7 @@ from ..patterns import Pattern
 from .base import Criterion, MaskState
 
 
-class Choice(NamedTuple):
+class PruningRequest(NamedTuple):
     """What `Calibrated.solve` must prune one layer to, and the function that sets its mask."""
 
     pattern: Pattern
@@ -50,14 +50,14 @@ class Calibrated(Criterion):
         return weight
 
     @abstractmethod
-    def solve(self, weight: Tensor, data: Regression, choice: Choice) -> Tensor:
+    def solve(self, weight: Tensor, data: Regression, request: PruningRequest) -> Tensor:
         """Prune one layer, and return its new weight, which the caller then masks.
 
         `weight` is a masked float32 [outputs, inputs] copy. `data` has the statistics of the
-        layer's inputs. The last call of `choice.rank` must be at `choice.sparsity`.
+        layer's inputs. The last call of `request.rank` must be at `request.sparsity`.
         """
 
 
 def input_norms(data: Regression) -> Tensor:
     """Return each input's root mean square, kept above zero so that dead inputs still rank."""
-    return (data.energy + 1e-10 * (float(data.energy.mean()) or 1.0)).sqrt()
+    return (data.mean_squares + 1e-10 * (float(data.mean_squares.mean()) or 1.0)).sqrt()

@@ -10,7 +10,7 @@ from ...least_squares.error_feedback import cholesky
 from ...least_squares.moments import Regression
 from ...utils.errors import check_count, check_flag, check_number, located
 from .base import CRITERIA
-from .calibrated import Calibrated, Choice, input_norms
+from .calibrated import Calibrated, PruningRequest, input_norms
 
 _ADMM_PENALTY = 1.0
 _CONJUGATE_GRADIENT_STEPS = 5
@@ -42,7 +42,7 @@ class Refit(Calibrated):
     def needs_sensitivity(self) -> bool:
         return self.weighted
 
-    def solve(self, weight: Tensor, data: Regression, choice: Choice) -> Tensor:
+    def solve(self, weight: Tensor, data: Regression, request: PruningRequest) -> Tensor:
         assert data.gram is not None
         # With inputs of unit norm, a weight's square is the error that pruning it alone would make.
         norms = input_norms(data)
@@ -53,8 +53,8 @@ class Refit(Calibrated):
         importance = 1.0 if data.importance is None else data.importance[:, None]
 
         def rank(candidate: Tensor, progress: float) -> Tensor:
-            remaining = (choice.sparsity - choice.current_sparsity) * (1 - progress) ** 3
-            return choice.rank(candidate.square().mul_(importance), choice.sparsity - remaining)
+            remaining = (request.sparsity - request.current_sparsity) * (1 - progress) ** 3
+            return request.rank(candidate.square().mul_(importance), request.sparsity - remaining)
 
         weight, mask = self._admm(weight, gram, rhs, rank)
         return _refine_(weight, gram, rhs, mask).div_(norms)

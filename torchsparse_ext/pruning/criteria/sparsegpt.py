@@ -6,13 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...least_squares.error_feedback import STRIDE, damped, feedback, runs, settle_run_
+from ...least_squares.error_feedback import (
+    INPUTS_PER_UPDATE,
+    compensate_range_,
+    compensation_factors,
+    damped,
+    input_ranges,
+)
 from ...least_squares.moments import Regression
 from ...ops import nm_mask
 from ...utils.errors import check_number, located
 from ..patterns import NofM, Pattern
 from .base import CRITERIA
-from .calibrated import Calibrated, Choice
+from .calibrated import Calibrated, PruningRequest
 
 
 @CRITERIA.register
@@ -39,13 +45,13 @@ class SparseGPT(Calibrated):
                 f"whole {pattern}; use 'refit' or 'wanda'"
             )
 
-    def solve(self, weight: Tensor, data: Regression, choice: Choice) -> Tensor:
+    def solve(self, weight: Tensor, data: Regression, request: PruningRequest) -> Tensor:
         assert data.gram is not None
-        moves, costs = feedback(damped(data.gram, self.damping))
-        pattern, columns, costs = choice.pattern, weight.T.contiguous(), costs[:, None]
-        scores, kept = torch.empty_like(columns), choice.kept.T.contiguous()
+        moves, costs = compensation_factors(damped(data.gram, self.damping))
+        pattern, columns, costs = request.pattern, weight.T.contiguous(), costs[:, None]
+        scores, kept = torch.empty_like(columns), request.kept.T.contiguous()
         # At its full sparsity, N:M fixes the count in each M columns, so no ranking is needed.
-        is_full_nm = isinstance(pattern, NofM) and choice.sparsity == pattern.full_sparsity
+        is_full_nm = isinstance(pattern, NofM) and request.sparsity == pattern.full_sparsity
 
         def prune_column(i: int, column: Tensor) -> Tensor:
             if is_full_nm and isinstance(pattern, NofM) and i % pattern.run == 0:
@@ -55,14 +61,14 @@ class SparseGPT(Calibrated):
             return column * kept[i]
 
         width = pattern.period[1]
-        for run in runs(len(columns), math.ceil(STRIDE / width) * width):
+        for run in input_ranges(len(columns), math.ceil(INPUTS_PER_UPDATE / width) * width):
             remaining, span = slice(run.start, None), slice(run.start, run.stop)
             if not is_full_nm:
                 scores[remaining] = (
                     columns[remaining].square().mul_(costs[remaining]).clamp_(min=1e-37)
                 )
-                kept = choice.rank(scores.T, choice.sparsity).T.contiguous()
-            settle_run_(columns, moves, run, prune_column)
+                kept = request.rank(scores.T, request.sparsity).T.contiguous()
+            compensate_range_(columns, moves, run, prune_column)
             scores[span] = torch.where(kept[span], torch.inf, 0)  # later rankings must agree
-        choice.rank(scores.T, choice.sparsity)
+        request.rank(scores.T, request.sparsity)
         return columns.T

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...least_squares.moments import Regression
 from .base import CRITERIA
-from .calibrated import Calibrated, Choice, input_norms
+from .calibrated import Calibrated, PruningRequest, input_norms
 
 
 @CRITERIA.register
@@ -17,6 +17,6 @@ class Wanda(Calibrated):
     name = "wanda"
     needs_gram = False
 
-    def solve(self, weight: Tensor, data: Regression, choice: Choice) -> Tensor:
-        choice.rank(weight.abs() * input_norms(data), choice.sparsity)
+    def solve(self, weight: Tensor, data: Regression, request: PruningRequest) -> Tensor:
+        request.rank(weight.abs() * input_norms(data), request.sparsity)
         return weight

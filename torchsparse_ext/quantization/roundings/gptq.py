@@ -12,7 +12,12 @@ from torch import Tensor
 
 from ...backends.reference.fake_quantize import divide, round_groups
 from ...formats.bits import pad_last
-from ...least_squares.error_feedback import damped, feedback, runs, settle_run_
+from ...least_squares.error_feedback import (
+    compensate_range_,
+    compensation_factors,
+    damped,
+    input_ranges,
+)
 from ...least_squares.moments import Regression
 from ...ops import fake_quantize
 from ..grids import DefaultGrid, Grid
@@ -65,14 +70,16 @@ def round_with_compensation(
     `gram` is the mean outer product of the inputs; None where they tell nothing, as in a lookup.
     """
     if gram is None:
-        energy = weight.new_ones(weight.shape[1])
-        order = torch.arange(len(energy), device=weight.device)
+        mean_squares = weight.new_ones(weight.shape[1])
+        order = torch.arange(len(mean_squares), device=weight.device)
     else:
         gram = damped(gram, DAMPING)
-        energy = gram.diagonal()
-        order = energy.argsort(descending=True, stable=True)  # the last errors are not corrected
+        mean_squares = gram.diagonal()
+        order = mean_squares.argsort(
+            descending=True, stable=True
+        )  # the last errors are not corrected
         gram = gram[order][:, order]
-        moves, _ = feedback(gram)
+        moves, _ = compensation_factors(gram)
 
     def cost(error: Tensor) -> Tensor:
         return (error.square() if gram is None else (gram @ error).mul_(error)).sum(0)
@@ -80,14 +87,15 @@ def round_with_compensation(
     def round_rows(rows: Tensor, kept: Tensor) -> Tensor:
         plain = fake_quantize(rows, bits, grid.group_size, symmetric=grid.symmetric, mask=kept)
         wanted, plain, scale, low, high = (
-            t.T[order].contiguous() for t in (rows, plain, *_ranges(rows, kept, energy, grid, bits))
+            t.T[order].contiguous()
+            for t in (rows, plain, *_ranges(rows, kept, mean_squares, grid, bits))
         )
         levels = _Levels(scale, low, high, bits == 1)
         rounded = levels.nearest(slice(None), wanted)
         if gram is not None:
             swept = wanted.clone()
-            for run in runs(len(swept)):
-                settle_run_(swept, moves, run, levels.nearest)
+            for run in input_ranges(len(swept)):
+                compensate_range_(swept, moves, run, levels.nearest)
             # Errors passed to pruned weights come straight back, so a sparse row can lose by it.
             rounded = torch.where(cost(swept - wanted) < cost(rounded - wanted), swept, rounded)
             for _ in range(_REFINEMENTS):
@@ -101,7 +109,7 @@ def round_with_compensation(
 
 def _descend_(rounded: Tensor, wanted: Tensor, gram: Tensor, levels: _Levels) -> None:
     """Run one pass of coordinate descent over the inputs. The error cannot rise."""
-    for run in runs(len(rounded)):
+    for run in input_ranges(len(rounded)):
         span = slice(run.start, run.stop)
         relative = gram[span] / gram.diagonal()[span, None]
         best = rounded[span] - relative @ (rounded - wanted)
@@ -112,18 +120,20 @@ def _descend_(rounded: Tensor, wanted: Tensor, gram: Tensor, levels: _Levels) ->
             rounded[i] = chosen
 
 
-def _ranges(weight: Tensor, mask: Tensor, energy: Tensor, grid: Grid, bits: int) -> list[Tensor]:
+def _ranges(
+    weight: Tensor, mask: Tensor, mean_squares: Tensor, grid: Grid, bits: int
+) -> list[Tensor]:
     """Return each weight's scale, lowest level and highest level, as [outputs, inputs]."""
     cols = weight.shape[1]
     size = min(grid.group_size or cols, cols)
-    groups, energy = (
-        pad_last(t, cols + -cols % size).unflatten(-1, (-1, size)) for t in (weight, energy)
+    groups, mean_squares = (
+        pad_last(t, cols + -cols % size).unflatten(-1, (-1, size)) for t in (weight, mean_squares)
     )
     if grid.symmetric and bits < 3:  # the scale is a mean magnitude, which any codes keep
         scale = round_groups(weight, bits, size, True, mask).scale
         low, high = -torch.ones_like(groups), torch.ones_like(groups)
     else:
-        scale, lowest, highest = _best_clipping(groups, energy, bits, grid.symmetric)
+        scale, lowest, highest = _best_clipping(groups, mean_squares, bits, grid.symmetric)
         low, high = lowest.expand_as(groups).clone(), highest.expand_as(groups).clone()
         least, most = groups.min(2, keepdim=True), groups.max(2, keepdim=True)
         pins_top = most.values >= -least.values if grid.symmetric else highest > 0
@@ -135,7 +145,7 @@ def _ranges(weight: Tensor, mask: Tensor, energy: Tensor, grid: Grid, bits: int)
     return [torch.where(live, scale, 1), low * live, high * live]
 
 
-def _best_clipping(groups: Tensor, energy: Tensor, bits: int, symmetric: bool) -> Tensor:
+def _best_clipping(groups: Tensor, mean_squares: Tensor, bits: int, symmetric: bool) -> Tensor:
     """Clip each group's range for the least weighted error. Return its scale and end levels."""
     low, high = groups.aminmax(dim=2, keepdim=True)
     ends, best, least = torch.cat([low, high], 2).flatten(1), low.new_zeros(()), low + torch.inf
@@ -146,7 +156,7 @@ def _best_clipping(groups: Tensor, energy: Tensor, bits: int, symmetric: bool) -
         lowest = torch.zeros_like(scale) - zero + symmetric
         highest = lowest + (2**bits - 1 - symmetric)
         error = divide(groups, scale).round_().clamp_(lowest, highest).mul_(scale).sub_(groups)
-        cost = error.square_().mul_(energy).sum(2, keepdim=True)
+        cost = error.square_().mul_(mean_squares).sum(2, keepdim=True)
         is_better = (cost < least) | (share == 1)
         best = torch.where(is_better, torch.stack([scale, lowest, highest]), best)
         least = torch.where(is_better, cost, least)
