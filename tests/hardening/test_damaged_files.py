@@ -235,11 +235,11 @@ def test_a_file_replaced_after_its_header_was_read_must_be_alike(tmp_path):
     (path := tmp_path / "m").write_bytes((STORED / "packed.safetensors").read_bytes())
     contents = read_contents(path)
     os.utime(path, (0, 0))
-    with contents.open() as tensors:
-        assert torch.equal(tensors["floats.bias"], read(path)[0]["floats.bias"])
+    with contents.open() as fetch:
+        assert torch.equal(fetch(["floats.bias"])["floats.bias"], read(path)[0]["floats.bias"])
     tsx.save(build(), path)
-    with contents.open() as tensors, pytest.raises(ValueError, match="replaced while it was"):
-        tensors["floats.bias"]
+    with contents.open() as fetch, pytest.raises(ValueError, match="replaced while it was"):
+        fetch(["floats.bias"])
 
 
 @pytest.mark.parametrize("reader", ["load", "from_pretrained"])
@@ -247,22 +247,21 @@ def test_a_file_replaced_after_its_header_was_read_must_be_alike(tmp_path):
 def test_a_folder_saved_over_while_it_loads_gives_no_blend(
     tmp_path, monkeypatch, reader, shard_bytes
 ):
-    from torchsparse_ext.integrations.transformers import _loading
+    import torchsparse_ext.integrations.transformers  # noqa: F401
 
     earlier, later = (models.one_shot(models.gpt2()).pack() for _ in range(2))
     later.transformer.h[-1].mlp.c_proj.bias.data += 1
     earlier.save_pretrained(tmp_path, max_shard_size=shard_bytes)
     for path in tmp_path.iterdir():
         os.utime(path, (0, 0))
-    calls, read_packed = itertools.count(), loading.read_packed
+    calls, read_weight = itertools.count(), loading.read_weight
 
     def read_while_another_saves(*args):
         if next(calls) == 1:
             later.save_pretrained(tmp_path, max_shard_size=shard_bytes)
-        return read_packed(*args)
+        return read_weight(*args)
 
-    for module in (loading, _loading):
-        monkeypatch.setattr(module, "read_packed", read_while_another_saves)
+    monkeypatch.setattr(loading, "read_weight", read_while_another_saves)
     load = partial(tsx.load, models.gpt2()) if reader == "load" else from_pretrained
     if reader == "load" and shard_bytes == 10**9:  # it holds its one file open
         assert torch.equal(models.logits(load(tmp_path)), models.logits(earlier))

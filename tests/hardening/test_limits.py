@@ -163,15 +163,15 @@ def test_save_keeps_to_the_limits_of_load(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_trillion_parameters_are_within_the_limits(tmp_path):
-    """61 blocks of 384 experts with three layers each, in one file. Its text is repeated."""
-    name = "model_layers_60_mlp_experts_383_down_proj"
+def test_seventy_thousand_layers_are_within_the_limits(tmp_path):
+    """The text for one layer with a long name is repeated."""
+    name = "model_decoder_layers_9999_mlp_down_proj_0"
     model = nn.ModuleDict({name: nn.Linear(256, 64, bias=False)})
     rules = [tsx.Prune(name, 0.9), tsx.Quantize(name, 4, symmetric=False)]
     tsx.save(tsx.compress(model, rules).pack(), tmp_path / "m")
     manifest = contents.read_contents(tmp_path / "m").manifest_text
-    limits.MANIFEST.check("manifest", manifest * 61 * 384 * 3)
-    limits.HEADER.check("header", contents.header_text(tmp_path / "m") * 61 * 384 * 3)
+    limits.MANIFEST.check("manifest", manifest * 70_272)
+    limits.HEADER.check("header", contents.header_text(tmp_path / "m") * 70_272)
 
 
 def test_the_documented_limits_are_the_real_ones():

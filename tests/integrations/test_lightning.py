@@ -1,6 +1,8 @@
 """`CompressionCallback` in Lightning's own `Trainer`."""
 
 import csv
+from types import SimpleNamespace
+from unittest import mock
 
 import lightning
 import pytest
@@ -54,6 +56,15 @@ def test_accumulated_steps_are_those_of_a_plain_loop_and_are_logged(tmp_path):
     assert float(rows[0]["sparsity"]) == pytest.approx(0.8 * (1 - (2 / 3) ** 3), abs=1e-3)
     assert float(trainer.callback_metrics["sparsity"]) == pytest.approx(0.8, abs=1e-3)
     compressor.attach(trainer.optimizers[0])  # the callback has let go
+
+
+def test_a_lightning_that_does_not_say_when_it_logs_gets_metrics_at_every_step():
+    callback, module = CompressionCallback(compressed()), mock.Mock()
+    trainer = SimpleNamespace(is_last_batch=False, global_step=1, max_steps=STEPS)
+    callback.on_train_batch_end(trainer, module)
+    trainer._logger_connector = SimpleNamespace(should_update_logs=False)
+    callback.on_train_batch_end(trainer, module)
+    module.log_dict.assert_called_once_with({"sparsity": 0.0, "bits": 32.0}, batch_size=1)
 
 
 @pytest.mark.parametrize("criterion", ["magnitude", "movement", "snip_momentum"])

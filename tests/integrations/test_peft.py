@@ -12,6 +12,7 @@ import torchsparse_ext as tsx
 from tests import models
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.integrations.peft import through_masks
+from torchsparse_ext.nn.kinds import KINDS, Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -91,6 +92,28 @@ def test_what_cannot_go_through_a_mask_is_refused():
         adapted("gpt2", through_masks)[1].eval()(models.tokens(), adapter_names=["default"] * 4)
     with pytest.raises(TypeError, match="found IA3Config"):
         through_masks(peft.IA3Config())
+
+
+def test_a_layer_kind_from_outside_the_package_is_refused_by_name():
+    class Conv1dKind(Kind):
+        name, module_class = "toy_conv1d", torch.nn.Conv1d
+
+    KINDS.register(Conv1dKind)
+    try:
+        model = torch.nn.Sequential(torch.nn.Conv1d(4, 8, 3))
+        tsx.compress(model, [tsx.Prune("0", 0.5)])
+        with pytest.raises(ValueError, match="through_masks: 0 is of the kind 'toy_conv1d'"):
+            peft.get_peft_model(model, through_masks(peft.LoraConfig(target_modules=["0"])))
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
+        assert isinstance(model[0], peft.tuners.lora.Conv1d)
+    finally:
+        KINDS.pop(Conv1dKind.name)
+
+
+def test_a_peft_without_custom_layers_is_refused_by_name(monkeypatch):
+    monkeypatch.delattr(peft.LoraConfig, "_register_custom_module")
+    with pytest.raises(RuntimeError, match=r"peft has no LoraConfig\._register_custom_module"):
+        through_masks(peft.LoraConfig())
 
 
 @pytest.mark.parametrize("finish", ["pack", "finalize"])

@@ -5,19 +5,21 @@ import json
 import pickle
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.quantizers import auto
+from transformers.quantizers import HfQuantizer, auto
 
 import torchsparse_ext as tsx
 import torchsparse_ext.integrations.transformers as integration
 from tests import models
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.checkpoint import read_contents
+from torchsparse_ext.integrations import _internals
 from torchsparse_ext.nn import PackedLayer
 
 
@@ -78,8 +80,6 @@ def not_imported(monkeypatch):
     """As in a process that has not imported the integration."""
     plain = transformers.PreTrainedModel.save_pretrained.__wrapped__
     monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", plain)
-    from_dict = classmethod(transformers.PreTrainedConfig.from_dict.__wrapped__)
-    monkeypatch.setattr(transformers.PreTrainedConfig, "from_dict", from_dict)
     monkeypatch.delitem(sys.modules, integration.__name__)
     monkeypatch.delitem(auto.AUTO_QUANTIZER_MAPPING, "torchsparse_ext")
     monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "torchsparse_ext")
@@ -257,13 +257,44 @@ def test_without_the_import_loading_is_refused(folder, not_imported, options):
         load(folder, **options)
 
 
+def test_loading_needs_no_patch_and_takes_the_folders_config(folder):
+    assert not hasattr(transformers.PreTrainedConfig.from_dict, "__wrapped__")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = load(folder, config=config)
+    assert_same_model(model, load(folder))
+    assert not {"quantization_config", "transformers_weights"} & model.config.to_dict().keys()
+    assert not hasattr(model, "hf_quantizer") and not getattr(model, "is_quantized", False)
+
+
+def test_a_release_without_a_hook_is_refused_by_name(folder, tmp_path, monkeypatch):
+    model = load(folder)
+    for name in ("update_tp_plan", "update_attn_implementation", "get_state_dict_and_metadata"):
+        monkeypatch.delattr(HfQuantizer, name, raising=False)
+    with pytest.raises(RuntimeError, match=r"has no HfQuantizer\.update_attn_implementation"):
+        load(folder)
+    with pytest.raises(RuntimeError, match=r"has no HfQuantizer\.get_state_dict_and_metadata"):
+        model.save_pretrained(tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    tied_llama().save_pretrained(tmp_path / "dense")
+    assert not hasattr(load(tmp_path / "dense").lm_head, "packed_weight")
+
+
+def test_a_release_without_a_private_name_falls_back_or_is_refused():
+    model = SimpleNamespace()
+    with pytest.raises(RuntimeError, match=r"transformers has no .*_get_dtype_plan"):
+        _internals.dtype_plan(model, torch.float16)
+    assert _internals.ignore_in_report(model, missing=["bias"]) == {} == vars(model)
+    assert not _internals.saves_only_adapter(model)
+    assert _internals.saves_only_adapter(SimpleNamespace(peft_config={"default": None}))
+
+
 def test_a_model_that_does_not_fit_the_folder_is_refused(folder):
     with pytest.raises(ValueError, match=r"llama: .*gate_proj: the saved weight is 48 x 32"):
         load(folder, intermediate_size=40)
     ours, theirs = r"norm.weight is \[32\] in the folder and \[16\]", "ignore_mismatched_sizes"
     with pytest.raises((ValueError, RuntimeError), match=f"{ours}|{theirs}"):  # by its release
         load(folder, hidden_size=16)
-    with pytest.raises(ValueError, match=r"packed in the folder, but .* is float64, not float32"):
+    with pytest.raises(ValueError, match=r"compressed in the file, but .* is float64, not float32"):
         load(folder, dtype=torch.float64)
     with pytest.raises(ValueError, match="one device"):
         load(folder, device_map={"model": "cpu", "lm_head": "disk"})

@@ -1,7 +1,10 @@
 """`CompressionCallback` in transformers' own `Trainer`."""
 
 import copy
+import functools
+import inspect
 from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
@@ -13,8 +16,9 @@ from tests import models
 from tests.integrations import runs
 from tests.integrations.runs import STEPS, assert_same_state, compressed
 from tests.numerics import assert_outputs_close
-from torchsparse_ext.integrations._training_run import _bring_teacher
-from torchsparse_ext.integrations.transformers import CompressionCallback
+from torchsparse_ext.integrations import _internals
+from torchsparse_ext.integrations._training_run import _move_teacher
+from torchsparse_ext.integrations.transformers import CompressionCallback, _callback
 
 pytestmark = pytest.mark.filterwarnings("error:CompressionCallback")
 
@@ -83,6 +87,30 @@ def test_the_loggers_get_sparsity_and_bits(trainer_of, monkeypatch):
         assert [entry["bits"] for entry in entries] == [32, 7, 5, 4, 4]
         cubic = [0.8 * (1 - (1 - min(step / 6, 1)) ** 3) for step in (2, 4, 6, 8, 10)]
         assert [entry["sparsity"] for entry in entries] == pytest.approx(cubic, abs=1e-3)
+
+
+def test_without_the_logging_patch_the_history_still_gets_them(trainer_of, monkeypatch):
+    wrap_trainer = functools.cache(_internals.wrap_trainer.__wrapped__)
+    monkeypatch.setattr(_callback, "wrap_trainer", wrap_trainer)
+    monkeypatch.setattr(transformers.Trainer, "train", inspect.unwrap(transformers.Trainer.train))
+    handler = transformers.trainer_callback.CallbackHandler
+    monkeypatch.setattr(handler, "on_log", inspect.unwrap(handler.on_log))
+    monkeypatch.delattr(transformers.trainer_callback, "CallbackHandler")
+    trainer = trainer_of(compressed(), logging_steps=2)
+    trainer.train()
+    assert not hasattr(handler.on_log, "__wrapped__")
+    assert [entry["bits"] for entry in trainer.state.log_history[:-1]] == [32, 7, 5, 4, 4]
+
+
+def test_a_trainer_that_keeps_its_callbacks_elsewhere_raises_its_own_error():
+    class Trainer:
+        def train(self):
+            raise KeyboardInterrupt
+
+    release = mock.Mock(Trainer=Trainer, trainer_callback=None)
+    assert not _internals.wrap_trainer(release, CompressionCallback)
+    with pytest.raises(KeyboardInterrupt):
+        Trainer().train()
 
 
 @pytest.mark.parametrize("criterion", ["magnitude", "movement", "snip_momentum", "pst"])
@@ -197,7 +225,7 @@ def test_a_loss_that_passes_over_the_distillation_is_reported(trainer_of):
 def test_a_teacher_on_the_cpu_joins_the_student_and_any_other_stays():
     for student, teacher in (("meta", "cpu"), ("cpu", "meta")):
         pair = SimpleNamespace(student=models.mlp().to(student), teacher=models.mlp().to(teacher))
-        _bring_teacher(pair)
+        _move_teacher(pair)
         assert pair.teacher[0].weight.is_meta
 
 

@@ -1,12 +1,12 @@
-"""What a saved file or folder holds, read from its headers alone."""
+"""Lists what a saved file or folder holds from its headers, and reads its tensors."""
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 WEIGHTS_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
 METADATA_KEY = "torchsparse_ext"
+_MAX_OPEN_FILES = 64
+
+Read = Callable[[Iterable[str]], dict[str, Tensor]]
 
 
 class StoredTensor(NamedTuple):
@@ -34,71 +37,72 @@ class StoredTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    """`tensors` has what is stored, so not the keys of `manifest.aliases`."""
+    """The headers of a file or folder. `tensors` lacks the keys of `manifest.aliases`."""
 
     manifest: "Manifest"
     tensors: dict[str, StoredTensor]
     manifest_text: str | None = field(repr=False)
-    stamps: dict[Path, tuple[int, int]]  # of each file, from before its header was read
+    stamps: dict[Path, tuple[int, int]]  # of each file, taken before its header was read
 
     def keys(self) -> set[str]:
         return {*self.tensors, *self.manifest.aliases}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        with ExitStack() as files:
-            tensors = _Tensors(self, files, is_whole=False)
-            return {key: tensors[key] for key in keys}
+        """Return some of the tensors, or raise if a file has changed since its header was read."""
+        with self.open() as read:
+            tensors = read(keys)
+        self.check_unchanged()
+        return tensors
 
     @contextmanager
-    def open(self) -> Iterator[Mapping[str, Tensor]]:
-        """For all of a model's tensors, of which each is read when first asked for.
+    def open(self, **options: Any) -> Iterator[Read]:
+        """Yield a function that reads tensors, opening each file once. `options` go to `safe_open`.
 
-        An alias gives the very tensor that its key does.
+        It leaves out keys that are not stored, and gives an alias the same tensor as its source.
         """
-        with ExitStack() as files:
-            yield _Tensors(self, files, is_whole=len(self.stamps) == 1)
+        open_file = lru_cache(_MAX_OPEN_FILES)(partial(self._open_file, **options))
+
+        def read(keys: Iterable[str]) -> dict[str, Tensor]:
+            sources = {key: self.manifest.aliases.get(key, key) for key in keys}
+            tensors = {}
+            for source in filter(self.tensors.__contains__, dict.fromkeys(sources.values())):
+                with _reading(path := self.tensors[source].file):
+                    tensors[source] = open_file(path).get_tensor(source)
+            return {key: tensors[source] for key, source in sources.items() if source in tensors}
+
+        try:
+            yield read
+        finally:
+            open_file.cache_clear()
+
+    def _open_file(self, path: Path, **options: Any) -> Any:
+        file = safe_open(path, "pt", **options)
+        is_alike = (file.metadata() or {}).get(METADATA_KEY) == self.manifest_text
+        # A single file cannot blend two saves, so it may be replaced, as when every rank saves it.
+        if not is_alike or (len(self.stamps) > 1 and _stamp(path) != self.stamps[path]):
+            raise _replaced(path)
+        return file
+
+    def check_unchanged(self) -> None:
+        """Raise if any file has been replaced since its header was read."""
+        for path, stamp in self.stamps.items():
+            if _stamp(path) != stamp:
+                raise _replaced(path)
 
 
-class _Tensors(Mapping[str, Tensor]):
-    """If one open file gives the whole model, a like one may replace it: all ranks may save it."""
-
-    def __init__(self, contents: Contents, stack: ExitStack, is_whole: bool) -> None:
-        self._contents, self._stack, self._is_whole = contents, stack, is_whole
-        self._files: dict[Path, Any] = {}
-        self._read: dict[str, Tensor] = {}
-
-    def __getitem__(self, key: str) -> Tensor:
-        key = self._contents.manifest.aliases.get(key, key)
-        if key not in self._read:
-            with _reading(path := self._contents.tensors[key].file):
-                self._read[key] = self._file(path).get_tensor(key)
-        return self._read[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return chain(self._contents.tensors, self._contents.manifest.aliases)
-
-    def __len__(self) -> int:
-        return len(self._contents.tensors) + len(self._contents.manifest.aliases)
-
-    def _file(self, path: Path) -> Any:
-        if path not in self._files:
-            file = self._stack.enter_context(safe_open(path, "pt"))
-            is_alike = (file.metadata() or {}).get(METADATA_KEY) == self._contents.manifest_text
-            if not is_alike or not (self._is_whole or _stamp(path) == self._contents.stamps[path]):
-                raise ValueError(f"{path.name} was replaced while it was being read; try again")
-            self._files[path] = file
-        return self._files[path]
+def _replaced(path: Path) -> ValueError:
+    return ValueError(f"{path.name} was replaced while it was being read; try again")
 
 
 def read_contents(path: str | os.PathLike[str]) -> Contents:
-    """The manifest and tensor sizes of a file from `save` or a folder from `save_pretrained`."""
+    """Return the manifest and tensor sizes of a `save` file or a `save_pretrained` folder."""
     with located(os.fspath(path)):
         return contents_of(_files_at(Path(path)))
 
 
 def contents_of(files: Sequence[Path]) -> Contents:
-    """Of one file, or of all the shards of one."""
-    from .manifest import Manifest  # pydantic is slower to import than all of us
+    """Return the contents of one file, or of all the shards of one model."""
+    from .manifest import Manifest  # pydantic is slow to import
 
     stamps = {path: _stamp(path) for path in files}
     if len(files) > 1:
@@ -132,13 +136,16 @@ def contents_of(files: Sequence[Path]) -> Contents:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    """Two saves of one run have the same header. Some mounts give a file ever new inodes."""
+    """Return a file's size and modification time, which tell two saves apart.
+
+    Headers cannot: two saves of one run have the same. Nor can inodes, which some mounts change.
+    """
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
 def _require_index(shard: Path) -> None:
-    """A save takes it away while it replaces the shards, so stamps from then are of two models."""
+    """Raise if the index is missing, since a save removes it while it replaces the shards."""
     if named := re.fullmatch(r"model(\..+)?-\d+-of-\d+\.safetensors", shard.name):
         ending = f".safetensors.index{named[1] or ''}.json"
         if not any(name.endswith(ending) for name in os.listdir(shard.parent)):
@@ -149,7 +156,7 @@ def _require_index(shard: Path) -> None:
 
 
 def header_text(path: Path) -> str:
-    """Within the limits, and otherwise unchecked."""
+    """Return the JSON header of a safetensors file, checked only against the size limits."""
     with open(path, "rb") as file:
         if (nbytes := int.from_bytes(file.read(8), "little")) > limits.HEADER.nbytes:
             raise ValueError(
@@ -191,10 +198,10 @@ def _shard_names(index: Path) -> set[str]:
 
 
 def _header(path: Path) -> tuple[str | None, dict[str, StoredTensor]]:
-    """The file's manifest, and its tensors."""
+    """Return a file's manifest text and the tensors that it lists."""
     text = header_text(path)
-    # safetensors checks the header, but does not give out the sizes that are in it. For NumPy it
-    # maps the file read-only, which commits no memory however large that claims to be.
+    # safetensors checks the header, but does not report the sizes in it. For NumPy it maps the
+    # file read-only, which commits no memory however large the file claims to be.
     with _reading(path), safe_open(path, "np"):
         pass
     entries = json.loads(text)

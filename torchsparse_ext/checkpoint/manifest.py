@@ -14,23 +14,23 @@ FORMAT_VERSION = 1
 
 Item = TypeVar("Item")
 
-# Left to itself pydantic lists every fault, which for a million of them takes gigabytes. Lists have
-# `fail_fast`. Mappings are shown to it this many entries at a time, and models no more than that.
-_AT_A_TIME = 64
+# pydantic collects every error, and a million errors take gigabytes. So lists use `fail_fast`,
+# mappings are validated this many entries at a time, and a model may have no more fields than this.
+_CHUNK_SIZE = 64
 
 
-def _in_portions(mapping: Any, validate: Callable[[Any], Any]) -> Any:
-    if not isinstance(mapping, dict) or len(mapping) <= _AT_A_TIME:
+def _in_chunks(mapping: Any, validate: Callable[[Any], Any]) -> Any:
+    if not isinstance(mapping, dict) or len(mapping) <= _CHUNK_SIZE:
         return validate(mapping)
     entries = iter(mapping.items())
     checked: dict[str, Any] = {}
-    while portion := dict(islice(entries, _AT_A_TIME)):
-        checked |= validate(portion)
+    while chunk := dict(islice(entries, _CHUNK_SIZE)):
+        checked |= validate(chunk)
     return checked
 
 
 Items = Annotated[list[Item], Field(fail_fast=True)]
-Named = Annotated[dict[str, Item], WrapValidator(_in_portions)]
+Named = Annotated[dict[str, Item], WrapValidator(_in_chunks)]
 
 
 class _Strict(BaseModel):
@@ -39,13 +39,13 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_length(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and len(fields) > _AT_A_TIME:
+        if isinstance(fields, dict) and len(fields) > _CHUNK_SIZE:
             raise ValueError("it has too many fields")
         return fields
 
 
 class MadeElsewhere(_Strict):
-    """A transform that only the named function of `compat` can put on a layer."""
+    """A transform that only the named function of `compat` can add to a layer."""
 
     made_by: str
 
@@ -71,7 +71,7 @@ class QuantizationSettings(_Strict):
     symmetric: bool
     grid: str | dict[str, Any] = "default"
     rounding: str | dict[str, Any] = "nearest"
-    stochastic: bool = False  # the way to say that `rounding` is "stochastic"
+    stochastic: bool = False  # how files record stochastic rounding
     blends: bool = False
 
 
@@ -83,11 +83,11 @@ class ActivationSettings(_Strict):
 
 
 class Layer(_Strict):
-    """One weight: packed, or in training with any of the transforms."""
+    """The entry for one weight, which is either packed or in training with its transforms."""
 
     kinds: Named[str]  # of every layer that shares the weight, by name; the first holds it
     packed: dict[str, Any] | None = None
-    inputs: Named[dict[str, Any]] = {}  # how packed layers round theirs, by name
+    inputs: Named[dict[str, Any]] = {}  # how each packed layer quantizes its input, by name
     pruning: PruningSettings | MadeElsewhere | None = None
     output_pruning: PruningSettings | MadeElsewhere | None = None
     input_pruning: PruningSettings | MadeElsewhere | None = None

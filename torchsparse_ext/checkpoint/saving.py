@@ -29,9 +29,9 @@ from .limits import check_shape
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Saves a packed, plain or still training model. Any file at `path` is replaced atomically.
+    """Save a packed, plain or still training model. Any file at `path` is replaced atomically.
 
-    For a sharded model, all ranks call this, and the first writes.
+    For a sharded model, all ranks call this, and the first rank writes.
     """
     if not has_shards(unwrap(model)):
         return _save(model, path, None)
@@ -52,8 +52,8 @@ def _save(model: nn.Module, path: str | os.PathLike[str], state: Mapping[str, An
 def serialize(
     model: nn.Module, state_dict: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the metadata of the model's file. `state_dict` stands in for its own."""
-    from .manifest import FORMAT_VERSION, Manifest  # pydantic is slower to import than all of us
+    """Return the tensors and metadata to save. `state_dict`, if given, replaces the model's own."""
+    from .manifest import FORMAT_VERSION, Manifest  # pydantic is slow to import
 
     named = [*model.named_parameters(), *model.named_buffers()]
     if lazy := [name for name, tensor in named if nn.parameter.is_lazy(tensor)]:
@@ -124,7 +124,7 @@ def _training_entry(
 
 
 def _stored_once(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Contiguous CPU tensors that share no memory, and the keys that only repeat one of them."""
+    """Return contiguous CPU tensors that share no memory, and the keys that are aliases of them."""
     tensors, aliases, storages = {}, {}, set()
     first_keys: dict[tuple[Any, ...], str] = {}
     for key, value in state.items():
@@ -145,7 +145,7 @@ def _check_storable(key: str, tensor: Any) -> None:
         raise ValueError(f"{key} is a {type(tensor).__name__}, and only tensors can be saved")
     if tensor.is_meta:
         raise ValueError(f"{key} is on the meta device, so it has no values to save")
-    if tensor.layout is not torch.strided or tensor.is_nested or not _has_name(tensor.dtype):
+    if tensor.layout is not torch.strided or tensor.is_nested or not _is_storable(tensor.dtype):
         raise ValueError(
             f"safetensors cannot hold {key} ({tensor.layout}, {tensor.dtype}); convert it, or "
             "register it with persistent=False"
@@ -154,8 +154,8 @@ def _check_storable(key: str, tensor: Any) -> None:
 
 
 @cache
-def _has_name(dtype: torch.dtype) -> bool:
-    """In the installed release of safetensors."""
+def _is_storable(dtype: torch.dtype) -> bool:
+    """Return whether the installed release of safetensors can store `dtype`."""
     try:
         return bool(to_bytes({"": torch.empty(1, dtype=dtype, device="cpu")}))
     except (KeyError, RuntimeError, SafetensorError):

@@ -1,1 +1,1 @@
-"""Other libraries. Each module here imports the library that it is named after."""
+"""Support for other libraries. Each public module imports the library that it is named after."""

@@ -1,4 +1,4 @@
-"""What a compressor needs of any trainer's run, from its first step to its last."""
+"""Attaches a compressor to a trainer's run, and detaches it, for any training library."""
 
 from contextlib import ExitStack
 from typing import Any, cast
@@ -30,7 +30,7 @@ class TrainingRun:
                 "Distillation(model, teacher)."
             )
         self.compressor, self.distillation = compressor, distillation
-        self._own_total = compressor.total_steps  # given by the user, as no checkpoint is in yet
+        self._own_total = compressor.total_steps  # the user's, since no checkpoint is loaded yet
         self._hooks = ExitStack()
         self._loss_watch: LossWatch | None = None
 
@@ -45,13 +45,13 @@ class TrainingRun:
                 )
 
     def begin(self, optimizer: Any, finished_steps: int, total_steps: int | None) -> None:
-        """The counts are the trainer's, once it has loaded any checkpoint."""
+        """Attach the hooks. Pass the trainer's step counts, after it has loaded any checkpoint."""
         self.end()
         total = self._agreed_total(finished_steps, total_steps)
         with ExitStack() as hooks:
             hooks.callback(self.compressor.attach(optimizer, total_steps=total).remove)
             if self.distillation is not None:
-                _bring_teacher(self.distillation)
+                _move_teacher(self.distillation)
                 hooks.callback(self.distillation.attach().remove)
                 self._loss_watch = LossWatch(self.distillation)
                 hooks.callback(self._loss_watch.remove)
@@ -75,7 +75,7 @@ class TrainingRun:
 
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:
-        """`sparsity` over the weights that rules prune, and mean `bits` of those they quantize."""
+        """Return the `sparsity` of pruned weights, and the mean `bits` of quantized ones."""
         layers = [
             cast(SparseLayer, t.layers[0])
             for t in find_ties(self.compressor.model)
@@ -84,11 +84,11 @@ class TrainingRun:
         masked_layers = [m for m in layers if m.prunings() or m.input_pruning is not None]
         counts = [(count_nonzero(layer.mask), layer.weight.numel()) for layer in masked_layers]
         kept, masked = sum(kept for kept, _ in counts), sum(size for _, size in counts)
-        rounded = [layer for layer in layers if layer.quantization is not None] or layers
-        bits = sum((m.current_bits or 8 * m.weight.itemsize) * m.weight.numel() for m in rounded)
+        quantized = [layer for layer in layers if layer.quantization is not None] or layers
+        bits = sum((m.current_bits or 8 * m.weight.itemsize) * m.weight.numel() for m in quantized)
         return {
             "sparsity": (masked - kept) / max(masked, 1),
-            "bits": bits / max(sum(layer.weight.numel() for layer in rounded), 1),
+            "bits": bits / max(sum(layer.weight.numel() for layer in quantized), 1),
         }
 
     def _agreed_total(self, finished: int, total: int | None) -> int | None:
@@ -115,8 +115,8 @@ class TrainingRun:
         return total
 
 
-def _bring_teacher(distillation: Distillation) -> None:
-    """A trainer moves only its own model. A teacher that the user has placed stays where it is."""
+def _move_teacher(distillation: Distillation) -> None:
+    """Move a teacher that is on the CPU to the student's device, which no trainer does."""
     teacher, student = distillation.teacher, distillation.student
     if all(tensor.is_cpu for tensor in teacher.parameters()):
         teacher.to(next(student.parameters()).device)

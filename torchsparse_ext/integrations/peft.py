@@ -1,6 +1,6 @@
-"""LoRA whose update goes through a layer's masks and grid, so that merging changes no output."""
+"""LoRA whose update goes through a layer's masks and quantizer, so merging changes no output."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from peft import LoraConfig
 from peft.tuners import lora
@@ -8,17 +8,18 @@ from torch import Tensor
 from torch.func import functional_call
 
 from ..nn import SparseConv1D, SparseConv2d, SparseEmbedding, SparseLayer, SparseLinear
+from ._internals import register_lora_layers
 
 __all__ = ["through_masks"]
 
-# These act beside the weight, or make of it more than the sum that is masked here.
+# With these options, an adapter does more than add its update to the weight.
 _UNSUPPORTED = ("lora_dropout", "lora_bias", "use_dora", "target_parameters")
 
 
 def through_masks(config: LoraConfig) -> LoraConfig:
-    """Makes the adapters that `config` puts on training layers add to the raw weight; returns it.
+    """Make the adapters of `config` add to the raw weight of training layers. Return `config`.
 
-    Plain LoRA adds a dense product to a layer's output, and merging then prunes and rounds an
+    Plain LoRA adds a dense product to a layer's output, and merging then prunes and quantizes an
     update that was trained without either.
     """
     if type(config) is not LoraConfig:
@@ -26,15 +27,17 @@ def through_masks(config: LoraConfig) -> LoraConfig:
     for option in _UNSUPPORTED:
         if getattr(config, option, None):
             raise ValueError(f"through_masks: {option} cannot go through a mask; leave it unset.")
-    config._register_custom_module(
-        {
-            SparseLinear: _Linear,
-            SparseConv1D: _Linear,
-            SparseConv2d: _Conv2d,
-            SparseEmbedding: _Embedding,
-        }
-    )
+    register_lora_layers(config, _LAYERS)
     return config
+
+
+def _refuse(layer: Any, *_: Any, target_name: str = "a layer", **__: Any) -> NoReturn:
+    """Raise for a layer kind from outside this package, which would otherwise get plain LoRA."""
+    kind = getattr(layer, "base_layer", layer).kind  # an earlier adapter may have wrapped it
+    raise ValueError(
+        f"through_masks: {target_name} is of the kind {kind.name!r}, whose mask LoRA cannot go "
+        "through; leave it out of target_modules, or use plain LoRA."
+    )
 
 
 class _ThroughMasks(lora.LoraLayer):
@@ -73,3 +76,12 @@ class _Conv2d(_ThroughMasks, lora.Conv2d):
 
 class _Embedding(_ThroughMasks, lora.Embedding):
     pass
+
+
+_LAYERS: dict[type, Any] = {
+    SparseLinear: _Linear,
+    SparseConv1D: _Linear,
+    SparseConv2d: _Conv2d,
+    SparseEmbedding: _Embedding,
+    SparseLayer: _refuse,  # last, since PEFT takes the first class that matches
+}

@@ -1,4 +1,4 @@
-"""Keeps transformers from saving a packed model in a form that it would load as random weights."""
+"""Keeps Transformers from saving a packed model in a form that it would load as random weights."""
 
 import sys
 from functools import partial

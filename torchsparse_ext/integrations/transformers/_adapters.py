@@ -1,4 +1,4 @@
-"""Of a model with PEFT adapters, Trainer saves only those. Masks and the step go in a file beside.
+"""Saves masks and the step count beside a PEFT adapter, since Trainer saves only the adapter.
 
 Every rank calls these functions. The file holds whole tensors, so it loads on any number of ranks.
 """
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ...checkpoint.saving import write_atomically
+from ...checkpoint.state_dict import load_state_dict
 from ...distributed import Sharding, is_sharded, whole
 from ...model import step_state
-from ...model.modules import prefix_of
+from ...model.modules import plain_key, prefix_of
 from ...transform import Transform
 from ...utils.errors import located
 
@@ -31,7 +32,7 @@ def current_checkpoint(args: Any, state: Any) -> Path:
 
 
 def resumed_checkpoint(args: Any, state: Any) -> Path:
-    """A callback is not told what `train()` was given, so the arguments' folder may be another."""
+    """Return the folder being resumed from. A callback is not told what `train()` was given."""
     saved = Path(str(args.resume_from_checkpoint), "trainer_state.json")
     if saved.is_file() and json.loads(saved.read_bytes())["global_step"] == state.global_step:
         return saved.parent
@@ -59,9 +60,9 @@ def load_state(model: nn.Module, checkpoint: Path) -> None:
             saved, own = load_file(path), _state_of(model)
         except SafetensorError as error:
             raise ValueError(f"it is damaged ({error}); resume from another checkpoint") from None
-        if strangers := saved.keys() ^ own.keys():
+        if unmatched := saved.keys() ^ own.keys():
             raise ValueError(
-                f"only one of this file and the model has {min(strangers)}; compress the model "
+                f"only one of this file and the model has {min(unmatched)}; compress the model "
                 "with the checkpoint's rules"
             )
         for key in (key for key, tensor in own.items() if is_sharded(tensor)):
@@ -71,7 +72,7 @@ def load_state(model: nn.Module, checkpoint: Path) -> None:
                     "the model; compress the same model with the checkpoint's rules"
                 )
             saved[key] = Sharding.of(own[key]).adopt(saved[key])
-    model.load_state_dict(saved, strict=False)
+    load_state_dict(model, {plain_key(model, key): value for key, value in saved.items()})
 
 
 def _state_of(model: nn.Module) -> dict[str, Tensor]:

@@ -1,66 +1,44 @@
 """`from_pretrained` for the folders that `save_pretrained` writes.
 
-transformers builds the model on the meta device and loads the dense tensors, with its own rules for
-heads and dtypes. The weights that are packed are kept out of its sight, and so never allocated.
+Transformers builds the model on the meta device and loads the dense tensors, by its own rules for
+heads and dtypes. Packed weights are hidden from it, so their dense form is never allocated.
 """
 
-import functools
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedConfig
-from transformers.quantizers.auto import (
-    AUTO_QUANTIZER_MAPPING,
-    register_quantization_config,
-    register_quantizer,
-)
+from transformers.quantizers import HfQuantizer, auto
 
 from ...checkpoint.contents import Contents, contents_of
-from ...checkpoint.loading import read_packed
-from ...model.modules import prefix_of, walk
-from ...nn.convert import make_packed, update_fused_paths
-from ...nn.kind import Kind, kind_of, why_unsupported
+from ...checkpoint.loading import Loader, Value
+from ...model.modules import prefix_of
+from ...model.ties import Tie
+from ...nn.kind import why_unsupported
 from ...nn.packed_state import STATE_KEYS
-from ...shrinking.depth import reduce_like_
-from ...shrinking.width import resize_
 from ...utils.errors import located
 from ...utils.memory import release_freed_memory
-from ._quantizer import METHOD, TRIPWIRE, Config, Quantizer, is_marked, unmark_
+from .. import _internals
+from ._quantizer import METHOD, TRIPWIRE, Config, Quantizer, unmark_
 
 if TYPE_CHECKING:
     from ...checkpoint.manifest import Layer
 
-Value = TypeVar("Value")
-
-_OTHER_CLASS = "load it with the class that saved it, and the same release of transformers"
-
 
 def install() -> None:
-    if METHOD in AUTO_QUANTIZER_MAPPING:
-        return
-    register_quantization_config(METHOD)(Config)
-    register_quantizer(METHOD)(_Reader)
-    plain = PreTrainedConfig.from_dict.__func__
-
-    # No hook of a quantizer sees the config, in every release, before the weights are looked for.
-    @functools.wraps(plain)
-    def from_dict(cls: type, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if is_marked(config_dict):
-            config_dict = {key: value for key, value in config_dict.items() if key != TRIPWIRE}
-        return plain(cls, config_dict, *args, **kwargs)
-
-    PreTrainedConfig.from_dict = classmethod(from_dict)
+    if METHOD not in auto.AUTO_QUANTIZER_MAPPING:
+        auto.register_quantization_config(METHOD)(Config)
+        auto.register_quantizer(METHOD)(_Reader)
 
 
 class _Reader(Quantizer):
-    """The steps of `from_pretrained`, in the order in which it takes them."""
+    """The hooks of `from_pretrained`, in the order in which it calls them."""
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        _internals.require(HfQuantizer, "update_attn_implementation", "update_tp_plan")
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if len(places) > 1 or "disk" in places:
             raise ValueError(
@@ -68,178 +46,141 @@ class _Reader(Quantizer):
                 f"{', '.join(sorted(places))}; name one, as in device_map='cpu'."
             )
 
-    def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: Sequence[str] | None = None, **_: Any
-    ) -> None:
+    def update_attn_implementation(self, config: Any) -> Any:
+        """Remove the tripwire. No other hook sees the config before the weights are looked for."""
+        vars(config).pop(TRIPWIRE, None)
+        return config
+
+    update_tp_plan = update_attn_implementation  # the hook at that point in Transformers 5.17
+
+    def preprocess_model(self, model: Any, checkpoint_files: Sequence[str] = (), **_: Any) -> None:
         if not checkpoint_files:
             raise ValueError("A compressed model loads from its folder, not from a state_dict.")
-        self._where = str(Path(checkpoint_files[0]).parent)
-        self.pre_quantized = False  # or it would not cast the tensors whose keys it adapts
-        with located(self._where), torch.device("cpu"):
-            self._loader = _Loader(model, contents_of([Path(f) for f in checkpoint_files]))
-            self._loader.prepare()
+        self._folder = str(Path(checkpoint_files[0]).parent)
+        self.pre_quantized = False  # or Transformers would not cast tensors whose keys it renames
+        with located(self._folder), torch.device("cpu"):
+            self._loader = _PretrainedLoader(model, contents_of([*map(Path, checkpoint_files)]))
+            self._loader.before_dense_tensors()
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        """It leaves a model like one just packed, which transformers lets be cast and moved."""
-        with located(self._where):
-            self._loader.finish()
+    def postprocess_model(self, model: Any, **_: Any) -> Any:
+        """Leave the model as `pack` does, since Transformers will not cast a quantized one."""
+        with located(self._folder):
+            self._loader.after_dense_tensors()
         del self._loader
         for module in model.modules():
             if (config := vars(module).get("config")) is not None and hasattr(config, "to_dict"):
                 unmark_(config)
-                vars(config).pop("_is_quantized", None)
-        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
-            vars(model).pop(name, None)
+        vars(model).pop("hf_quantizer", None)
         release_freed_memory()
         return model
 
 
-@dataclass
-class _Pending:
-    """A packed weight that is yet to be read."""
+class _PretrainedLoader(Loader):
+    """Allows for a model on the meta device, with another head or dtype, and its config's ties."""
 
-    entry: "Layer"
-    layers: dict[str, nn.Module]  # by their names in the model
+    remedy = "load it with the class that saved it, and the same release of transformers"
 
-
-class _Loader:
     def __init__(self, model: Any, contents: Contents) -> None:
-        self.model, self.contents, self.manifest = model, contents, contents.manifest
+        super().__init__(model, contents)
         # A folder may have been saved with a head and be loaded without, or the other way round.
         prefix = prefix_of(model.base_model_prefix)
         self._strip = prefix * any(key.startswith(prefix) for key in contents.tensors)
         self._add = prefix * (model.base_model is not model)
-        self._saved_keys = contents.keys()
+        packed = [f"{name}.weight" for entry in self.manifest.layers for name in entry.kinds]
+        self._dense_keys = set(map(self._rename, [*self.keys, *packed]))  # had it not been packed
+        self._config_ties = dict(model.all_tied_weights_keys)
+        self._tied_to = defaultdict(list)
+        for key, source in self._config_ties.items():
+            self._tied_to[source].append(key)
 
-    def prepare(self) -> None:
-        model, manifest = self.model, self.manifest
-        if training := [entry.name for entry in manifest.layers if entry.packed is None]:
-            raise ValueError(
-                f"{training[0]} was saved while in training; build the model from its config, and "
-                "load the folder with torchsparse_ext.load"
-            )
-        reduce_like_(model, {n: dict(stack) for n, stack in self._present(manifest.stacks).items()})
-        resize_(model, self._present(manifest.resized))
-        self.ties, self.modules = dict(model.all_tied_weights_keys), dict(walk(model))
-        found = [_Pending(entry, self._layers_of(entry)) for entry in manifest.layers]
-        self.pending = [each for each in found if each.layers]
-        self._hide_packed_weights()
-        self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        self._check_parts_are_listed()
-        if unused := [each.entry.name for each in found if not each.layers]:
-            self._check_blocks_are_stored(unused[0])
-
-        self._ignored = {
-            name: getattr(model, name)
-            for name in ("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected")
-        }
-        # The report of the load is not to list what `finish` sees to.
-        aliases = [f"^{re.escape(key)}$" for key in self._renamed(manifest.aliases)]
-        parts = rf"\.({'|'.join(STATE_KEYS)})$"
-        for (name, own), more in zip(self._ignored.items(), (aliases, [parts]), strict=True):
-            setattr(model, name, {*(own or ()), *more})
-
-    def finish(self) -> None:
-        model = self.model
-        vars(model).update(self._ignored)
-        state = model.state_dict()
-        for key, shape in self.shapes.items():  # transformers 5.17 leaves this to a quantizer
-            if state[key].shape != shape:
-                raise ValueError(
-                    f"{key} is {list(state[key].shape)} in the folder and {list(shape)} in the "
-                    "model; load it with the config that it was saved with"
-                )
-        aliases = {k: v for k, v in self._renamed(self.manifest.aliases).items() if k in state}
-        for key, source in aliases.items():  # of ties that the config does not speak of
-            twin = state.get(self._name(source) or "")
-            if twin is None or twin.data_ptr() != state[key].data_ptr():
-                state[key].copy_(self.contents.read([source])[source])
-        self.device = model.device
-        for each in self.pending:
-            with located(each.entry.name):
-                self._pack(each)
-        model.all_tied_weights_keys |= self._hidden_ties
-        update_fused_paths(model)
-
-    def _name(self, saved: str) -> str | None:
-        """What the model calls a module or key of the folder; None for a head that it lacks."""
+    def _rename(self, saved: str) -> str | None:
+        """Return the model's name for a saved module or key, or None for a head that it lacks."""
         if self._strip == self._add:
             return saved
         if not prefix_of(saved).startswith(self._strip):
             return None
         return (self._add + prefix_of(saved)[len(self._strip) :]).rstrip(".")
 
-    def _renamed(self, by_name: Mapping[str, Value]) -> dict[str, Value]:
-        return {own: v for name, v in by_name.items() if (own := self._name(name)) is not None}
+    def in_model(self, by_name: Mapping[str, Value]) -> dict[str, Value]:
+        return {own: v for k, v in by_name.items() if (own := self._rename(k)) in self.modules}
 
-    def _present(self, by_name: Mapping[str, Value]) -> dict[str, Value]:
-        modules = dict(walk(self.model))
-        return {name: v for name, v in self._renamed(by_name).items() if name in modules}
+    def find_tie(self, entry: "Layer") -> Tie | None:
+        """Return an entry's layers, and those that the config ties to them and the folder lacks."""
+        if entry.packed is None:
+            raise ValueError(
+                "it was saved while in training; build the model from its config, and load the "
+                "folder with torchsparse_ext.load"
+            )
+        if not (kinds := self.in_model(entry.kinds)):
+            return None
+        sources = {self._config_ties.get(f"{name}.weight", f"{name}.weight") for name in kinds}
+        tied = {key for source in sources for key in (source, *self._tied_to[source])}
+        names = {*kinds, *(key.removesuffix(".weight") for key in tied - self._dense_keys)}
+        ordered = sorted(filter(self.modules.__contains__, names), key=self._places.__getitem__)
+        tie = Tie({name: self.modules[name] for name in ordered})
+        tie.obstacle = next(filter(None, (why_unsupported(self.modules[n]) for n in kinds)), None)
+        return self.checked(tie, tie.kinds | kinds)
 
-    def _layers_of(self, entry: "Layer") -> dict[str, nn.Module]:
-        """The entry's layers, and those tied to them that the folder has no weight for."""
-        kinds = {n: kind for n, kind in self._renamed(entry.kinds).items() if n in self.modules}
-        if not kinds:
-            return {}
-        for name, kind in kinds.items():
-            found = kind_of(self.modules[name])
-            if found is None or found.name != kind:
-                raise ValueError(
-                    f"{name} is a packed {kind} layer in the folder, which this model's "
-                    f"{type(self.modules[name]).__name__} cannot become; {_OTHER_CLASS}"
-                )
-            if obstacle := why_unsupported(self.modules[name]):
-                raise ValueError(f"{name} is packed in the folder, but in this model {obstacle}")
-        sources = {self.ties.get(f"{name}.weight", f"{name}.weight") for name in kinds}
-        tied = [*sources, *(key for key, source in self.ties.items() if source in sources)]
-        names = {*kinds, *(k.removesuffix(".weight") for k in tied if k not in self._weights)}
-        return {name: module for name, module in self.modules.items() if name in names}
+    def placement(self, tie: Tie, saved: torch.dtype) -> tuple[torch.dtype, torch.device]:
+        dtype = tie.layers[0].get_parameter("weight").dtype
+        for pattern, planned in _internals.dtype_plan(self.model, dtype).items():
+            dtype = planned if re.search(pattern, f"{tie.name}.weight") else dtype
+        return dtype, self._device
 
-    @functools.cached_property
-    def _weights(self) -> set[str]:
-        """The keys that the folder would have if it were dense."""
-        packed = (name for entry in self.manifest.layers for name in self._renamed(entry.kinds))
-        return {*self._renamed(dict.fromkeys(self._saved_keys)), *(f"{n}.weight" for n in packed)}
-
-    def _hide_packed_weights(self) -> None:
-        """As a plain attribute, a weight is not loaded or moved, but a parent can initialize it."""
-        hidden = {f"{n}.weight": layer for each in self.pending for n, layer in each.layers.items()}
-        for layer in set(hidden.values()):
-            weight = vars(layer)["weight"] = layer._parameters.pop("weight")
-            vars(weight)["_is_hf_initialized"] = True
-        self._hidden_ties = {k: v for k, v in self.ties.items() if k in hidden or v in hidden}
-        for key in self._hidden_ties:
-            del self.model.all_tied_weights_keys[key]
-
-    def _check_parts_are_listed(self) -> None:
-        """Or their layer would start from random weights."""
-        listed = {entry.name for entry in self.manifest.layers}
-        for key in self._saved_keys:
-            name, _, part = key.rpartition(".")
-            if part in STATE_KEYS and name not in listed and self._name(key) not in self.shapes:
-                raise ValueError(f"its manifest does not list {name}; save or copy it again")
-
-    def _check_blocks_are_stored(self, unused: str) -> None:
-        """A new head starts from random weights, but a block of the model proper must not."""
-        for key in self.shapes:
-            is_in_block = key.startswith(self._add) and re.search(r"\.\d+\.", key)
-            if is_in_block and key not in self._weights:
-                raise ValueError(
-                    f"the model has no {unused}, and the folder no {key}; {_OTHER_CLASS}"
-                )
-
-    def _pack(self, pending: _Pending) -> None:
-        entry, layers = pending.entry, list(dict.fromkeys(pending.layers.values()))
-        for layer in layers:
-            layer._parameters["weight"] = vars(layer).pop("weight")
-        matrix = cast(Kind, kind_of(layers[0])).to_matrix(cast(Tensor, layers[0].weight))
-        dtype, name = matrix.dtype, f"{next(iter(pending.layers))}.weight"
-        for pattern, kept in self.model._get_dtype_plan(dtype).items():  # T5's wo is never float16
-            dtype = kept if re.search(pattern, name) else dtype
-        like = torch.empty(0, dtype=dtype, device=self.device)
-        saved = self.contents.read(
-            self._saved_keys & {prefix_of(entry.name) + k for k in STATE_KEYS}
+    def before_dense_tensors(self) -> None:
+        self.reshape()
+        self._places = {name: place for place, name in enumerate(self.modules)}
+        self.match()
+        self._check_nothing_starts_random()
+        # As a plain attribute, a weight is not loaded or moved, but a parent can initialize it.
+        hidden = {f"{n}.weight": m for _, tie in self.matches for n, m in tie.members.items()}
+        self._hidden = set(hidden.values())
+        for layer in self._hidden:
+            vars(layer)["weight"] = layer._parameters.pop("weight")
+            _internals.skip_initialization(layer.weight)
+        for key, source in self._config_ties.items():
+            if key in hidden or source in hidden:
+                del self.model.all_tied_weights_keys[key]
+        aliases = {self._rename(key) or "": saved for key, saved in self.manifest.aliases.items()}
+        self._aliases = {key: saved for key, saved in aliases.items() if key in self.expected}
+        self._to_restore = _internals.ignore_in_report(
+            self.model,
+            missing=[f"^{re.escape(key)}$" for key in self._aliases],
+            unexpected=[rf"\.({'|'.join(STATE_KEYS)})$"],
         )
-        packed, inputs = read_packed(entry, saved, tuple(matrix.shape), like)
-        grids = {self.modules.get(name): grid for name, grid in self._renamed(inputs).items()}
-        make_packed(layers, packed, list(map(grids.get, layers)))
+
+    def after_dense_tensors(self) -> None:
+        vars(self.model).update(self._to_restore)
+        self.model.all_tied_weights_keys |= self._config_ties
+        state, self._device = self.model.state_dict(), self.model.device
+        for key, own in self.expected.items():  # Transformers 5.17 leaves this to a quantizer
+            if state.get(key, own).shape != own.shape:
+                raise ValueError(
+                    f"{key} is {list(state[key].shape)} in the folder and {list(own.shape)} in the "
+                    "model; load it with the config that it was saved with"
+                )
+        for layer in self._hidden:
+            layer._parameters["weight"] = vars(layer).pop("weight")
+        # Every page read from a mapped file would stay in memory until the file is closed.
+        with self.contents.open(backend="pread") as read:
+            for key, source in self._aliases.items():  # ties that the config does not know of
+                twin = state.get(self._rename(source))
+                if twin is None or twin.data_ptr() != state[key].data_ptr():
+                    state[key].copy_(read([source])[source])
+            self.prepare(read)
+        self.contents.check_unchanged()  # Transformers opened the files on its own
+        self.swap()
+
+    def _check_nothing_starts_random(self) -> None:
+        """Raise if the manifest omits a packed layer, or the folder has none for a block."""
+        for key in self.keys:
+            name, _, part = key.rpartition(".")
+            if part in STATE_KEYS and self._rename(key) not in self.expected:
+                raise ValueError(f"its manifest does not list {name}; save or copy it again")
+        unused = [entry.name for entry in self.manifest.layers if not self.in_model(entry.kinds)]
+        for key in self.expected if unused else ():
+            is_in_block = key.startswith(self._add) and re.search(r"\.\d+\.", key)  # not in a head
+            if is_in_block and key not in self._dense_keys:
+                raise ValueError(
+                    f"the model has no {unused[0]}, and the folder no {key}; {self.remedy}"
+                )

@@ -1,6 +1,5 @@
-"""How a config says that its weights are ours, and the base of our two hooks into transformers."""
+"""The config fields that mark a folder as compressed, and the base of our two `HfQuantizer`s."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from transformers.quantizers import HfQuantizer
@@ -10,8 +9,9 @@ from ...model.save_guard import INTEGRATION
 
 METHOD = "torchsparse_ext"
 
-# transformers only warns of a `quant_method` that it does not know, and goes on to initialize the
-# packed layers at random. A weights file by this name it refuses, and quotes the name.
+# Without the integration, Transformers would only warn of the unknown `quant_method`, and then
+# initialize the packed layers at random. This field names the weights file, so we put a message in
+# it: Transformers refuses that file name, and quotes it in the error.
 TRIPWIRE = "transformers_weights"
 CONFIG_FIELDS = {
     "quantization_config": {"quant_method": METHOD},
@@ -20,27 +20,23 @@ CONFIG_FIELDS = {
 
 
 class Config(QuantizationConfigMixin):
-    """It has no settings: the manifest is in the weights files."""
+    """A quantization config with no settings, since the manifest is in the weights files."""
 
     def __init__(self, **_: Any) -> None:
         self.quant_method = METHOD
 
 
 class Quantizer(HfQuantizer):
-    requires_calibration = True  # so that transformers refuses it for a dense checkpoint
+    requires_calibration = True  # so that Transformers refuses it for a dense checkpoint
     is_trainable = False
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
 
-def is_marked(fields: Mapping[str, Any]) -> bool:
-    found = fields.get("quantization_config")
-    return isinstance(found, Config) or found == CONFIG_FIELDS["quantization_config"]
-
-
 def unmark_(config: Any) -> None:
-    """A config in memory describes the dense model. Only a folder's is marked."""
-    if is_marked(vars(config)):
+    """Remove our fields from a config. In memory, a config describes the dense model."""
+    found = vars(config).get("quantization_config")
+    if isinstance(found, Config) or found == CONFIG_FIELDS["quantization_config"]:
         for field in CONFIG_FIELDS:
             vars(config).pop(field, None)

@@ -1,6 +1,5 @@
-"""`save_pretrained` for packed and shrunk models: the file of `save`, in shards, with a config."""
+"""`save_pretrained` for packed and shrunk models: `save`'s file in shards, with a config."""
 
-import functools
 import inspect
 import json
 import os
@@ -9,12 +8,14 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
 
 from ...checkpoint.saving import serialize
 from ...model.save_guard import has_packed_layers
@@ -22,37 +23,37 @@ from ...nn import SparseLayer
 from ...shrinking.width import resized_modules
 from ...utils.errors import located
 from ...utils.module_attributes import shallow_copy
+from .. import _internals
 from ._quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
 
 _CONFIG_NAME = "config.json"
 
-# Trainer resumes by giving each file to `load_state_dict`. Keys must then be the model's own, and a
-# weight must come with its mask, or it is taken for a dense one and ranked afresh.
+# For a model in training. Trainer resumes by passing each file to `load_state_dict`, so the keys
+# must be the model's own, and a weight must be in the same file as its mask or it is ranked afresh.
 _RESUMABLE = {"save_original_format": False, "max_shard_size": sys.maxsize}
 
 
 def install() -> None:
-    """transformers has a hook for saving, but only on models that it loaded as quantized."""
-    plain = PreTrainedModel.save_pretrained
+    _internals.wrap_save_pretrained(PreTrainedModel, _save_pretrained)
 
-    @functools.wraps(plain)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        unmark_(self.config)
-        options = dict(inspect.signature(plain).bind(self, *args, **kwargs).arguments)
-        options |= options.pop("kwargs", {})
-        del options["self"]
-        if getattr(self, "_hf_peft_config_loaded", False):  # only its adapter gets saved
-            return plain(self, **options)
-        is_training = any(isinstance(module, SparseLayer) for module in self.modules())
-        if has_packed_layers(self) or (not is_training and resized_modules(self)):
-            return _save(plain, self, **options)
-        return plain(self, **(_RESUMABLE if is_training else {}) | options)
 
-    PreTrainedModel.save_pretrained = save_pretrained
+def _save_pretrained(plain: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    unmark_(model.config)
+    options = dict(inspect.signature(partial(plain, model)).bind(*args, **kwargs).arguments)
+    options |= options.pop("kwargs", {})
+    if _internals.saves_only_adapter(model):
+        return plain(model, **options)
+    is_training = any(isinstance(module, SparseLayer) for module in model.modules())
+    if has_packed_layers(model) or (not is_training and resized_modules(model)):
+        return _save(plain, model, **options)
+    return plain(model, **(_RESUMABLE if is_training else {}) | options)
 
 
 class _Writer(Quantizer):
+    """Hands `save_pretrained` the tensors and the manifest to write."""
+
     def __init__(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        _internals.require(HfQuantizer, "get_state_dict_and_metadata")
         super().__init__(Config())
         self._tensors, self._metadata = tensors, metadata
 
@@ -67,7 +68,7 @@ def _save(
     state_dict: dict[str, Any] | None = None,
     **options: Any,
 ) -> None:
-    """Everything is written beside the folder's files before any of them is replaced."""
+    """Write all files to a temporary folder first, and only then replace the existing ones."""
     folder = Path(save_directory)
     with located(str(folder)):
         if options.get("push_to_hub"):
@@ -80,7 +81,7 @@ def _save(
         vars(marked)["hf_quantizer"] = _Writer(*serialize(model, state_dict))
     if folder.is_file():
         raise NotADirectoryError(f"{folder}: is a file; name a folder.")
-    options["save_original_format"] = False  # the manifest speaks of the modules as they are named
+    options["save_original_format"] = False  # the manifest uses the modules' present names
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=folder) as staging:
@@ -94,7 +95,7 @@ def _save(
 
 
 def _move_in(staging: Path, folder: Path, variant: str | None) -> None:
-    """The config goes first and the index last: cut short, the folder is refused, not misread."""
+    """Move the config first and the index last, so that a half-moved folder is refused on load."""
     names = sorted(os.listdir(staging), key=lambda name: (name != _CONFIG_NAME, ".index." in name))
     for name in names:
         with open(staging / name, "r+b") as file:
@@ -102,11 +103,11 @@ def _move_in(staging: Path, folder: Path, variant: str | None) -> None:
     for name in reversed(names):  # safetensors may make its files private, whatever the umask
         earlier = folder / name
         shutil.copymode(earlier if earlier.is_file() else staging / _CONFIG_NAME, staging / name)
-    if ".index." in names[-1]:  # the earlier one would list old shards and new as one model
+    if ".index." in names[-1]:  # the earlier index would list old shards and new as one model
         (folder / names[-1]).unlink(missing_ok=True)
     for name in names:
         (staging / name).replace(folder / name)
-    # transformers prefers an earlier model.safetensors to a newer index.
+    # Remove old weights: Transformers prefers an earlier model.safetensors to a newer index.
     tag = re.escape(f".{variant}" if variant else "")
     weights = rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"
     for path in folder.iterdir():
