@@ -104,8 +104,7 @@ def test_a_layer_kind_from_outside_the_package_is_refused_by_name():
         tsx.compress(model, [tsx.Prune("0", 0.5)])
         with pytest.raises(ValueError, match="through_masks: 0 is of the kind 'toy_conv1d'"):
             peft.get_peft_model(model, through_masks(peft.LoraConfig(target_modules=["0"])))
-        peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
-        assert isinstance(model[0], peft.tuners.lora.Conv1d)
+        assert isinstance(model[0], torch.nn.Conv1d)
     finally:
         KINDS.pop(Conv1dKind.name)
 

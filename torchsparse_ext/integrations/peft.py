@@ -36,7 +36,7 @@ def _refuse(layer: Any, *_: Any, target_name: str = "a layer", **__: Any) -> NoR
     kind = getattr(layer, "base_layer", layer).kind  # an earlier adapter may have wrapped it
     raise ValueError(
         f"through_masks: {target_name} is of the kind {kind.name!r}, whose mask LoRA cannot go "
-        "through; leave it out of target_modules, or use plain LoRA."
+        "through; leave it out of target_modules."
     )
 
 
