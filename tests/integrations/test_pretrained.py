@@ -346,3 +346,14 @@ def test_a_folder_and_a_file_hold_the_same(folder, tmp_path):
         read_contents(folder)
     with pytest.raises(FileNotFoundError, match=r"has no model\.safetensors"):
         read_contents(tmp_path)
+
+
+def test_empty_tensors_and_more_shards_than_stay_open_come_back(tmp_path):
+    model = models.llama(num_hidden_layers=4).eval()
+    nn.init.zeros_(model.lm_head.weight)
+    tsx.compress(model, [tsx.Prune(nn.Linear, 0.5), tsx.Quantize("layers", 4)]).pack()
+    model.save_pretrained(tmp_path, max_shard_size=1)
+    contents = read_contents(tmp_path)
+    assert len(contents.stamps) > 64 and contents.tensors["lm_head.weight_values"].nbytes == 0
+    assert_same_model(load(tmp_path), model)
+    assert_same_model(tsx.load(models.llama(num_hidden_layers=4).eval(), tmp_path), model)
