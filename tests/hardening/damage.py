@@ -1,4 +1,4 @@
-"""Draws one fault at a time into JSON, tensors or bytes."""
+"""Puts one random fault at a time into JSON, tensors or bytes."""
 
 import copy
 import math
@@ -17,13 +17,13 @@ DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.fl
 
 
 def places(tree):
-    """(container, key) of everything below `tree`."""
+    """List the (container, key) of everything below `tree`."""
     keys = tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
     return [place for key in keys for place in [(tree, key), *places(tree[key])]]
 
 
 def damage_json(rng, tree):
-    """In place. Half of the new values come from elsewhere in it, and so look right."""
+    """Damage in place. Half of the new values come from elsewhere in it, so they look right."""
     if not (found := places(tree)):
         return
     (holder, key), (other, other_key) = rng.choice(found), rng.choice(found)
@@ -44,7 +44,7 @@ def damage_json(rng, tree):
 
 
 def damage_tensors(rng, tensors):
-    """Replaces, moves or drops one entry, and writes to no tensor."""
+    """Replace, move or drop one entry, without writing to any tensor."""
     key, other = rng.choice(list(tensors)), rng.choice(list(tensors))
     tensor, action = tensors[key], rng.randrange(10)
     flat = tensor.flatten()
@@ -84,5 +84,5 @@ def damage_bytes(rng, raw, pieces=(b"0", b"9", b"-", b"\0", b"\xff")):
     return raw[:start] + rng.choice(pieces) + raw[start + (action == 3) :]
 
 
-# Even draws from a seed: hypothesis's own favour the first few places of a long list.
+# Uniform draws from a seed, since hypothesis's own favour the first few places of a long list.
 rngs = st.randoms(use_true_random=True)

@@ -32,7 +32,7 @@ def model():
 
 
 def outputs(model, ids):
-    """Of each layer alone, as a rounded input would magnify the last bit of the one before."""
+    """Run each layer alone, since a quantized input would magnify the previous layer's error."""
     x = model[0](ids)
     return torch.stack([x, *(layer(x) for layer in model[1:])])
 

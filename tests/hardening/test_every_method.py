@@ -61,7 +61,7 @@ def test_the_smallest_recipe_trains_and_packs(method):
         optimizer.step()
     trained, report = model.eval()(x), tsx.report(model)
     assert compressor.steps == 2 and not torch.equal(trained, first)
-    assert torch.allclose(first, dense, atol=1e-6) == (method in (*CURVES, "blend"))  # which ramp
+    assert torch.allclose(first, dense, atol=1e-6) == (method in (*CURVES, "blend"))  # they ramp up
     if RULES[method]["type"] == "prune":
         found = max(layer.sparsity for layer in report.layers)
         assert found == pytest.approx(0.5, abs=0.1 * (method == "global"))

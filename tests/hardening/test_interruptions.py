@@ -69,7 +69,7 @@ def test_a_kill_before_the_new_file_is_on_the_disk(path):
 
 @pytest.fixture
 def pretrained(tmp_path):
-    """A sharded folder, a later model of the same run, and how to save that over it."""
+    """Return a sharded folder, a later model, and a function that saves that model over it."""
     import torchsparse_ext.integrations.transformers  # noqa: F401
 
     earlier, later = (packed(models.llama(num_hidden_layers=1)) for _ in range(2))

@@ -1,4 +1,4 @@
-"""Past a limit of docs/file-format.md comes a refusal, within a cap on memory and on CPU time."""
+"""A file past a limit of docs/file-format.md is refused, within caps on memory and CPU time."""
 
 import json
 import os

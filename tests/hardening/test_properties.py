@@ -24,7 +24,7 @@ ISAS = tsx.backend_info()["backends"]["native"].get("supported_isas") or [None]
 
 
 def sizes(rng, largest):
-    """Often beside a power of two, where a vector, tile or panel ends."""
+    """Draw a size, often beside a power of two, where a vector, tile or panel ends."""
     beside = (1 << rng.randrange(largest.bit_length())) + rng.randrange(-1, 2)
     return max(1, min(beside, largest)) if rng.randrange(2) else rng.randint(1, largest)
 
@@ -50,7 +50,7 @@ def by_reference(op, *args, **options):
 
 
 def any_floats(rng, *shape):
-    """Any bits at all, a few values with many ties, or ordinary ones; perhaps strided."""
+    """Draw arbitrary bits, a few repeated values, or ordinary values; perhaps strided."""
     dtype, kind = rng.choice(DTYPES), rng.randrange(3)
     if kind == 0:
         x = torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8)
@@ -64,7 +64,7 @@ def any_mask(rng, rows, cols):
 
 
 def any_stored_weight(rng):
-    """Whatever passes the checks of a file, whether or not quantization could have made it."""
+    """Draw any weight that passes a file's checks, even one that quantization cannot make."""
     rows, cols, dtype = sizes(rng, 300), sizes(rng, 300), rng.choice(DTYPES)
     bits = rng.choice([None, None, *range(1, 9)])
     symmetric = bits in (None, 1) or rng.random() < 0.5

@@ -34,13 +34,13 @@ def compressed(build=gpt2, total_steps=None, **prune_options):
 
 
 def distilling():
-    """With no hidden states, whose error is relative to each batch and so does not accumulate."""
+    """Distill no hidden states: their error is relative to each batch, so it cannot accumulate."""
     compressor, teacher = compressed(), gpt2(initializer_range=0.05)
     return compressor, tsx.Distillation(compressor.model, teacher, hidden_weight=0, task_weight=0.5)
 
 
 def plain_loop(compressor, loss_of=None):
-    """Batches of 8, and SGD."""
+    """Train with SGD on batches of 8."""
     model = compressor.model
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
     compressor.attach(optimizer, total_steps=STEPS)
@@ -52,7 +52,7 @@ def plain_loop(compressor, loss_of=None):
 
 
 def assert_same_state(actual, expected, exactly=True):
-    """Masks, widths and steps are equal either way."""
+    """Masks, bit widths and step counts must be equal even without `exactly`."""
     tolerances = {"rtol": 0, "atol": 0 if exactly else 1e-5}
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), **tolerances)
 

@@ -55,7 +55,7 @@ def test_accumulated_steps_are_those_of_a_plain_loop_and_are_logged(tmp_path):
     assert [float(row["bits"]) for row in rows] == [32, 7, 5, 4, 4]
     assert float(rows[0]["sparsity"]) == pytest.approx(0.8 * (1 - (2 / 3) ** 3), abs=1e-3)
     assert float(trainer.callback_metrics["sparsity"]) == pytest.approx(0.8, abs=1e-3)
-    compressor.attach(trainer.optimizers[0])  # the callback has let go
+    compressor.attach(trainer.optimizers[0])  # the callback has detached
 
 
 def test_a_lightning_that_does_not_say_when_it_logs_gets_metrics_at_every_step():

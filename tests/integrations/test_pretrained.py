@@ -77,7 +77,7 @@ def load(folder, **options):
 
 @pytest.fixture
 def not_imported(monkeypatch):
-    """As in a process that has not imported the integration."""
+    """Undo what importing the integration does."""
     plain = transformers.PreTrainedModel.save_pretrained.__wrapped__
     monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", plain)
     monkeypatch.delitem(sys.modules, integration.__name__)
@@ -292,7 +292,7 @@ def test_a_model_that_does_not_fit_the_folder_is_refused(folder):
     with pytest.raises(ValueError, match=r"llama: .*gate_proj: the saved weight is 48 x 32"):
         load(folder, intermediate_size=40)
     ours, theirs = r"norm.weight is \[32\] in the folder and \[16\]", "ignore_mismatched_sizes"
-    with pytest.raises((ValueError, RuntimeError), match=f"{ours}|{theirs}"):  # by its release
+    with pytest.raises((ValueError, RuntimeError), match=f"{ours}|{theirs}"):  # either may refuse
         load(folder, hidden_size=16)
     with pytest.raises(ValueError, match=r"compressed in the file, but .* is float64, not float32"):
         load(folder, dtype=torch.float64)
