@@ -139,8 +139,8 @@ def distillation(blocks, folder):
     return lambda: tsx.Distillation(student, teacher)(TOKENS)
 
 
-def inspect(blocks, folder):
-    save("packed", blocks, folder)()
+def inspect(state, blocks, folder):
+    save(state, blocks, folder)()
 
     def run():
         with redirect_stdout(io.StringIO()):
@@ -197,7 +197,8 @@ CALLS = {
     "`copy.deepcopy`, training": partial(deepcopy, "training"),
     "`copy.deepcopy`, packed": partial(deepcopy, "packed"),
     "`Distillation`": distillation,
-    "`torchsparse-ext inspect`": inspect,
+    "`torchsparse-ext inspect`, training": partial(inspect, "training"),
+    "`torchsparse-ext inspect`, packed": partial(inspect, "packed"),
     "DeepSpeed's `init_compression`": init_compression,
     "DeepSpeed's `redundancy_clean`": redundancy_clean,
 }

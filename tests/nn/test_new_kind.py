@@ -90,6 +90,12 @@ def test_it_compiles_and_finalizes():
     ]
 
 
+def test_its_class_can_be_constructed_as_peft_does_for_an_adapter():
+    layer = tsx.compress(nn.Conv1d(4, 8, 3), tsx.Prune("", 0.5)).model
+    other, x = type(layer)(4, 2, 3, bias=False), torch.randn(1, 4, 5)
+    assert_identical(other(x), F.conv1d(x, other.weight))
+
+
 def test_it_calibrates_on_its_own_input_rows():
     dense, x, errors = build(), torch.randn(64, 1, 16) + torch.randn(64, 4, 16) / 8, {}
     for criterion in ("magnitude", "refit"):

@@ -10,8 +10,8 @@ from torchsparse_ext.utils.private_names import check_torch
 @pytest.mark.filterwarnings("error")
 def test_a_missing_name_is_reported_with_what_needs_it(monkeypatch):
     check_torch()
-    monkeypatch.delattr(torch.nn.Conv2d, "_conv_forward")
-    with pytest.warns(UserWarning, match="_conv_forward, which .* needs for convolutions; upgrade"):
+    monkeypatch.delattr(torch, "_assert_async")
+    with pytest.warns(UserWarning, match="_assert_async, which .* needs for packed embeddings"):
         check_torch()
 
 

@@ -47,13 +47,6 @@ class Contents:
     def keys(self) -> set[str]:
         return {*self.tensors, *self.manifest.aliases}
 
-    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """Return some of the tensors, or raise if a file has changed since its header was read."""
-        with self.open() as read:
-            tensors = read(keys)
-        self.check_unchanged()
-        return tensors
-
     @contextmanager
     def open(self, **options: Any) -> Iterator[Read]:
         """Yield a function that reads tensors, opening each file once. `options` go to `safe_open`.

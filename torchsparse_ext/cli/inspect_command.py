@@ -1,12 +1,15 @@
 """The `inspect` command: list what a saved file or folder holds."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoint import Contents, read_contents
+from ..checkpoint.contents import Read
 from ..model.modules import prefix_of
 from ..model.step_state import COUNTERS
+from ..nn.kind import KINDS
 from ..nn.packed_state import STATE_KEYS, Description
 from ..nn.sparse import MASKS, TRANSFORMS
 from ..reporting.table import Table, bit_widths
@@ -24,14 +27,20 @@ def describe(path: Path) -> tuple[dict[str, Any], Table]:
     Only the headers are read, plus the masks and bit widths of a model saved during training.
     """
     contents, layers = read_contents(path), []
-    manifest = contents.manifest
-    for entry in manifest.layers:
-        with located(str(path)), located(entry.name):
-            fields = (
-                _training(contents, entry) if entry.packed is None else _packed(contents, entry)
-            )
-        layers.append({"name": entry.name, "tied_to": list(entry.kinds)[1:], **fields})
-    step, total_steps = (_number(contents, key) for key in COUNTERS)
+    manifest, transform_nbytes = contents.manifest, Counter[str]()
+    for key, tensor in contents.tensors.items():
+        transform_nbytes[key.rpartition(".")[0]] += tensor.nbytes
+    with located(str(path)), contents.open() as read:
+        counts = read(key for key, tensor in contents.tensors.items() if tensor[:2] == ("I64", ()))
+        numbers = {key: int(count) for key, count in counts.items()}
+        for entry in manifest.layers:
+            with located(entry.name):
+                if entry.packed is None:
+                    fields = _training(contents, entry, read, numbers, transform_nbytes)
+                else:
+                    fields = _packed(contents, entry)
+            layers.append({"name": entry.name, "tied_to": list(entry.kinds)[1:], **fields})
+    step, total_steps = map(numbers.get, COUNTERS)
     data = {
         "path": str(path),
         "format_version": manifest.format_version,
@@ -60,36 +69,36 @@ def _packed(contents: Contents, entry: "Layer") -> dict[str, Any]:
     }
 
 
-def _training(contents: Contents, entry: "Layer") -> dict[str, Any]:
-    """Describe a training layer. Its sparsity assumes that its masks are independent."""
-    prefix, stored = prefix_of(entry.name), contents.keys()
+def _training(
+    contents: Contents, entry: "Layer", read: Read, numbers: dict[str, int], nbytes: Counter[str]
+) -> dict[str, Any]:
+    """Describe a training layer, given the file's int64 scalars and each module's `nbytes`.
+
+    Its sparsity assumes that its masks are independent.
+    """
+    prefix = prefix_of(entry.name)
     # The projections of nn.MultiheadAttention keep their weights in their parent.
-    if not (keys := stored & {f"{prefix}weight", f"{entry.name}_weight"}):
+    keys = (
+        contents.manifest.aliases.get(k, k) for k in (f"{prefix}weight", f"{entry.name}_weight")
+    )
+    if (weight := next(filter(None, map(contents.tensors.get, keys)), None)) is None:
         raise ValueError("its weight is missing; save or copy the checkpoint again")
-    weight = contents.tensors[contents.manifest.aliases.get(key := keys.pop(), key)]
     shape = [*weight.shape[:1], math.prod(weight.shape[1:])]
-    masks = contents.read(stored & {f"{prefix}{slot}.mask" for slot in MASKS}).values()
+    is_transposed = getattr(KINDS.get(entry.kinds[entry.name]), "transposed", False)
+    masks = read(f"{prefix}{slot}.mask" for slot in MASKS).values()
     patterns = [getattr(getattr(entry, slot), "pattern", None) for slot in MASKS]
-    bits = _number(contents, f"{prefix}quantization.bits")
-    own = tuple(prefix + slot for slot in TRANSFORMS)
+    bits = numbers.get(f"{prefix}quantization.bits")
     inputs = [f"{prefix_of(name)}activation_quantizer.bits" for name in entry.activation_quantizers]
-    state = [tensor for key, tensor in contents.tensors.items() if key.startswith(own)]
     return {
         "state": "training",
-        "shape": shape[::-1] if entry.kinds[entry.name] == "transposed_linear" else shape,
+        "shape": shape[::-1] if is_transposed else shape,
         "sparsity": 1 - math.prod(int(m.count_nonzero()) / max(m.numel(), 1) for m in masks),
         "pattern": " + ".join(filter(None, patterns)) or None,
         "bits": bits or None,
         "group_size": getattr(entry.quantization, "group_size", None) if bits else None,
-        "activation_bits": next(filter(None, (_number(contents, key) for key in inputs)), None),
-        "nbytes": sum(tensor.nbytes for tensor in (weight, *state)),
+        "activation_bits": next(filter(None, map(numbers.get, inputs)), None),
+        "nbytes": weight.nbytes + sum(nbytes[prefix + slot] for slot in TRANSFORMS),
     }
-
-
-def _number(contents: Contents, key: str) -> int | None:
-    """Read an int64 scalar, or return None if none is stored under `key`."""
-    stored = contents.tensors.get(key)
-    return int(contents.read([key])[key]) if stored and stored[:2] == ("I64", ()) else None
 
 
 def _table(data: dict[str, Any]) -> Table:

@@ -53,7 +53,7 @@ class Kind:
         plain: Any = shallow_copy(layer)
         plain.__class__ = layer.plain_class
         plain._parameters.update(weight=weight, bias=bias)
-        return plain.forward(input)
+        return type(plain).forward(plain, input)
 
     def to_matrix(self, weight: Tensor) -> Tensor:
         return weight.T if self.transposed else weight.flatten(1)
@@ -123,7 +123,9 @@ def _mix(ours: type, theirs: type) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return new_mixed_layer, (ours, theirs), self.__getstate__()  # pickle cannot find the class
 
-    members = {"__module__": ours.__module__, "__reduce_ex__": reduce}
+    members = {"__module__": ours.__module__, "__reduce_ex__": reduce, "plain_class": theirs}
+    kinds = (kind() for kind in KINDS.values() if kind.module_class is theirs)
+    members["kind"] = next(kinds, getattr(ours, "kind", None))
     members["__repr__"] = nn.Module.__repr__  # Transformers' Conv1D has one that hides children
     return type(ours.__name__.replace("Layer", theirs.__name__), (ours, theirs), members)
 
