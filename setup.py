@@ -15,6 +15,7 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import ninja
 import pybind11
@@ -24,17 +25,28 @@ from setuptools.errors import CompileError
 
 CSRC = Path("csrc")
 
-# csrc/dispatch.cpp tests for the same features. Slowest first: where several builds emit the same
-# standard-library function the linker keeps the first, which every later one can run.
+
+class Build(NamedTuple):
+    """One build of the CPU kernels, for one instruction set."""
+
+    flags: list[str]
+    # A build that adds a dot product of bytes to another compiles only the integer kernels again.
+    base: str | None = None
+
+
+# The builds for each architecture, slowest first. csrc/dispatch.cpp tests for the same features.
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-INSTRUCTION_SETS = {
-    "x86_64": {"baseline": [], "avx2": AVX2, "avx512": AVX512},
-    "aarch64": {"baseline": [], "neon": []},
-    "arm64": {"baseline": [], "neon": []},
+X86 = {
+    "avx2": Build(AVX2),
+    "avxvnni": Build([*AVX2, "-mavxvnni"], base="avx2"),
+    "avx512": Build(AVX512),
+    "avx512vnni": Build([*AVX512, "-mavx512vnni"], base="avx512"),
 }
-# With these too, integer_linear.cpp is compiled again for processors with a dot product of bytes.
-DOT_FLAGS = {"avx2": "-mavxvnni", "avx512": "-mavx512vnni", "neon": "-march=armv8.2-a+dotprod"}
+ARM = {"neon": Build([]), "neondot": Build(["-march=armv8.2-a+dotprod"], base="neon")}
+BUILDS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
+# The bindings and the dispatcher run on any processor, and read the baseline's declarations.
+NO_ISA = ["-DTSX_ISA=baseline", "-DTSX_BASE=baseline"]
 
 COMMON_FLAGS = [
     "-std=c++17",
@@ -88,6 +100,24 @@ def openmp_flags(compiler: list[str]) -> list[str]:
     return ["-fopenmp"] if shared else []
 
 
+def cpu_objects(compiler: list[str]) -> dict[str, tuple[Path, list[str]]]:
+    """Return the source and flags of each object of the CPU kernels, in the order for linking."""
+    known = {"baseline": Build([]), **BUILDS.get(platform.machine(), {})}
+    builds = {name: b for name, b in known.items() if compiles([*compiler, *b.flags], "")}
+    rows = " ".join(f"ROW({name})" for name in builds)
+    objects = {"dispatch.o": (CSRC / "dispatch.cpp", [*NO_ISA, f"-DTSX_BUILDS(ROW)={rows}"])}
+    # Where several builds emit the same standard-library function the linker keeps the first, so
+    # those that the most processors can run go first.
+    for name, (flags, base) in sorted(builds.items(), key=lambda row: row[1].base is not None):
+        vectors = base or name
+        defines = [f"-DTSX_ISA={name}", f"-DTSX_BASE={vectors}", f"-DTSX_{vectors.upper()}"]
+        for source in sorted(CSRC.glob("cpu/*.cpp")):
+            if base is None or source.name.startswith(("integer_", "table.")):
+                dot = ["-DTSX_DOT"] * bool(base)
+                objects[f"{name}/{source.stem}.o"] = (source, [*flags, *defines, *dot])
+    return objects
+
+
 def find_cuda() -> tuple[list[str], list[str]] | None:
     """nvcc's command and the flags that link its runtime, or None without CUDA 12 or later."""
     home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
@@ -125,22 +155,9 @@ class NinjaBuild(build_ext):
         nvcc, cuda_runtime = find_cuda() or ([], [])
         cuda_objects = {f"cuda/{cu.stem}.o": cu for cu in sorted(CSRC.glob("cuda/*.cu")) if nvcc}
 
-        binding_flags = ["-O2", *(f"-isystem{path}" for path in python)]
-        dispatch_flags: list[str] = []
-        dot_objects = {}
-        objects = {
-            "bindings.o": (CSRC / "bindings.cpp", binding_flags + ["-DTSX_CUDA"] * bool(nvcc)),
-            "dispatch.o": (CSRC / "dispatch.cpp", dispatch_flags),
-        }
-        for isa, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
-            defines = [f"-DTSX_ISA={isa}", f"-DTSX_{isa.upper()}"]
-            for source in sorted(CSRC.glob("cpu/*.cpp")):
-                objects[f"{isa}/{source.stem}.o"] = (source, [*flags, *defines])
-            if isa in DOT_FLAGS and compiles([*COMPILER, DOT_FLAGS[isa]], ""):
-                dot_flags = [*flags, *defines, DOT_FLAGS[isa], "-DTSX_DOT"]
-                dot_objects[f"{isa}/dot.o"] = (CSRC / "cpu" / "integer_linear.cpp", dot_flags)
-                dispatch_flags.append(f"-DTSX_DOT_{isa.upper()}")
-        objects |= dot_objects
+        binding_flags = ["-O2", *NO_ISA, *(f"-isystem{path}" for path in python)]
+        binding_flags += ["-DTSX_CUDA"] * bool(nvcc)
+        objects = {"bindings.o": (CSRC / "bindings.cpp", binding_flags), **cpu_objects(COMPILER)}
 
         def quoted(words: list[str]) -> str:
             return ninja.escape(shlex.join(words))

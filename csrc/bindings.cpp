@@ -9,7 +9,7 @@
 #endif
 
 #include "cpu/kernels.h"
-#include "cuda/bindings.h"
+#include "cuda/kernels.h"
 
 namespace py = pybind11;
 
@@ -21,19 +21,14 @@ template <class T>
 using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
                                       std::conditional_t<std::is_enum_v<T>, int, T>>;
 
-// Adds one entry of the table as a method that runs without the GIL.
+// Wraps a kernel in a function that takes Python's arguments, and runs without the GIL.
 template <class Result, class... Args>
-void bind(py::class_<cpu::Kernels>& table, const char* name,
-          Result (*cpu::Kernels::*kernel)(Args...)) {
-  table.def(
-      name,
-      [kernel](const cpu::Kernels& self, FromPython<Args>... args) {
-        return (self.*kernel)((Args)args...);
-      },
-      py::call_guard<py::gil_scoped_release>());
+py::cpp_function wrap(Result (*kernel)(Args...)) {
+  const auto call = [kernel](FromPython<Args>... args) { return kernel((Args)args...); };
+  return py::cpp_function(call, py::call_guard<py::gil_scoped_release>());
 }
 
-// A struct that the kernels take. Its bytes let the tests pass it to a build in another process.
+// Binds a struct that the kernels take. `bytes()` of it lets tests send it to another process.
 template <class T>
 py::class_<T> bind_struct(py::module_& module, const char* name) {
   return py::class_<T>(module, name).def("__bytes__", [](const T& self) {
@@ -53,7 +48,7 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 }
 
 void bind_cpu(py::module_& module) {
-  using cpu::Encoding, cpu::Kernels, cpu::Panels, cpu::Rounding, cpu::Slices;
+  using cpu::Encoding, cpu::GridParams, cpu::Panels, cpu::Slices;
   using namespace py::literals;
   using i64 = int64_t;
 
@@ -64,23 +59,22 @@ void bind_cpu(py::module_& module) {
            "rows"_a, "cols"_a, "group_size"_a, "code_bits"_a, "zero_code"_a, "dtype"_a);
   bind_struct<Slices>(module, "Slices")
       .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64>(),
-           "encoding"_a, "panels"_a, "panel_rows"_a, "tiles"_a, "tile_groups"_a, "block_height"_a,
+           "encoding"_a, "bands"_a, "band_rows"_a, "tiles"_a, "tile_groups"_a, "block_height"_a,
            "edges"_a, "offsets"_a, "lengths"_a, "rows"_a, "scales"_a, "zero_points"_a, "columns"_a);
   bind_struct<Panels>(module, "Panels")
       .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64>(), "encoding"_a, "panels"_a,
            "groups"_a, "group_words"_a, "row_words"_a, "words"_a, "scales"_a, "zero_points"_a);
-  bind_struct<Rounding>(module, "Rounding")
+  bind_struct<GridParams>(module, "Rounding")
       .def(py::init<int, bool, float, int>(), "bits"_a, "symmetric"_a, "scale"_a, "zero_point"_a);
 
-  py::class_<Kernels> table(module, "Kernels");
-#define TSX_BIND(Type, name) bind(table, #name, &Kernels::name);
-  TSX_CPU_KERNELS(TSX_BIND)
-#undef TSX_BIND
-
+  // Returns {name: a namespace of that build's kernels}, slowest first.
   module.def("supported_kernels", [] {
     py::dict builds;
     for (const auto& [name, kernels] : cpu::supported_kernels()) {
-      builds[name.c_str()] = py::cast(kernels, py::return_value_policy::copy);
+      const py::object table = py::module_::import("types").attr("SimpleNamespace")();
+#define TSX_BIND(kernel) table.attr(#kernel) = wrap(kernels.kernel);
+      TSX_CPU_KERNELS(TSX_BIND)
+      builds[name.c_str()] = table;
     }
     return builds;
   });
@@ -97,5 +91,10 @@ void bind_cpu(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   tsx::bind_cpu(module);
-  tsx::cuda::bind(module);
+#ifdef TSX_CUDA  // the submodule exists only in a build with nvcc
+  py::module_ cuda = module.def_submodule("cuda");
+  cuda.attr("check_device") = tsx::wrap(tsx::cuda::check_device);
+  cuda.attr("topk_workspace_bytes") = tsx::wrap(tsx::cuda::topk_workspace_bytes);
+  cuda.attr("topk_mask") = tsx::wrap(tsx::cuda::topk_mask);
+#endif
 }

@@ -8,6 +8,8 @@ namespace tsx {
 // Numbered as DTYPE_CODES in torchsparse_ext/backends/native/extension.py.
 enum class Dtype : int { kFloat32, kBFloat16, kFloat16 };
 
+constexpr int itemsize(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
 // Storage only: kernels widen to float on load and round to nearest even on store.
 struct BFloat16 {
   uint16_t bits;

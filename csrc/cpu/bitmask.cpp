@@ -24,28 +24,28 @@ TSX_INLINE uint64_t transpose_bits(uint64_t square) {
 
 int64_t pack_mask(const uint8_t* mask, int64_t rows, int64_t cols, uint8_t* bitmask, int threads) {
   std::atomic<int64_t> total = 0;
-  parallel_for(rows, threads_for(rows * cols / 8, threads),
-               [=, &total](int64_t begin, int64_t end) {
-                 int64_t count = 0;
-                 for (int64_t row = begin; row < end; ++row) {
-                   const uint8_t* source = mask + row * cols;
-                   uint8_t* target = bitmask + row * ceil_div(cols, 8);
-                   for (int64_t left = cols; left >= 64; left -= 64, source += 64, target += 8) {
-                     prefetch_ahead(source, 64);
-                     const uint64_t bits = load_bits(source);
-                     store(target, bits);
-                     count += __builtin_popcountll(bits);
-                   }
-                   if (const int64_t rest = cols % 64) {
-                     uint8_t padded[64] = {};
-                     std::memcpy(padded, source, rest);
-                     const uint64_t bits = load_bits(padded);
-                     std::memcpy(target, &bits, ceil_div(rest, 8));
-                     count += __builtin_popcountll(bits);
-                   }
-                 }
-                 total += count;
-               });
+  const int team = threads_for(rows * cols / 8, threads);
+  parallel_for(rows, team, [=, &total](int64_t begin, int64_t end) {
+    int64_t count = 0;
+    for (int64_t row = begin; row < end; ++row) {
+      const uint8_t* source = mask + row * cols;
+      uint8_t* target = bitmask + row * ceil_div(cols, 8);
+      for (int64_t left = cols; left >= 64; left -= 64, source += 64, target += 8) {
+        prefetch_ahead(source, 64);
+        const uint64_t bits = load_bits(source);
+        store(target, bits);
+        count += __builtin_popcountll(bits);
+      }
+      if (const int64_t rest = cols % 64) {
+        uint8_t padded[64] = {};
+        std::memcpy(padded, source, rest);
+        const uint64_t bits = load_bits(padded);
+        std::memcpy(target, &bits, ceil_div(rest, 8));
+        count += __builtin_popcountll(bits);
+      }
+    }
+    total += count;
+  });
   return total;
 }
 
@@ -53,9 +53,10 @@ void transpose_bitmask(const uint8_t* bitmask, int64_t rows, int64_t cols, uint8
                        int threads) {
   const int64_t across = ceil_div(cols, 8), down = ceil_div(rows, 8);
   parallel_for(across, threads_for(across * rows, threads), [=](int64_t begin, int64_t end) {
-    for (int64_t band = 0; band < down; band += 16) {  // 128 rows stay in cache as it moves across
+    // A strip of 128 rows stays in cache while the loop moves across it.
+    for (int64_t strip = 0; strip < down; strip += 16) {
       for (int64_t x = begin; x < end; ++x) {
-        for (int64_t y = band; y < std::min(band + 16, down); ++y) {
+        for (int64_t y = strip; y < std::min(strip + 16, down); ++y) {
           uint64_t square = 0;
           unroll<8>([&](auto i) TSX_LAMBDA {
             if (8 * y + i < rows) square |= uint64_t{bitmask[(8 * y + i) * across + x]} << 8 * i;

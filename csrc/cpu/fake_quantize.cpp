@@ -1,8 +1,8 @@
 // The default grid, bit for bit as torchsparse_ext/backends/reference/fake_quantize.py defines it.
 //
 // A group is read twice, for its range and then to round it, and the second read hits L1: memory
-// sees one pass, mask included. Division is the real one; a reciprocal would change some codes,
-// and the divider still keeps up with memory.
+// sees one pass, mask included. Memory is the bound, so multiplying by a reciprocal (which would
+// change some codes) or fitting several groups at once gains under 10%.
 #include <cmath>
 #include <limits>
 
@@ -102,13 +102,13 @@ struct FitAsymmetric {
 
 // A range that was fixed in training. A NaN in the group must still reach the result.
 struct FitFixed {
-  Rounding rounding;
+  GridParams params;
 
   template <class T>
   TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
-    const float top = (1 << rounding.bits) - 1, zero = rounding.zero_point;
-    const float scale = widest_bits(group) > kInfinityBits ? kNaN : rounding.scale;
-    return {scale, zero, rounding.symmetric - zero, top - zero};
+    const float top = (1 << params.bits) - 1, zero = params.zero_point;
+    const float scale = widest_bits(group) > kInfinityBits ? kNaN : params.scale;
+    return {scale, zero, params.symmetric - zero, top - zero};
   }
 };
 
@@ -152,13 +152,13 @@ struct FitSigns {
   }
 };
 
-// Calls body with the default grid's way to fit a group.
+// Calls body with the function that fits a grid of these parameters to a group.
 template <class Body>
-void with_fit(const Rounding& rounding, const Body& body) {
-  if (rounding.scale > 0) return body(FitFixed{rounding});
-  if (!rounding.symmetric) return body(FitAsymmetric{rounding.bits});
-  if (rounding.bits <= 2) return body(FitSigns{rounding.bits});
-  body(FitSymmetric{rounding.bits});
+void with_fit(const GridParams& params, const Body& body) {
+  if (params.scale > 0) return body(FitFixed{params});
+  if (!params.symmetric) return body(FitAsymmetric{params.bits});
+  if (params.bits <= 2) return body(FitSigns{params.bits});
+  body(FitSymmetric{params.bits});
 }
 
 template <class T, class Grid>
@@ -209,19 +209,19 @@ void for_each_group(const T* x, const uint8_t* mask, int64_t rows, int64_t cols,
 }  // namespace
 
 void fake_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
-                   int64_t group_size, const Rounding& rounding, void* out, int threads) {
+                   int64_t group_size, const GridParams& params, void* out, int threads) {
   with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
     const auto emit = [out](const Group<T> group, auto grid, int64_t start, int64_t)
                           TSX_LAMBDA { write_values(group, grid, static_cast<T*>(out) + start); };
-    with_fit(rounding, [&](auto fit) {
+    with_fit(params, [&](auto fit) {
       for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
     });
   });
 }
 
 void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
-              int64_t group_size, const Rounding& rounding, uint8_t* codes, BFloat16* scales,
+              int64_t group_size, const GridParams& params, uint8_t* codes, BFloat16* scales,
               uint8_t* zero_points, int threads) {
   with_dtype(dtype, [&](auto type) {
     using T = decltype(type);
@@ -230,7 +230,7 @@ void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int
       if (zero_points) zero_points[index] = uint8_t(grid.zero);
       write_codes(group, grid, codes + start);
     };
-    with_fit(rounding, [&](auto fit) {
+    with_fit(params, [&](auto fit) {
       for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
     });
   });

@@ -1,91 +1,89 @@
-// y[M, N] = rounded(x)[M, K] * weight[N, K]^T + bias, for dense codes in panels, in integers.
+// y[M, N] = quantized(x)[M, K] * weight[N, K]^T + bias, for dense codes in panels, in integers.
 //
-// A token is rounded to levels, which are stored as s = level + offset so that they fit a signed
+// A token is quantized to levels, which are stored as s = level + offset so that they fit a signed
 // byte. Within a group the sum is exact:
 //
 //     sum((code - zero) * level) = sum(code * s) - zero * sum(level) - offset * sum(code)
 //
 // and only its product with the two scales is float. The lanes are rows of the weight, which is
-// read as it is packed. A unit of work is one batch of tokens by one block of rows.
-#include "integer_products.h"
+// read as it is packed.
+#include "integer_methods.h"
 #include "panels.h"
+#include "product_kernel.h"
 
 namespace tsx::cpu::TSX_ISA {
 namespace {
 
 constexpr int kBlockVectors = std::max(2, kPanelVectors);
-constexpr int64_t kBatchBytes = 192 << 10;  // of rounded tokens, which stay in L2
+constexpr int64_t kBatchBytes = 192 << 10;  // of quantized tokens, which stay in L2
 constexpr int64_t kBatchTokens = 240;
 constexpr int kFewTokens = 3;
 constexpr int kNarrowTile = kPanelVectors == 1 ? 4 : 2;  // tokens of a tile that waits on memory
 constexpr int kWordsAhead = bytes_ahead(kL2) / sizeof(uint32_t);
-using Block = RowBlock<kBlockVectors>;
+using Rows = RowBlock<kBlockVectors>;
 
-// What a token brings to a group's corrections.
+// A token's terms in the correction of one group's sum: sum(level), and Winograd's cross term.
 struct GroupTerms {
   uint32_t levels, cross;
 };
 
-// A batch of rounded tokens. The probe is one more, whose products with the rows are
-// their own terms, sum(code) for a token of ones and the cross term for a token of zeros.
+// The bytes of one quantized token: an odd number of cache lines, so that the tokens of a tile fall
+// in different cache sets.
 template <class Method>
-class Batch {
- public:
+int64_t token_bytes(const Panels& layout) {
+  return round_up(layout.row_words * 32 / Method::kBits * sizeof(typename Method::Element), 64) |
+         64;
+}
+
+// The kernel, which holds a batch of quantized tokens.
+//
+// `probe` is an extra token whose products with the rows are the rows' own correction terms:
+// sum(code) if it is all ones, and Winograd's cross term if it is all zeros.
+template <class Method>
+struct Batch : Kernel<Panels> {
   using Element = typename Method::Element;
   static constexpr int kCodes = 32 / Method::kBits;
 
-  static int64_t token_bytes(const Panels& layout) {
-    // An odd number of cache lines, so that the tokens of a tile fall in different sets.
-    return round_up(layout.row_words * kCodes * sizeof(Element), 64) | 64;
-  }
+  const GridParams& grid = product.input_grid;
+  const bool has_row_terms = Method::kHasCrossTerms || (sizeof(Element) == 1 && !grid.symmetric);
+  const int64_t stride = token_bytes<Method>(layout);
+  char* const elements = arena.take<char>(max_tokens * stride);
+  char* const probe = arena.take<char>(stride);
+  GroupTerms* const terms = arena.take<GroupTerms>(max_tokens * layout.groups);
+  float* const scales = arena.take<float>(max_tokens);
+  float* const sums = arena.take<float>(max_tokens * Rows::kRows);
+  // How often each token's sum includes the row's term.
+  uint32_t* const row_factors = arena.take<uint32_t>(max_tokens);
+  Words* const row_terms = arena.take<Words>(layout.groups * kBlockVectors);
+  uint8_t* const codes = arena.take<uint8_t>(cols);
 
-  Batch(const Panels& layout, int64_t capacity) : stride(token_bytes(layout)), layout_(layout) {
-    const auto for_each_array = [&](const auto& body) {
-      body(elements, capacity * stride);
-      body(probe, stride);
-      body(terms, capacity * layout.groups);
-      body(scales, capacity);
-      body(sums, capacity * Block::kRows);
-      body(row_factors, capacity);
-      body(row_terms, layout.groups * kBlockVectors);
-      body(codes_, layout.encoding.cols);
-    };
-    int64_t nbytes = 0;
-    for_each_array(
-        [&](auto*& array, int64_t count) { nbytes += round_up(count * sizeof *array, 64); });
-    char* next = scratch<char>(nbytes);
-    for_each_array([&](auto*& array, int64_t count) {
-      array = reinterpret_cast<std::decay_t<decltype(array)>>(next);
-      next += round_up(count * sizeof *array, 64);
-    });
+  void load_input() const {
     std::memset(probe, !Method::kHasCrossTerms, stride);
-  }
-
-  void round(int64_t token, const void* x, Dtype dtype, const Rounding& rounding) {
-    const int64_t cols = layout_.encoding.cols;
-    BFloat16 scale;
-    uint8_t zero;
-    quantize(x, dtype, nullptr, 1, cols, cols, rounding, codes_, &scale, &zero, 1);
-    const int subtracted = sizeof(Element) == 1 && !rounding.symmetric ? 128 : zero;
-    scales[token] = to_float(scale);
-    row_factors[token] = Method::kHasCrossTerms ? 1 : zero - subtracted;
-    for (int64_t group = 0; group < layout_.groups; ++group) {
-      const GroupSpan span(layout_, group);
-      Element* const target =
-          reinterpret_cast<Element*>(elements + token * stride) + span.first_word * kCodes;
-      terms[token * layout_.groups + group] =
-          arrange(codes_ + span.first_column, span.columns, zero, subtracted, target);
+    for (int64_t token = 0; token < tokens; ++token) {
+      const Activations input = read_token(token);
+      BFloat16 scale;
+      uint8_t zero;
+      quantize(input.data, input.dtype, nullptr, 1, cols, cols, grid, codes, &scale, &zero, 1);
+      const int subtracted = sizeof(Element) == 1 && !grid.symmetric ? 128 : zero;
+      scales[token] = to_float(scale);
+      row_factors[token] = Method::kHasCrossTerms ? 1 : zero - subtracted;
+      Element* const target = reinterpret_cast<Element*>(elements + token * stride);
+      for (int64_t group = 0; group < layout.groups; ++group) {
+        const GroupSpan span(layout, group);
+        terms[token * layout.groups + group] =
+            arrange(codes + span.first_column, span.columns, zero, subtracted,
+                    target + span.first_word * kCodes);
+      }
     }
   }
 
-  const int64_t stride;
-  char *elements, *probe;
-  GroupTerms* terms;
-  float *scales, *sums;
-  uint32_t* row_factors;  // how often a token's sum includes the row's term
-  Words* row_terms;
+  Activations multiply(int64_t block) const {
+    const Rows rows(layout, product.data, block);
+    if (has_row_terms) find_row_terms(layout, rows, *this);
+    multiply_block(layout, rows, *this, 0);
+    return {sums, Rows::kRows};
+  }
 
- private:
   // Stores a group's codes in the method's order, padding its last word with level 0.
   static GroupTerms arrange(const uint8_t* __restrict codes, int64_t columns, int zero,
                             int subtracted, Element* __restrict target) {
@@ -113,12 +111,9 @@ class Batch {
     }
     return terms;
   }
-
-  const Panels& layout_;
-  uint8_t* codes_;
 };
 
-// The uncorrected sums of one group, for kVectors of rows and kTokens tokens. Meanwhile it fetches
+// Computes one group's uncorrected sums, for kVectors of rows and kTokens tokens. It prefetches
 // the same words of the panel that begins at `ahead`.
 template <class Method, int kVectors, int kTokens>
 TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const char* x,
@@ -173,7 +168,7 @@ TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const
 }
 
 template <class Method>
-void find_row_terms(const Panels& layout, const Block& block, const Batch<Method>& batch) {
+void find_row_terms(const Panels& layout, const Rows& block, const Batch<Method>& batch) {
   for (int vector = 0; vector < kBlockVectors; vector += kPanelVectors) {
     const PanelRow* const rows = block.vectors + vector;
     for (int64_t group = 0; group < layout.groups; ++group) {
@@ -185,10 +180,10 @@ void find_row_terms(const Panels& layout, const Block& block, const Batch<Method
   }
 }
 
-// The sums of kTokens from `token` on, for kVectors of the block's rows from `vector` on.
+// Computes the sums of kTokens from `token` on, for kVectors of rows from `vector` on.
 template <class Method, int kVectors, int kTokens>
-void multiply_tile(const Panels& layout, const Block& block, int vector, const Batch<Method>& batch,
-                   int64_t token, bool has_row_terms) {
+void multiply_tile(const Panels& layout, const Rows& block, int vector, const Batch<Method>& batch,
+                   int64_t token) {
   const PanelRow* const rows = block.vectors + vector;
   // Tiles of many tokens take turns at fetching the panels of the next block.
   constexpr int kPanels = kBlockVectors / kPanelVectors;
@@ -213,7 +208,7 @@ void multiply_tile(const Panels& layout, const Block& block, int vector, const B
         } else {
           exact -= shared_zero * terms.levels + terms.cross;
         }
-        if (has_row_terms) {
+        if (batch.has_row_terms) {
           const Words own = batch.row_terms[group * kBlockVectors + vector + v];
           exact -= Method::kHasCrossTerms ? own : own * batch.row_factors[token + t];
         }
@@ -222,72 +217,49 @@ void multiply_tile(const Panels& layout, const Block& block, int vector, const B
     });
   }
   for (int t = 0; t < kTokens; ++t) {
-    float* const target = batch.sums + (token + t) * Block::kRows + vector * kLanes;
+    float* const target = batch.sums + (token + t) * Rows::kRows + vector * kLanes;
     for (int v = 0; v < kVectors; ++v)
       store(target + v * kLanes, sums[t][v] * batch.scales[token + t]);
   }
 }
 
-// Tiles of kTokens for as long as they fit, then narrower ones.
+// Covers the tokens from `token` on with tiles of kTokens for as long as they fit, then narrower
+// ones.
 template <class Method, int kTokens = Method::kTokens>
-void multiply_block(const Panels& layout, const Block& block, const Batch<Method>& batch,
-                    int64_t token, int64_t tokens, bool has_row_terms) {
+void multiply_block(const Panels& layout, const Rows& block, const Batch<Method>& batch,
+                    int64_t token) {
   constexpr int kVectors = kTokens <= kNarrowTile ? kPanelVectors : Method::kVectors;
-  for (; token + kTokens <= tokens; token += kTokens) {
+  for (; token + kTokens <= batch.tokens; token += kTokens) {
     for (int vector = 0; vector < kBlockVectors; vector += kVectors) {
-      multiply_tile<Method, kVectors, kTokens>(layout, block, vector, batch, token, has_row_terms);
+      multiply_tile<Method, kVectors, kTokens>(layout, block, vector, batch, token);
     }
   }
   if constexpr (kTokens > 1) {
-    multiply_block<Method, kTokens / 2>(layout, block, batch, token, tokens, has_row_terms);
+    multiply_block<Method, kTokens / 2>(layout, block, batch, token);
   }
-}
-
-template <class Method>
-void multiply(const Panels& layout, const Rounding& rounding, const uint8_t* data, const void* x,
-              const void* bias, Dtype dtype, int64_t tokens, void* y, int threads) {
-  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
-  const int64_t most =
-      std::clamp<int64_t>(kBatchBytes / Batch<Method>::token_bytes(layout), 48, kBatchTokens);
-  const int64_t size = round_up(ceil_div(tokens, ceil_div(tokens, most)), Method::kTokens);
-  const int64_t blocks = ceil_div(rows, Block::kRows);
-  const bool has_row_terms =
-      Method::kHasCrossTerms || (sizeof(typename Method::Element) == 1 && !rounding.symmetric);
-  parallel_for(ceil_div(tokens, size) * blocks, threads, [&](int64_t begin, int64_t end) {
-    Batch<Method> batch(layout, size);
-    for (int64_t unit = begin; unit < end; ++unit) {
-      const int64_t first = unit / blocks * size, count = std::min(size, tokens - first);
-      for (int64_t token = 0; (unit == begin || unit % blocks == 0) && token < count; ++token) {
-        const int64_t at = (first + token) * cols * (dtype == Dtype::kFloat32 ? 4 : 2);
-        batch.round(token, static_cast<const char*>(x) + at, dtype, rounding);
-      }
-      const Block block(layout, data, unit % blocks);
-      if (has_row_terms) find_row_terms(layout, block, batch);
-      multiply_block(layout, block, batch, 0, count, has_row_terms);
-      with_dtype(dtype, [&](auto type) {
-        using T = decltype(type);
-        Block::write(batch.sums, count, unit % blocks, rows, static_cast<const T*>(bias),
-                     static_cast<T*>(y) + first * rows);
-      });
-    }
-  });
 }
 
 }  // namespace
 
-#ifdef TSX_DOT
-#define integer_linear integer_linear_with_dot
-#endif
+Product integer_product(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
+                        int64_t tokens) {
+  const int64_t work = layout.encoding.rows * layout.row_words * tokens;
+  const auto make = [&](auto method) {
+    using Method = decltype(method);
+    const int64_t fitting = kBatchBytes / token_bytes<Method>(layout);
+    return make_product<Batch<Method>>({&layout.encoding, data, work, input_grid}, tokens,
+                                       std::clamp<int64_t>(fitting, 48, kBatchTokens),
+                                       Method::kTokens, Rows::kRows);
+  };
+  if (layout.encoding.code_bits == 4) return make(Nibbles{});
+  return tokens <= kFewTokens ? make(Octets{}) : make(OctetsForManyTokens{});
+}
 
-void integer_linear(const Panels& layout, const Rounding& rounding, const uint8_t* data,
+void integer_linear(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
                     const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
                     int threads) {
-  if (tokens == 0) return;
-  const auto method = layout.encoding.code_bits == 4 ? multiply<Nibbles>
-                      : tokens <= kFewTokens         ? multiply<Octets>
-                                                     : multiply<OctetsForManyTokens>;
-  method(layout, rounding, data, x, bias, dtype, tokens, y,
-         threads_for(layout.encoding.rows * layout.row_words * tokens, threads));
+  run_on_threads(integer_product(layout, input_grid, data, tokens), x, bias, dtype, tokens, y,
+                 threads);
 }
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -1,5 +1,9 @@
-// The CPU kernels' interface. Every kernel source is compiled once per instruction set, into the
-// namespace that TSX_ISA names, and reached through that build's `Kernels` table.
+// The CPU kernels that Python calls. Native code calls the products through products.h instead.
+//
+// The sources are compiled once for each build in setup.py, into the namespace that TSX_ISA names,
+// and reached through that build's `Kernels` table. A build that only adds a dot product of bytes
+// compiles the integer kernels alone, and takes the rest from the build that TSX_BASE names. In any
+// other build the two names are the same.
 //
 // Kernels trust their arguments: Python has checked dtypes, shapes, devices and contiguity. A mask
 // is one byte an element. `threads` is an upper limit, and no result depends on it.
@@ -23,138 +27,127 @@ struct Encoding {
   Dtype dtype;
 };
 
-// Sorted slices, drawn in torchsparse_ext/formats/slices.py. `*_at` are byte offsets in the buffer.
+// Sorted slices, drawn in torchsparse_ext/formats/layouts/slices.py. `*_at` are byte offsets in the
+// buffer.
 struct Slices {
   Encoding encoding;
-  int64_t panels, panel_rows, tiles, tile_groups, block_height;
+  int64_t bands, band_rows, tiles, tile_groups, block_height;
   int64_t edges_at, offsets_at, lengths_at, rows_at, scales_at, zero_points_at, columns_at;
 };
 
-// Dense codes in panels of 16 rows, drawn in torchsparse_ext/formats/panels.py.
+// Dense codes in panels of 16 rows, drawn in torchsparse_ext/formats/layouts/panels.py.
 struct Panels {
   Encoding encoding;
   int64_t panels, groups, group_words, row_words;
   int64_t words_at, scales_at, zero_points_at;
 };
 
-// The default grid. An input may have a fixed range, whose scale is a bfloat16 value too.
-struct Rounding {
+// The parameters of the default grid. Activations may have a fixed range, with a bfloat16 scale.
+struct GridParams {
   int bits;
   bool symmetric;
   float scale;     // of a fixed range; 0 when each group has its own
   int zero_point;  // of a fixed range
 };
 
+namespace TSX_BASE {
+
 // mask[rows, cols] = the k highest scores of each row; see keys.h for the order and for `prefer`.
-using TopkMask = void(const void* scores, Dtype dtype, int64_t rows, int64_t cols, int64_t k,
-                      bool absolute, const uint8_t* prefer, uint8_t* mask, int threads);
+void topk_mask(const void* scores, Dtype dtype, int64_t rows, int64_t cols, int64_t k,
+               bool absolute, const uint8_t* prefer, uint8_t* mask, int threads);
 
 // out = mask ? x : 0, for elements of 2 or 4 bytes. `out` may be `x`.
-using ApplyMask = void(const void* x, int itemsize, const uint8_t* mask, int64_t count, void* out,
-                       int threads);
+void apply_mask(const void* x, int itemsize, const uint8_t* mask, int64_t count, void* out,
+                int threads);
 
-// out[rows, cols] = x on the default grid, zero where the optional mask is.
-using FakeQuantize = void(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows,
-                          int64_t cols, int64_t group_size, const Rounding& rounding, void* out,
-                          int threads);
+// out[rows, cols] = x quantized to the default grid, and zero where the optional mask is 0.
+void fake_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
+                   int64_t group_size, const GridParams& params, void* out, int threads);
 
-// The same grid as codes[rows, cols], and scales and (unless null) zero_points[rows, groups].
-using Quantize = void(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
-                      int64_t group_size, const Rounding& rounding, uint8_t* codes,
-                      BFloat16* scales, uint8_t* zero_points, int threads);
+// Quantizes x to codes[rows, cols], scales[rows, groups] and, unless null, as many zero_points.
+void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
+              int64_t group_size, const GridParams& params, uint8_t* codes, BFloat16* scales,
+              uint8_t* zero_points, int threads);
 
 // Writes mask[rows, cols] as a bitmask, each row starting on a byte; returns how many bits it set.
-using PackMask = int64_t(const uint8_t* mask, int64_t rows, int64_t cols, uint8_t* bitmask,
-                         int threads);
+int64_t pack_mask(const uint8_t* mask, int64_t rows, int64_t cols, uint8_t* bitmask, int threads);
 
-// The bitmask of a [cols, rows] from that of a [rows, cols].
-using TransposeBitmask = void(const uint8_t* bitmask, int64_t rows, int64_t cols, uint8_t* out,
-                              int threads);
+// Transposes the bitmask of a [rows, cols] mask.
+void transpose_bitmask(const uint8_t* bitmask, int64_t rows, int64_t cols, uint8_t* out,
+                       int threads);
 
-// out[count, cols, rows] from x[count, rows, cols].
-using TransposeMatrices = void(const void* x, Dtype dtype, int64_t count, int64_t rows,
-                               int64_t cols, void* out, int threads);
+// Transposes x[count, rows, cols] into out[count, cols, rows].
+void transpose_matrices(const void* x, Dtype dtype, int64_t count, int64_t rows, int64_t cols,
+                        void* out, int threads);
 
-// Fills in the offsets, lengths and rows of a zeroed buffer that has its edges; returns its steps.
-using PlanSlices = int64_t(const Slices& layout, const uint8_t* bitmask, uint8_t* data,
-                           int threads);
+// The first pass of packing: writes the offsets, lengths and rows into a buffer that holds only its
+// edges and zeros. Returns the number of steps, which gives the size of the whole buffer.
+int64_t plan_slices(const Slices& layout, const uint8_t* bitmask, uint8_t* data, int threads);
 
-// Writes everything else into a planned, otherwise zeroed buffer. `values` has one per set bit;
-// without it the result is a pattern (see slices.h), and needs no room for any.
-using FillSlices = void(const Slices& layout, const uint8_t* bitmask, const void* values,
-                        const BFloat16* scales, const uint8_t* zero_points, uint8_t* data,
-                        int threads);
+// The second pass: writes the other arrays into a zeroed buffer that begins with the first's
+// result. `values` has one for each set bit. If it is null, the result is an index (see slices.h).
+void fill_slices(const Slices& layout, const uint8_t* bitmask, const void* values,
+                 const BFloat16* scales, const uint8_t* zero_points, uint8_t* data, int threads);
 
-// Makes `data`, float32 slices, from a pattern and a dense weight; `transposed` if that lies as
-// [cols, rows].
-using GatherSlices = void(const Slices& layout, const uint8_t* pattern, const void* weight,
-                          Dtype dtype, bool transposed, uint8_t* data, int threads);
+// Packs a dense weight's values at an index's entries into `data`, as float32 slices. With
+// `transposed`, the weight is stored as [cols, rows].
+void gather_slices(const Slices& layout, const uint8_t* index, const void* weight, Dtype dtype,
+                   bool transposed, uint8_t* data, int threads);
 
-// out[rows, cols] = grad[tokens, rows]^T * x[tokens, cols] at a pattern's entries, zero elsewhere.
+// out[rows, cols] = grad[tokens, rows]^T * x[tokens, cols] at an index's entries, zero elsewhere.
 // `sums` is zeroed workspace of one float an entry.
-using SlicesOuter = void(const Slices& layout, const uint8_t* pattern, const void* grad,
-                         const void* x, Dtype dtype, int64_t tokens, float* sums, void* out,
-                         int threads);
+void slices_outer(const Slices& layout, const uint8_t* index, const void* grad, const void* x,
+                  Dtype dtype, int64_t tokens, float* sums, void* out, int threads);
 
 // Writes codes[rows, cols] and their groups' parameters into a zeroed buffer.
-using FillPanels = void(const Panels& layout, const uint8_t* codes, const BFloat16* scales,
-                        const uint8_t* zero_points, uint8_t* data, int threads);
+void fill_panels(const Panels& layout, const uint8_t* codes, const BFloat16* scales,
+                 const uint8_t* zero_points, uint8_t* data, int threads);
 
 // y[tokens, rows] = x[tokens, cols] * weight^T + bias, all of `dtype`, accumulated in float.
 template <class Layout>
 using Linear = void(const Layout& layout, const uint8_t* data, const void* x, const void* bias,
                     Dtype dtype, int64_t tokens, void* y, int threads);
-
-// The same with x rounded first, and multiplied as integers. Groups have at most 32,768 columns.
-using IntegerLinear = void(const Panels& layout, const Rounding& rounding, const uint8_t* data,
-                           const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
-                           int threads);
+Linear<Slices> slices_linear;
+Linear<Panels> panels_linear;
 
 // out[count, cols] = weight[indices], in the encoding's dtype.
 template <class Layout>
 using Lookup = void(const Layout& layout, const uint8_t* data, const int64_t* indices,
                     int64_t count, void* out, int threads);
+Lookup<Slices> slices_lookup;
+Lookup<Panels> panels_lookup;
 
-// Every kernel, as ENTRY(type, name): the table, each build's declarations and the Python bindings
-// are all made from this list.
-#define TSX_CPU_KERNELS(ENTRY)                 \
-  ENTRY(TopkMask, topk_mask)                   \
-  ENTRY(ApplyMask, apply_mask)                 \
-  ENTRY(FakeQuantize, fake_quantize)           \
-  ENTRY(Quantize, quantize)                    \
-  ENTRY(PackMask, pack_mask)                   \
-  ENTRY(TransposeBitmask, transpose_bitmask)   \
-  ENTRY(TransposeMatrices, transpose_matrices) \
-  ENTRY(PlanSlices, plan_slices)               \
-  ENTRY(FillSlices, fill_slices)               \
-  ENTRY(GatherSlices, gather_slices)           \
-  ENTRY(Linear<Slices>, slices_linear)         \
-  ENTRY(SlicesOuter, slices_outer)             \
-  ENTRY(Lookup<Slices>, slices_lookup)         \
-  ENTRY(FillPanels, fill_panels)               \
-  ENTRY(Linear<Panels>, panels_linear)         \
-  ENTRY(IntegerLinear, integer_linear)         \
-  ENTRY(Lookup<Panels>, panels_lookup)
+}  // namespace TSX_BASE
+
+// The integer kernels, which are defined in integer_*.cpp and compiled for every build.
+namespace TSX_ISA {
+
+using namespace TSX_BASE;
+
+// Linear with each token quantized first, in integers. Groups have at most 32,768 columns.
+void integer_linear(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
+                    const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
+                    int threads);
+
+}  // namespace TSX_ISA
+
+// Every kernel above. The table and the Python bindings are both made from this list.
+// clang-format off
+#define TSX_CPU_KERNELS(ENTRY)                                                   \
+  ENTRY(topk_mask) ENTRY(apply_mask) ENTRY(fake_quantize) ENTRY(quantize)        \
+  ENTRY(pack_mask) ENTRY(transpose_bitmask) ENTRY(transpose_matrices)            \
+  ENTRY(plan_slices) ENTRY(fill_slices) ENTRY(slices_linear) ENTRY(slices_lookup) \
+  ENTRY(gather_slices) ENTRY(slices_outer)                                       \
+  ENTRY(fill_panels) ENTRY(panels_linear) ENTRY(integer_linear) ENTRY(panels_lookup)
+// clang-format on
 
 struct Kernels {
-#define TSX_MEMBER(Type, name) Type* name;
+#define TSX_MEMBER(name) decltype(&TSX_ISA::name) name;
   TSX_CPU_KERNELS(TSX_MEMBER)
-#undef TSX_MEMBER
 };
 
 // The builds that this processor can run, by name, slowest first.
 using Builds = std::vector<std::pair<std::string, Kernels>>;
 Builds supported_kernels();
-
-#ifdef TSX_ISA
-namespace TSX_ISA {
-#define TSX_DECLARE(Type, name) Type name;
-TSX_CPU_KERNELS(TSX_DECLARE)
-#undef TSX_DECLARE
-
-// For processors with a dot product of bytes, integer_linear.cpp is compiled a second time.
-IntegerLinear integer_linear_with_dot;
-}  // namespace TSX_ISA
-#endif
 
 }  // namespace tsx::cpu

@@ -1,4 +1,4 @@
-// Reading the dense panels layout, which torchsparse_ext/formats/panels.py draws.
+// Reading the dense panels layout, which torchsparse_ext/formats/layouts/panels.py draws.
 #pragma once
 
 #include "kernels.h"
@@ -13,7 +13,7 @@ constexpr int kPanelHeight = 16;
 // Two neighbouring panels at once arrive at half the rate (Zen 4).
 constexpr int kPanelVectors = kPanelHeight / kLanes;
 
-// Calls body with the width of a code as a compile-time constant.
+// Calls body with the bit width of a code as a compile-time constant.
 template <class Body>
 void with_code_bits(const Encoding& encoding, const Body& body) {
   if (encoding.code_bits == 4) return body(std::integral_constant<int, 4>{});
@@ -61,20 +61,6 @@ struct RowBlock {
     for (int v = 0; v < kVectors; ++v) {
       const int64_t row = block * kRows + v * kLanes;
       vectors[v] = PanelRow(layout, data, std::min(row, layout.panels * kPanelHeight - kLanes));
-    }
-  }
-
-  // y[token][the block's rows] = sums[token][kRows] + bias
-  template <class T>
-  static void write(const float* sums, int64_t tokens, int64_t block, int64_t rows, const T* bias,
-                    T* y) {
-    const int64_t first = block * kRows, size = std::min<int64_t>(kRows, rows - first);
-    for (int64_t token = 0; token < tokens; ++token) {
-      for_each_vector(size, [&](int64_t at, int64_t count) TSX_LAMBDA {
-        const Floats shift = bias ? load_floats(bias + first + at, count) : Floats{};
-        store_floats(y + token * rows + first + at, load_floats(sums + token * kRows + at) + shift,
-                     count);
-      });
     }
   }
 };

@@ -1,12 +1,14 @@
 // y[M, N] = x[M, K] * weight[N, K]^T + bias, for dense codes in panels, accumulated in float.
-// The lanes are rows of the weight, and a unit of work is one block of rows.
+// The lanes are rows of the weight.
 //
 // Few tokens are bound by decoding, so that takes two instructions a code, and each group's scale
-// is applied once:  sum(weight * x) = scale * sum((code - zero) * x).
+// is applied once:  sum(weight * x) = scale * sum((code - zero) * x). The cheaper
+// sum(code * x) - zero * sum(x) loses precision to cancellation when one activation is very large.
 //
-// Many tokens are bound by arithmetic: a stretch of the block is decoded into cache once, and an
+// Many tokens are bound by arithmetic: a stretch of columns is decoded into cache once, and an
 // ordinary register-tiled product runs over it.
 #include "panels.h"
+#include "product_kernel.h"
 
 namespace tsx::cpu::TSX_ISA {
 namespace {
@@ -14,26 +16,21 @@ namespace {
 // The register tile: its sums, one row of weights and a broadcast fill the register file.
 constexpr int kBlockVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kBlockRows = kBlockVectors * kLanes;
-constexpr int kTileTokens = 6;
+constexpr int64_t kTileTokens = 6;
 
 constexpr int kFewTokens = kPanelVectors == 1 ? 8 : 4;
-constexpr int64_t kBlockTokens = 32 * kTileTokens;   // decoding is then 2% of the arithmetic
+constexpr int64_t kBatchTokens = 32 * kTileTokens;   // decoding is then 2% of the arithmetic
 constexpr int64_t kStretch = 4096 / kBlockRows * 2;  // columns decoded at once
 
-using Block = RowBlock<kBlockVectors>;
-
-// One token of x as floats, with each group padded by zeros to whole words. Writes up to a vector
-// past the end.
-template <class T>
-void pad_groups(const Panels& layout, const T* x, float* padded) {
+// Copies the first token of x as floats, with each group padded by zeros to whole words. Writes up
+// to a vector past the end.
+void pad_groups(const Panels& layout, const Activations x, float* padded) {
   const int codes = 32 / layout.encoding.code_bits;
   for (int64_t group = 0; group < layout.groups; ++group) {
     const GroupSpan span(layout, group);
     float* const target = padded + span.first_word * codes;
     std::fill(target + span.columns, target + span.words * codes, 0.0f);
-    for_each_vector(span.columns, [&](int64_t at, int64_t count) TSX_LAMBDA {
-      store(target + at, load_floats(x + span.first_column + at, count));
-    });
+    copy_as_floats(x.from(0, span.first_column), span.columns, target);
   }
 }
 
@@ -46,23 +43,13 @@ void pad_groups(const Panels& layout, const T* x, float* padded) {
 //
 // The activations are divided by that power of two beforehand.
 constexpr uint32_t kTwoTo23 = 0x4b000000;
-constexpr int shift_in_half(int code, int bits) { return code * bits % 16; }
-
-void prepare_token(const Panels& layout, float* token) {
-  const int bits = layout.encoding.code_bits;
-  const Floats factors =
-      from_lanes<Floats>([&](int lane) { return 1.0f / float(1 << shift_in_half(lane, bits)); });
-  for (int64_t at = 0; at < layout.row_words * (32 / bits); at += kLanes) {
-    store(token + at, load_floats(token + at) * factors);
-  }
-}
 
 constexpr int kFewVectors = std::min(kBlockVectors, kPanelVectors);
 using FewBlock = RowBlock<kFewVectors>;
 
 template <int kBits, int kTokens>
-void multiply_codes(const Panels& layout, const FewBlock& block, const float* x, int64_t x_stride,
-                    float* __restrict sums) {
+TSX_NOINLINE void multiply_codes(const Panels& layout, const FewBlock& block, const float* x,
+                                 int64_t x_stride, float* __restrict sums) {
   constexpr int kCodes = 32 / kBits, kHalf = kCodes / 2;
   // Fewer than four sums would wait on the latency of a multiply-add.
   constexpr int kChains = ceil_div(4, kTokens * kFewVectors);
@@ -107,36 +94,40 @@ void multiply_codes(const Panels& layout, const FewBlock& block, const float* x,
   }
 }
 
-template <class T>
-void few_tokens(const Panels& layout, const uint8_t* data, const T* x, const T* bias,
-                int64_t tokens, T* y, int threads) {
-  const Encoding& encoding = layout.encoding;
-  const int64_t stride = layout.row_words * (32 / encoding.code_bits) + kLanes;
-  parallel_for(ceil_div(encoding.rows, FewBlock::kRows), threads, [&](int64_t begin, int64_t end) {
-    float* const activations = scratch<float>(tokens * stride);
+struct FewTokens : Kernel<Panels> {
+  const int64_t columns = layout.row_words * (32 / layout.encoding.code_bits);
+  const int64_t stride = columns + kLanes;
+  float* const sums = arena.take<float>(max_tokens * FewBlock::kRows);
+  float* const activations = arena.take<float>(max_tokens * stride);
+
+  void load_input() const {
+    // Each column is divided by the power of two that its code will carry.
+    const Floats factors = from_lanes<Floats>(
+        [&](int lane) { return 1.0f / float(1 << lane * layout.encoding.code_bits % 16); });
     for (int64_t token = 0; token < tokens; ++token) {
-      pad_groups(layout, x + token * encoding.cols, activations + token * stride);
-      prepare_token(layout, activations + token * stride);
+      float* const own = activations + token * stride;
+      pad_groups(layout, read_token(token), own);
+      for (float* at = own; at < own + columns; at += kLanes) store(at, load_floats(at) * factors);
     }
-    for (int64_t block = begin; block < end; ++block) {
-      alignas(64) float sums[kFewTokens * FewBlock::kRows];
-      with_code_bits(encoding, [&](auto kBits) {
-        with_constant<kFewTokens>(tokens, [&](auto kTokens) {
-          multiply_codes<kBits, kTokens>(layout, FewBlock(layout, data, block), activations, stride,
-                                         sums);
-        });
+  }
+
+  Activations multiply(int64_t block) const {
+    const FewBlock rows(layout, product.data, block);
+    with_code_bits(layout.encoding, [&](auto kBits) {
+      with_constant<kFewTokens>(tokens, [&](auto kTokens) {
+        multiply_codes<kBits, kTokens>(layout, rows, activations, stride, sums);
       });
-      FewBlock::write(sums, tokens, block, encoding.rows, bias, y);
-    }
-  });
-}
+    });
+    return {sums, FewBlock::kRows};
+  }
+};
 
 // ---- Many tokens --------------------------------------------------------------------------------
 
-// weights[column][kBlockRows] for words [begin, end) of a block.
+// Decodes words [begin, end) of a block of rows into weights[column][kBlockRows].
 template <int kBits>
-void decode_stretch(const Panels& layout, const Block& block, int64_t begin, int64_t end,
-                    float* __restrict weights) {
+TSX_NOINLINE void decode_stretch(const Panels& layout, const RowBlock<kBlockVectors>& block,
+                                 int64_t begin, int64_t end, float* __restrict weights) {
   constexpr int kCodes = 32 / kBits;
   for (int64_t word = begin, group = begin / layout.group_words; word < end; ++group) {
     const int64_t stop = std::min(end, (group + 1) * layout.group_words);
@@ -160,7 +151,8 @@ void decode_stretch(const Panels& layout, const Block& block, int64_t begin, int
 
 // sums[kTokens][kBlockRows] += x[kTokens][kStretch] * weights[columns][kBlockRows]
 template <int kTokens>
-void multiply_tile(const float* weights, const float* x, int64_t columns, float* sums) {
+TSX_NOINLINE void multiply_tile(const float* weights, const float* x, int64_t columns,
+                                float* sums) {
   Floats sum[kTokens][kBlockVectors];
   const auto for_each_sum = [&](const auto& body) TSX_LAMBDA {
     unroll<kTokens>(
@@ -182,61 +174,54 @@ void multiply_tile(const float* weights, const float* x, int64_t columns, float*
                    TSX_LAMBDA { store(sums + t * kBlockRows + v * kLanes, sum[t][v]); });
 }
 
-template <class T>
-void many_tokens(const Panels& layout, const uint8_t* data, const T* x, const T* bias,
-                 int64_t tokens, T* y, int threads) {
-  const Encoding& encoding = layout.encoding;
-  const int codes = 32 / encoding.code_bits;
+struct ManyTokens : Kernel<Panels> {
+  const int64_t codes = 32 / layout.encoding.code_bits;
   const int64_t columns = layout.row_words * codes, padded = round_up(columns, kStretch);
-  const int64_t blocks = ceil_div(encoding.rows, kBlockRows);
-  const int64_t batch = round_up(ceil_div(tokens, ceil_div(tokens, kBlockTokens)), kTileTokens);
-  parallel_for(ceil_div(tokens, batch) * blocks, threads, [&](int64_t begin, int64_t end) {
-    float* const weights =
-        scratch<float>((kStretch + batch) * kBlockRows + (batch + 1) * padded + kLanes);
-    float* const sums = weights + kStretch * kBlockRows;
-    float* const activations = sums + batch * kBlockRows;  // [stretch][token][kStretch]
-    float* const one_token = activations + batch * padded;
-    for (int64_t unit = begin; unit < end; ++unit) {
-      const int64_t first = unit / blocks * batch, count = std::min(batch, tokens - first);
-      for (int64_t token = 0; (unit == begin || unit % blocks == 0) && token < count; ++token) {
-        pad_groups(layout, x + (first + token) * encoding.cols, one_token);
-        for (int64_t at = 0; at < columns; at += kStretch) {
-          std::copy_n(one_token + at, kStretch, activations + at * count + token * kStretch);
-        }
-      }
-      const Block block(layout, data, unit % blocks);
-      std::fill_n(sums, count * kBlockRows, 0.0f);
+  float* const weights = arena.take<float>(kStretch * kBlockRows);
+  float* const sums = arena.take<float>(max_tokens * kBlockRows);
+  float* const activations = arena.take<float>(max_tokens * padded);  // [stretch][token][kStretch]
+  float* const one_token = arena.take<float>(padded + kLanes);
+
+  void load_input() const {
+    for (int64_t token = 0; token < tokens; ++token) {
+      pad_groups(layout, read_token(token), one_token);
       for (int64_t at = 0; at < columns; at += kStretch) {
-        const int64_t size = std::min(kStretch, columns - at);
-        with_code_bits(encoding, [&](auto kBits) {
-          decode_stretch<kBits>(layout, block, at / codes, (at + size) / codes, weights);
-        });
-        for (int64_t token = 0; token < count; token += kTileTokens) {
-          with_constant<kTileTokens>(
-              std::min<int64_t>(kTileTokens, count - token), [&](auto kTokens) {
-                multiply_tile<kTokens>(weights, activations + at * count + token * kStretch, size,
-                                       sums + token * kBlockRows);
-              });
-        }
+        std::copy_n(one_token + at, kStretch, activations + at * tokens + token * kStretch);
       }
-      Block::write(sums, count, unit % blocks, encoding.rows, bias, y + first * encoding.rows);
     }
-  });
-}
+  }
+
+  Activations multiply(int64_t block) const {
+    const RowBlock<kBlockVectors> rows(layout, product.data, block);
+    std::fill_n(sums, tokens * kBlockRows, 0.0f);
+    for (int64_t at = 0; at < columns; at += kStretch) {
+      const int64_t size = std::min(kStretch, columns - at);
+      with_code_bits(layout.encoding, [&](auto kBits) {
+        decode_stretch<kBits>(layout, rows, at / codes, (at + size) / codes, weights);
+      });
+      for (int64_t token = 0; token < tokens; token += kTileTokens) {
+        const float* const input = activations + at * tokens + token * kStretch;
+        with_constant<kTileTokens>(std::min(kTileTokens, tokens - token), [&](auto kTokens) {
+          multiply_tile<kTokens>(weights, input, size, sums + token * kBlockRows);
+        });
+      }
+    }
+    return {sums, kBlockRows};
+  }
+};
 
 }  // namespace
 
+Product panels_product(const Panels& layout, const uint8_t* data, int64_t tokens) {
+  const Product product{&layout.encoding, data, layout.encoding.rows * layout.row_words * tokens};
+  return tokens <= kFewTokens
+             ? make_product<FewTokens>(product, tokens, kFewTokens, 1, FewBlock::kRows)
+             : make_product<ManyTokens>(product, tokens, kBatchTokens, kTileTokens, kBlockRows);
+}
+
 void panels_linear(const Panels& layout, const uint8_t* data, const void* x, const void* bias,
                    Dtype dtype, int64_t tokens, void* y, int threads) {
-  if (tokens == 0) return;
-  const int64_t work = layout.encoding.rows * layout.row_words * tokens;
-  with_dtype(dtype, [&](auto type) {
-    using T = decltype(type);
-    (tokens <= kFewTokens ? few_tokens<T> : many_tokens<T>)(layout, data, static_cast<const T*>(x),
-                                                            static_cast<const T*>(bias), tokens,
-                                                            static_cast<T*>(y),
-                                                            threads_for(work, threads));
-  });
+  run_on_threads(panels_product(layout, data, tokens), x, bias, dtype, tokens, y, threads);
 }
 
 }  // namespace tsx::cpu::TSX_ISA

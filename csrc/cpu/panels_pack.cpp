@@ -1,4 +1,4 @@
-// Into and out of the dense panels layout: packing a matrix of codes, and looking rows up.
+// Packs a matrix of codes into the dense panels layout, and decodes single rows of it.
 #include "panels.h"
 
 namespace tsx::cpu::TSX_ISA {

@@ -1,11 +1,10 @@
-// Threads and scratch memory. The OpenMP runtime is the one that torch has loaded, so kernels and
-// torch ops share one pool and neither waits for the other's threads to stop spinning.
+// Threads. The OpenMP runtime is the one that torch has loaded, so kernels and torch ops share one
+// thread pool and neither waits for the other's threads to stop spinning.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <exception>
-#include <memory>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -16,13 +15,13 @@ namespace tsx::cpu::TSX_ISA {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// As many threads as `elements` of streaming work can pay for: waking one costs a few microseconds.
+// Limits `threads` to as many as `elements` of work justify: waking one costs a few microseconds.
 inline int threads_for(int64_t elements, int threads) {
   constexpr int64_t kGrain = 1 << 14;
   return int(std::clamp<int64_t>(elements / kGrain, 1, threads));
 }
 
-// Not a template, so that each kernel's body is compiled once.
+// The body of parallel_for. It is not a template, so that each kernel's body is compiled once.
 __attribute__((noinline)) inline void share_out(int64_t count, [[maybe_unused]] int threads,
                                                 const void* context,
                                                 void (*body)(const void* context, int64_t begin,
@@ -58,29 +57,6 @@ void parallel_for(int64_t count, int threads, const Body& body) {
     const Body own = *static_cast<const Body*>(context);  // no store can alias a local's captures
     own(begin, end);
   });
-}
-
-// Uninitialized, cache-line-aligned memory of this thread, valid until the thread next asks for
-// some. It is kept between calls, as faulting in fresh pages costs more than a small product.
-inline void* scratch_bytes(size_t nbytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::unique_ptr<Line[]> lines;
-  thread_local size_t capacity = 0;
-#ifdef __SANITIZE_ADDRESS__
-  capacity = 0;  // or the room left by a larger call would hide an overrun
-#endif
-  if (nbytes > capacity) {
-    lines.reset(new Line[ceil_div(nbytes, sizeof(Line))]);
-    capacity = nbytes;
-  }
-  return lines.get();
-}
-
-template <class T>
-T* scratch(int64_t count) {
-  return static_cast<T*>(scratch_bytes(count * sizeof(T)));
 }
 
 }  // namespace tsx::cpu::TSX_ISA

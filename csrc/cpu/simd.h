@@ -97,7 +97,7 @@ TSX_INLINE void keep_in_register([[maybe_unused]] V& value) {
 enum Cache { kL1 = 3, kL2 = 2 };
 constexpr int bytes_ahead(Cache cache) { return cache == kL1 ? 2048 : 4096; }
 
-// For a stream that has reached `count` elements at `source`: asks for as many, further on.
+// For a loop that is about to read `count` elements at `source`: prefetches as many, further on.
 template <Cache kCache = kL1, class T>
 TSX_INLINE void prefetch_ahead(const T* source, int64_t count) {
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(source) + bytes_ahead(kCache);
@@ -390,7 +390,7 @@ TSX_INLINE void store_bytes(uint8_t* target, Ints value, int64_t count) {
   store_ragged(target, count, [&](uint8_t* to) TSX_LAMBDA { store(to, to_bytes(value)); });
 }
 
-// body(offset, count) for each vector of [0, size): whole ones in a loop, then the ragged one.
+// Calls body(offset, count) for each vector of [0, size): whole ones, then the ragged one.
 template <class Body>
 TSX_INLINE void for_each_vector(int64_t size, const Body& body) {
   int64_t offset = 0;
@@ -490,55 +490,49 @@ TSX_INLINE void store_bits(uint8_t* target, uint64_t bits) {
 
 // ---- Gathering ----------------------------------------------------------------------------------
 
-// Looks lanes up in 128 consecutive floats. Hardware gathers lose to both forms below. Indices come
-// in runs of kRun that are equal.
-class Table128 {
- public:
+// Looks lanes up in 128 consecutive floats. Hardware gathers are slower than the permutes (AVX-512)
+// and than the loads and blends (AVX2) below. Indices come in runs of kRun that are equal.
+struct Table128 {
+  const float* table;
 #if defined(TSX_AVX512)
   // The table fits in eight registers: four two-register permutes, then bits 5 and 6 pick one.
-  TSX_INLINE explicit Table128(const float* table) : table_(table) {
-    unroll<8>([&](auto i) TSX_LAMBDA { parts_[i] = load<Floats>(table + i * kLanes); });
+  Floats parts[8];
+
+  TSX_INLINE explicit Table128(const float* floats) : table(floats) {
+    unroll<8>([&](auto i) TSX_LAMBDA { parts[i] = load<Floats>(table + i * kLanes); });
   }
   template <int kRun>
   TSX_INLINE Floats look_up(const uint8_t* indices) const {
     if constexpr (kRun == 4) {
-      Floats found = splat(table_[indices[0]]);
+      Floats found = splat(table[indices[0]]);
       unroll<3>([&](auto i) TSX_LAMBDA {
-        found = _mm512_mask_blend_ps(0xf0 << 4 * i, found, splat(table_[indices[4 * i + 4]]));
+        found = _mm512_mask_blend_ps(0xf0 << 4 * i, found, splat(table[indices[4 * i + 4]]));
       });
       return found;
     }
     const Ints index = load_bytes(indices);
     const auto quarter = [&](int i) TSX_LAMBDA {
-      return Floats(_mm512_permutex2var_ps(parts_[2 * i], __m512i(index), parts_[2 * i + 1]));
+      return Floats(_mm512_permutex2var_ps(parts[2 * i], __m512i(index), parts[2 * i + 1]));
     };
     const __mmask16 odd = _mm512_movepi32_mask(__m512i(index << 26));
     const __mmask16 upper = _mm512_movepi32_mask(__m512i(index << 25));
     return _mm512_mask_blend_ps(upper, _mm512_mask_blend_ps(odd, quarter(0), quarter(1)),
                                 _mm512_mask_blend_ps(odd, quarter(2), quarter(3)));
   }
-
- private:
-  const float* table_;
-  Floats parts_[8];
 #else
-  TSX_INLINE explicit Table128(const float* table) : table_(table) {}
   template <int kRun>
   TSX_INLINE Floats look_up(const uint8_t* indices) const {
 #if defined(TSX_AVX2)
     // A broadcast from memory needs only a load port, and a blend runs on any vector port. Each
     // half is built on its own, since some processors take a 256-bit operation as two.
-    const auto at = [&](int i) TSX_LAMBDA { return _mm_broadcast_ss(table_ + indices[i]); };
+    const auto at = [&](int i) TSX_LAMBDA { return _mm_broadcast_ss(table + indices[i]); };
     const auto pair = [&](int i) TSX_LAMBDA { return _mm_blend_ps(at(i), at(i + 1), 0xa); };
     const auto four = [&](int i) TSX_LAMBDA { return _mm_blend_ps(pair(i), pair(i + 2), 0xc); };
     return kRun == 4 ? _mm256_set_m128(at(4), at(0)) : _mm256_set_m128(four(4), four(0));
 #else
-    return from_lanes<Floats>([&](int lane) TSX_LAMBDA { return table_[indices[lane & -kRun]]; });
+    return from_lanes<Floats>([&](int lane) TSX_LAMBDA { return table[indices[lane & -kRun]]; });
 #endif
   }
-
- private:
-  const float* table_;
 #endif
 };
 

@@ -1,4 +1,4 @@
-// Reading the sorted-slices layout, which torchsparse_ext/formats/slices.py draws.
+// Reading the sorted-slices layout, which torchsparse_ext/formats/layouts/slices.py draws.
 #pragma once
 
 #include "kernels.h"
@@ -9,13 +9,13 @@ namespace tsx::cpu::TSX_ISA {
 
 constexpr int kSliceRows = 8;
 constexpr int kTileColumns = 128;  // at most
-constexpr int kPanelRows = 256;    // at most
+constexpr int kBandRows = 256;     // at most
 constexpr int kTileGroups = 8;     // at most
 
-// A pattern is this layout without values. Its padding has the top bit of its column set instead.
+// A mask's index is this layout without values, so its padding is marked in the column's top bit.
 constexpr uint8_t kPadding = 0x80;
 
-// Value types beside the three floats.
+// The types of quantized values. Other weights hold one of the three float types.
 struct Code4 {};
 struct Code8 {};
 
@@ -42,30 +42,22 @@ struct SlicesArrays {
   template <class T>
   using Pointer = std::conditional_t<std::is_const_v<Byte>, const T*, T*>;
 
-  Pointer<int32_t> edges;
-  Pointer<int64_t> offsets;
-  Pointer<BFloat16> scales;
-  Byte *lengths, *rows, *zero_points, *columns, *values;
-  int64_t tile_slices;
-  int tile_groups, group_size, zero_code;
+  const Slices& layout;
+  Byte* data;
 
-  SlicesArrays(const Slices& layout, Byte* data)
-      : edges(Pointer<int32_t>(data + layout.edges_at)),
-        offsets(Pointer<int64_t>(data + layout.offsets_at)),
-        scales(Pointer<BFloat16>(data + layout.scales_at)),
-        lengths(data + layout.lengths_at),
-        rows(data + layout.rows_at),
-        zero_points(data + layout.zero_points_at),
-        columns(data + layout.columns_at),
-        values(columns + offsets[layout.panels * layout.tiles] * kSliceRows),
-        tile_slices(layout.panel_rows / kSliceRows),
-        tile_groups(layout.tile_groups),
-        group_size(layout.encoding.group_size),
-        zero_code(layout.encoding.zero_code) {}
+  Pointer<int32_t> edges = Pointer<int32_t>(data + layout.edges_at);
+  Pointer<int64_t> offsets = Pointer<int64_t>(data + layout.offsets_at);
+  Pointer<BFloat16> scales = Pointer<BFloat16>(data + layout.scales_at);
+  Byte *lengths = data + layout.lengths_at, *rows = data + layout.rows_at;
+  Byte *zero_points = data + layout.zero_points_at, *columns = data + layout.columns_at;
+  Byte* values = columns + offsets[layout.bands * layout.tiles] * kSliceRows;
+  int64_t tile_slices = layout.band_rows / kSliceRows;
+  int tile_groups = layout.tile_groups;
+  int group_size = layout.encoding.group_size, zero_code = layout.encoding.zero_code;
 };
 using SlicesView = SlicesArrays<const uint8_t>;
 
-// body(slice, its first entry, its length in steps) for the slices of a tile that hold anything.
+// Calls body(slice, its first entry, its length in steps) for each non-empty slice of a tile.
 template <class Body>
 TSX_INLINE void for_each_slice(const SlicesView& weight, int64_t tile, const Body& body) {
   int64_t entry = weight.offsets[tile] * kSliceRows;
@@ -92,7 +84,7 @@ class SliceDecoder {
       : weight_(weight),
         columns_(weight.columns + entry),
         values_(weight.values + entry / kSliceRows * kStepBytes) {
-    // For a weight that comes from memory: about a slice's worth of each array, further on.
+    // Prefetches about one slice's worth of each array, for a weight that is not in cache.
     prefetch_ahead(columns_, 192);
     prefetch_ahead(values_, 16 * kStepBytes + 64);
     __builtin_prefetch(weight.rows + (slice + 32) * kSliceRows);

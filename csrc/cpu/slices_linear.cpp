@@ -1,19 +1,19 @@
 // y[M, N] = x[M, K] * weight[N, K]^T + bias, for a weight in sorted slices, accumulated in float.
 //
-// Many tokens: the lanes are tokens. A block of tokens is transposed, so that a non-zero costs one
-// broadcast and a few multiply-adds straight from L1:
+// Many tokens: the lanes are tokens. A batch of tokens is held feature-major, so that a non-zero
+// costs one broadcast and a few multiply-adds straight from L1:
 //
 //                  tokens                                   tokens
 //               +----------+                             +----------+
-//     x^T tile  | column c |  * weight[r, c]   adds to   |  row r   |  sums of one panel
+//     x^T tile  | column c |  * weight[r, c]   adds to   |  row r   |  sums of one band
 //   128 columns +----------+                             +----------+  (up to 256 rows)
 //
 // Every multiply-add needs its own load, so the bound is the load ports, not the arithmetic or the
-// size of the weight. Where four rows share their columns, one load serves all four. A unit of work
-// is one block of tokens by one panel.
+// size of the weight: precomputing addresses or prefetching the sums gains nothing. Where four rows
+// share their columns, one load serves all four.
 //
 // Very few tokens: the lanes are the 8 rows of a slice, and activations are looked up by column.
-#include "token_blocks.h"
+#include "slices_tokens.h"
 
 namespace tsx::cpu::TSX_ISA {
 namespace {
@@ -26,7 +26,7 @@ struct DecodedSlice {
   int length;
 };
 
-// Rows `first` on of a slice, kRows of them, times kVectors of a tile that is kWidth tokens wide.
+// Multiplies kRows rows of a slice, from `first` on, by kVectors of a tile kWidth tokens wide.
 // All rows of a slice are equally long, so the loop over steps has one exit.
 template <int kRows, int kVectors, int kWidth, int kHeight>
 TSX_INLINE void multiply_rows(const DecodedSlice slice, int first, const float* x, float* sums) {
@@ -73,14 +73,14 @@ TSX_INLINE void multiply_slice(const DecodedSlice slice, const float* x, float* 
 }
 
 template <int kVectors, int kHeight>
-void multiply_panel(const Slices& layout, const SlicesView& weight, int64_t panel,
-                    const float* transposed, float* sums) {
+TSX_NOINLINE void multiply_band(const Slices& layout, const SlicesView& weight, int64_t band,
+                                const float* transposed, float* sums) {
   constexpr int kWidth = kVectors * kLanes;
   DecodeSlice* const decode = slice_decoder(layout);
   alignas(64) float weights[kTileColumns * kSliceRows + kChunk];
-  std::fill_n(sums, round_up(layout.panel_rows, kLanes) * kWidth, 0.0f);
+  std::fill_n(sums, layout.band_rows * kWidth, 0.0f);
   for (int64_t across = 0; across < layout.tiles; ++across) {
-    const int64_t tile = panel * layout.tiles + across;
+    const int64_t tile = band * layout.tiles + across;
     const float* const x = transposed + int64_t{weight.edges[across]} * kWidth;
     for_each_slice(weight, tile, [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
       prefetch_next_tile<kWidth>(x + kTileColumns * kWidth, slice - tile * weight.tile_slices);
@@ -91,29 +91,30 @@ void multiply_panel(const Slices& layout, const SlicesView& weight, int64_t pane
   }
 }
 
-template <class T>
-void many_tokens(const Slices& layout, const SlicesView& weight, const T* x, const T* bias,
-                 int64_t tokens, T* y, int threads) {
-  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
-  // Threads take runs of panels within a block, and each transposes the blocks that it meets. That
-  // repeats a little work, but needs no barrier and leaves x^T in the cache of the core using it.
-  parallel_for(TokenBlock::count(tokens) * layout.panels, threads, [&](int64_t begin, int64_t end) {
-    float* const sums = scratch<float>((kPanelRows + round_up(cols, kLanes)) * kBlockTokens);
-    float* const transposed = sums + kPanelRows * kBlockTokens;
-    for (int64_t unit = begin; unit < end; ++unit) {
-      const TokenBlock block(tokens, unit / layout.panels);
-      const int64_t panel = unit % layout.panels, row = panel * layout.panel_rows;
-      if (unit == begin || panel == 0) transpose_in(x, cols, cols, block, transposed);
-      with_block_height(layout, [&](auto kHeight) {
-        with_constant<kBlockVectors>(block.width / kLanes, [&](auto kVectors) {
-          multiply_panel<kVectors, kHeight>(layout, weight, panel, transposed, sums);
-        });
+struct ManyTokens : Kernel<Slices> {
+  const SlicesView weight{layout, product.data};
+  float* const sums = arena.take<float>(layout.band_rows * max_tokens);
+  float* const copy = arena.take<float>(cols * max_tokens);
+  // The inner loop's stride is a constant, `width`. A feature-major x with that stride is read
+  // where it is, and one with another stride is copied.
+  const int64_t width = round_up(tokens, kLanes);
+  const bool reads_in_place = x.is_feature_major && x.stride == width;
+
+  void load_input() const {
+    if (!x.is_feature_major) return to_feature_major(x, {copy, width, true}, tokens, cols);
+    if (!reads_in_place) write_outputs(x, {copy, width, true}, tokens, cols, nullptr);
+  }
+
+  Activations multiply(int64_t band) const {
+    const float* const input = reads_in_place ? static_cast<float*>(x.data) : copy;
+    with_block_height(layout, [&](auto kHeight) {
+      with_constant<kBatchVectors>(width / kLanes, [&](auto kVectors) {
+        multiply_band<kVectors, kHeight>(layout, weight, band, input, sums);
       });
-      transpose_out(sums, block, std::min(layout.panel_rows, rows - row),
-                    bias ? bias + row : nullptr, y + row, rows);
-    }
-  });
-}
+    });
+    return {sums, width, true};
+  }
+};
 
 // ---- Very few tokens ----------------------------------------------------------------------------
 
@@ -121,11 +122,11 @@ void many_tokens(const Slices& layout, const SlicesView& weight, const T* x, con
 constexpr int kFewTokens = 2;
 
 template <class Decoder, int kHeight>
-void multiply_panel_by_token(const Slices& layout, const SlicesView& shared, int64_t panel,
-                             const float* x, float* __restrict sums) {
+void multiply_band_by_token(const Slices& layout, const SlicesView& shared, int64_t band,
+                            const float* x, float* __restrict sums) {
   const SlicesView weight = shared;
   for (int64_t tile = 0; tile < layout.tiles; ++tile) {
-    const Table128 activations(x + weight.edges[tile]);
+    const Table128 activations{x + weight.edges[tile]};
     const auto multiply = [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
       const Decoder decoder(weight, slice, entry);
       Floats sum[kChunkVectors] = {};
@@ -151,55 +152,51 @@ void multiply_panel_by_token(const Slices& layout, const SlicesView& shared, int
         unroll<kHeight>([&](auto i) TSX_LAMBDA { target[i] += lanes[block * kHeight + i]; });
       });
     };
-    for_each_slice(weight, panel * layout.tiles + tile, multiply);
+    for_each_slice(weight, band * layout.tiles + tile, multiply);
   }
 }
 
-template <class T>
-void few_tokens(const Slices& layout, const SlicesView& weight, const T* x, const T* bias,
-                int64_t tokens, T* y, int threads) {
-  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
-  const auto multiply = with_decoder(layout, [&](auto* decoder) {
-    return with_block_height(layout, [](auto kHeight) {
-      return &multiply_panel_by_token<std::remove_pointer_t<decltype(decoder)>, kHeight>;
-    });
-  });
-  parallel_for(layout.panels, threads, [&](int64_t begin, int64_t end) {
-    const int64_t stride = round_up(cols, kLanes) + kTileColumns;  // a table is always read whole
-    // The lanes that run past the last slice take any byte for a column, before they are dropped.
-    float* const activations = scratch<float>(tokens * stride + 256 - kTileColumns);
+struct FewTokens : Kernel<Slices> {
+  const SlicesView weight{layout, product.data};
+  const int64_t stride = round_up(cols, kLanes) + kTileColumns;  // a Table128 is always read whole
+  float* const sums = arena.take<float>(max_tokens * layout.band_rows);
+  // Lanes that run past the last slice take any byte for a column, before they are dropped.
+  float* const activations = arena.take<float>(max_tokens * stride + 256 - kTileColumns);
+
+  void load_input() const {
     for (int64_t token = 0; token < tokens; ++token) {
-      for_each_vector(cols, [&](int64_t at, int64_t count) TSX_LAMBDA {
-        store(activations + token * stride + at, load_floats(x + token * cols + at, count));
+      copy_as_floats(read_token(token), cols, activations + token * stride);
+    }
+  }
+
+  Activations multiply(int64_t band) const {
+    std::fill_n(sums, tokens * layout.band_rows, 0.0f);
+    const auto by_token = with_decoder(layout, [&](auto* decoder) {
+      return with_block_height(layout, [](auto kHeight) {
+        return &multiply_band_by_token<std::remove_pointer_t<decltype(decoder)>, kHeight>;
       });
+    });
+    for (int64_t token = 0; token < tokens; ++token) {
+      by_token(layout, weight, band, activations + token * stride, sums + token * layout.band_rows);
     }
-    for (int64_t panel = begin; panel < end; ++panel) {
-      const int64_t first = panel * layout.panel_rows;
-      for (int64_t token = 0; token < tokens; ++token) {
-        alignas(64) float sums[kPanelRows] = {};
-        multiply(layout, weight, panel, activations + token * stride, sums);
-        for_each_vector(std::min(layout.panel_rows, rows - first), [&](int64_t at, int64_t count) {
-          const Floats shift = bias ? load_floats(bias + first + at, count) : Floats{};
-          store_floats(y + token * rows + first + at, load_floats(sums + at) + shift, count);
-        });
-      }
-    }
-  });
-}
+    return {sums, layout.band_rows};
+  }
+};
 
 }  // namespace
 
+Product slices_product(const Slices& layout, const uint8_t* data, int64_t tokens) {
+  const SlicesView weight{layout, data};
+  const Product product{&layout.encoding, data,
+                        (weight.values - weight.columns) * ceil_div(tokens, kLanes)};
+  return tokens <= kFewTokens
+             ? make_product<FewTokens>(product, tokens, kFewTokens, 1, layout.band_rows)
+             : make_product<ManyTokens>(product, tokens, kBatchTokens, kLanes, layout.band_rows);
+}
+
 void slices_linear(const Slices& layout, const uint8_t* data, const void* x, const void* bias,
                    Dtype dtype, int64_t tokens, void* y, int threads) {
-  if (tokens == 0) return;
-  const SlicesView weight(layout, data);
-  const int64_t entries = weight.values - weight.columns;
-  with_dtype(dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto multiply = tokens <= kFewTokens ? few_tokens<T> : many_tokens<T>;
-    multiply(layout, weight, static_cast<const T*>(x), static_cast<const T*>(bias), tokens,
-             static_cast<T*>(y), threads_for(entries * ceil_div(tokens, kLanes), threads));
-  });
+  run_on_threads(slices_product(layout, data, tokens), x, bias, dtype, tokens, y, threads);
 }
 
 }  // namespace tsx::cpu::TSX_ISA

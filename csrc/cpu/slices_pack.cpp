@@ -1,24 +1,24 @@
-// Into and out of the sorted-slices layout: packing from a bitmask and its values, without a dense
-// copy, and looking rows up. A thread packs whole panels.
+// Packs the sorted-slices layout from a bitmask and its values, without a dense copy, and decodes
+// single rows of it. A thread packs whole bands.
 #include <array>
 #include <numeric>
 #include <vector>
 
+#include "scratch.h"
 #include "slices.h"
 
 namespace tsx::cpu::TSX_ISA {
 namespace {
 
 // One bit a column, lowest first; each row starts on a byte.
-class Bitmask {
- public:
-  Bitmask(const uint8_t* bytes, const Slices& layout)
-      : bytes_(bytes),
-        rows_(layout.encoding.rows),
-        row_bytes_(ceil_div(layout.encoding.cols, 8)),
-        block_height_(layout.block_height) {}
+struct Bitmask {
+  const uint8_t* bytes;
+  const Slices& layout;
+  const int64_t row_bytes = ceil_div(layout.encoding.cols, 8), block_height = layout.block_height;
+  const int64_t size = layout.encoding.rows * row_bytes;
 
-  // body(bits of the row, bits of any row in its block, column of the lowest) over [begin, end).
+  // Calls body(the row's bits, the union of those of its 4x1 block's rows, the lowest bit's column)
+  // for each word of columns [begin, end).
   template <class Body>
   TSX_INLINE void for_each_word(int64_t row, int64_t begin, int64_t end, const Body& body) const {
     constexpr int64_t kStride = 56;  // what 8 bytes hold from any bit of the first
@@ -26,12 +26,12 @@ class Bitmask {
       const uint64_t inside = (uint64_t{1} << std::min(kStride, end - column)) - 1;
       const uint64_t own = word(row, column);
       uint64_t block = own;
-      for (int other = 1; other < block_height_; ++other) block |= word(row ^ other, column);
+      for (int other = 1; other < block_height; ++other) block |= word(row ^ other, column);
       body(own & inside, block & inside, column);
     }
   }
 
-  // The values that a row has, and the entries that it takes.
+  // Counts a row's values in [begin, end), and its entries, which include its 4x1 blocks' zeros.
   std::pair<int64_t, int64_t> count(int64_t row, int64_t begin, int64_t end) const {
     int64_t values = 0, entries = 0;
     for_each_word(row, begin, end, [&](uint64_t own, uint64_t block, int64_t) {
@@ -41,20 +41,16 @@ class Bitmask {
     return {values, entries};
   }
 
- private:
   TSX_INLINE uint64_t word(int64_t row, int64_t column) const {
-    const int64_t at = row * row_bytes_ + column / 8, size = rows_ * row_bytes_;
+    const int64_t at = row * row_bytes + column / 8;
     uint64_t word = 0;
     if (at + 8 <= size) {
-      word = load<uint64_t>(bytes_ + at);
+      word = load<uint64_t>(bytes + at);
     } else {
-      std::memcpy(&word, bytes_ + at, size - at);
+      std::memcpy(&word, bytes + at, size - at);
     }
     return word >> column % 8;
   }
-
-  const uint8_t* bytes_;
-  int64_t rows_, row_bytes_, block_height_;
 };
 
 // A stable counting sort of a tile's rows, fullest first.
@@ -72,7 +68,7 @@ struct Source {
   const uint8_t* zero_points;
 };
 
-struct NoValue {};  // of a pattern
+struct NoValue {};  // the value type of an index
 
 template <class Value>
 TSX_INLINE void copy_value(const void* source, int64_t index, uint8_t* values, int64_t entry) {
@@ -86,15 +82,16 @@ TSX_INLINE void copy_value(const void* source, int64_t index, uint8_t* values, i
 
 // `next_value[row]` is where the source holds that row's next value, and moves past this tile.
 template <class Value>
-void fill_tile(const Slices& layout, const SlicesArrays<uint8_t> weight, const Source& source,
-               int64_t tile, int64_t* next_value) {
+void fill_tile(const SlicesArrays<uint8_t> weight, const Source& source, int64_t tile,
+               int64_t* next_value) {
+  const Slices& layout = weight.layout;
   const Encoding& encoding = layout.encoding;
   const int64_t begin = weight.edges[tile % layout.tiles];
   const int64_t end = weight.edges[tile % layout.tiles + 1];
   const int64_t groups = ceil_div(encoding.cols, encoding.group_size);
   const int64_t first_group = begin / encoding.group_size;
   const int64_t tile_groups = std::min(layout.tile_groups, groups - first_group);
-  const int64_t first_row = tile / layout.tiles * layout.panel_rows;
+  const int64_t first_row = tile / layout.tiles * layout.band_rows;
 
   int64_t slice_start = weight.offsets[tile] * kSliceRows;
   for (int64_t slice = tile * weight.tile_slices; slice < (tile + 1) * weight.tile_slices;
@@ -143,13 +140,13 @@ void fill_tile(const Slices& layout, const SlicesArrays<uint8_t> weight, const S
 }
 
 // Adds one row of the weight to `out`. Adding, not assigning, lets the padding do no harm.
-void decode_row(const Slices& layout, const SlicesView& weight, DecodeSlice* decode, int64_t row,
-                float* out) {
+void decode_row(const SlicesView& weight, DecodeSlice* decode, int64_t row, float* out) {
+  const Slices& layout = weight.layout;
   alignas(64) float weights[kTileColumns * kSliceRows + kChunk];
   for (int64_t across = 0; across < layout.tiles; ++across) {
-    const int64_t tile = row / layout.panel_rows * layout.tiles + across;
-    const uint8_t* const order = weight.rows + tile * layout.panel_rows;
-    const void* const found = std::memchr(order, row % layout.panel_rows, layout.panel_rows);
+    const int64_t tile = row / layout.band_rows * layout.tiles + across;
+    const uint8_t* const order = weight.rows + tile * layout.band_rows;
+    const void* const found = std::memchr(order, row % layout.band_rows, layout.band_rows);
     const int64_t place = static_cast<const uint8_t*>(found) - order;
     const uint8_t* const lengths = weight.lengths + tile * weight.tile_slices;
     const int64_t slice = place / kSliceRows;
@@ -165,20 +162,19 @@ void decode_row(const Slices& layout, const SlicesView& weight, DecodeSlice* dec
 }  // namespace
 
 int64_t plan_slices(const Slices& layout, const uint8_t* bits, uint8_t* data, int threads) {
-  const SlicesArrays<uint8_t> weight(layout, data);
-  const Bitmask bitmask(bits, layout);
-  const int64_t tiles = layout.panels * layout.tiles;
+  const SlicesArrays<uint8_t> weight{layout, data};
+  const Bitmask bitmask{bits, layout};
+  const int64_t tiles = layout.bands * layout.tiles;
   parallel_for(tiles, threads, [&](int64_t first, int64_t last) {
     for (int64_t tile = first; tile < last; ++tile) {
       const int32_t* const edge = weight.edges + tile % layout.tiles;
-      const int64_t first_row = tile / layout.tiles * layout.panel_rows;
-      uint8_t counts[kPanelRows] = {};
-      for (int row = 0; row < std::min(layout.panel_rows, layout.encoding.rows - first_row);
-           ++row) {
+      const int64_t first_row = tile / layout.tiles * layout.band_rows;
+      uint8_t counts[kBandRows] = {};
+      for (int row = 0; row < std::min(layout.band_rows, layout.encoding.rows - first_row); ++row) {
         counts[row] = bitmask.count(first_row + row, edge[0], edge[1]).second;
       }
-      uint8_t* const order = weight.rows + tile * layout.panel_rows;
-      sort_rows(counts, layout.panel_rows, order);
+      uint8_t* const order = weight.rows + tile * layout.band_rows;
+      sort_rows(counts, layout.band_rows, order);
       for (int64_t slice = 0; slice < weight.tile_slices; ++slice) {
         const uint8_t length = counts[order[slice * kSliceRows]];
         weight.lengths[tile * weight.tile_slices + slice] = length;
@@ -193,16 +189,16 @@ int64_t plan_slices(const Slices& layout, const uint8_t* bits, uint8_t* data, in
 void fill_slices(const Slices& layout, const uint8_t* bits, const void* values,
                  const BFloat16* scales, const uint8_t* zero_points, uint8_t* data, int threads) {
   const Encoding& encoding = layout.encoding;
-  const SlicesArrays<uint8_t> weight(layout, data);
+  const SlicesArrays<uint8_t> weight{layout, data};
   const Source source{{bits, layout}, values, scales, zero_points};
   std::vector<int64_t> next_value(encoding.rows + 1);
   for (int64_t row = 0; row < encoding.rows; ++row) {
     next_value[row + 1] = next_value[row] + source.bitmask.count(row, 0, encoding.cols).first;
   }
   const auto fill = [&](auto value) {
-    parallel_for(layout.panels, threads, [&](int64_t first, int64_t last) {
+    parallel_for(layout.bands, threads, [&](int64_t first, int64_t last) {
       for (int64_t tile = first * layout.tiles; tile < last * layout.tiles; ++tile) {
-        fill_tile<decltype(value)>(layout, weight, source, tile, next_value.data());
+        fill_tile<decltype(value)>(weight, source, tile, next_value.data());
       }
     });
   };
@@ -213,14 +209,15 @@ void fill_slices(const Slices& layout, const uint8_t* bits, const void* values,
 
 void slices_lookup(const Slices& layout, const uint8_t* data, const int64_t* indices, int64_t count,
                    void* out, int threads) {
-  const SlicesView weight(layout, data);
+  const SlicesView weight{layout, data};
   DecodeSlice* const decode = slice_decoder(layout);
   const int64_t cols = layout.encoding.cols;
   parallel_for(count, threads_for(count * cols, threads), [&](int64_t first, int64_t last) {
-    float* const row = scratch<float>(cols + kLanes);
+    const Scratch scratch((cols + kLanes) * sizeof(float));
+    float* const row = scratch.data<float>();
     for (int64_t i = first; i < last; ++i) {
       std::fill_n(row, cols + kLanes, 0.0f);
-      decode_row(layout, weight, decode, indices[i], row);
+      decode_row(weight, decode, indices[i], row);
       with_dtype(layout.encoding.dtype, [&](auto type) {
         using T = decltype(type);
         for_each_vector(cols, [&](int64_t at, int64_t lanes) TSX_LAMBDA {

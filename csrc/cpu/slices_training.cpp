@@ -1,24 +1,24 @@
-// Sparse training: a pattern, made once for each mask, meets a dense weight that keeps changing.
+// Sparse training, with a mask's index (see slices.h) and a dense weight that changes every step.
 //
 // The forward product and the input gradient gather the weight's values into sorted slices and run
-// slices_linear. The weight gradient is computed at the pattern's entries alone: the lanes are
+// slices_linear. The weight gradient is computed at the index's entries alone: the lanes are
 // tokens, and an entry is the dot product of a row of grad^T, held in registers, with a column of
 // x^T in L1. A unit of work is one tile, so no two threads add to the same entry.
-#include "token_blocks.h"
+#include "slices_tokens.h"
 
 namespace tsx::cpu::TSX_ISA {
 namespace {
 
-// A tile's place in the dense matrix. Its entries come in no useful order, so dense values pass
-// through a copy in cache, and memory sees whole runs.
+// A tile's place in the dense matrix. Its entries are in no regular order, so dense values pass
+// through a copy of the tile in cache, and main memory is read and written in contiguous runs.
 struct Tile {
   int64_t row, rows, column, cols;
 
-  Tile(const Slices& layout, const SlicesView& pattern, int64_t tile)
-      : row(tile / layout.tiles * layout.panel_rows),
-        rows(std::min(layout.panel_rows, layout.encoding.rows - row)),
-        column(pattern.edges[tile % layout.tiles]),
-        cols(pattern.edges[tile % layout.tiles + 1] - column) {}
+  Tile(const Slices& layout, const SlicesView& index, int64_t tile)
+      : row(tile / layout.tiles * layout.band_rows),
+        rows(std::min(layout.band_rows, layout.encoding.rows - row)),
+        column(index.edges[tile % layout.tiles]),
+        cols(index.edges[tile % layout.tiles + 1] - column) {}
 };
 
 // Copies `runs` of `size` elements, converting them.
@@ -35,47 +35,22 @@ void copy_runs(const From* source, int64_t source_stride, To* target, int64_t ta
   }
 }
 
-// body(entry, its row in the panel, its column byte) for every entry of a tile, padding included.
+// Calls body(entry, its row in the band, its column byte) for a tile's entries and padding.
 template <class Body>
-TSX_INLINE void for_each_entry(const SlicesView pattern, int64_t tile, const Body& body) {
-  for_each_slice(pattern, tile, [&](int64_t slice, int64_t first, int length) TSX_LAMBDA {
-    const uint8_t* const rows = pattern.rows + slice * kSliceRows;
+TSX_INLINE void for_each_entry(const SlicesView index, int64_t tile, const Body& body) {
+  for_each_slice(index, tile, [&](int64_t slice, int64_t first, int length) TSX_LAMBDA {
+    const uint8_t* const rows = index.rows + slice * kSliceRows;
     for (int64_t entry = first; entry < first + length * kSliceRows; entry += kSliceRows) {
       unroll<kSliceRows>([&](auto r)
-                             TSX_LAMBDA { body(entry + r, rows[r], pattern.columns[entry + r]); });
+                             TSX_LAMBDA { body(entry + r, rows[r], index.columns[entry + r]); });
     }
   });
 }
 
 // The copy of a tile has one more column, which stands for the padding.
-constexpr int kStagedRow = kTileColumns + 16, kStagedColumn = kPanelRows + 16;
-constexpr int kStaged = std::max(kPanelRows * kStagedRow, (kTileColumns + 1) * kStagedColumn);
+constexpr int kStagedRow = kTileColumns + 16, kStagedColumn = kBandRows + 16;
+constexpr int kStaged = std::max(kBandRows * kStagedRow, (kTileColumns + 1) * kStagedColumn);
 static_assert(kPadding == kTileColumns);
-
-template <class T>
-void gather_tiles(const Slices& layout, const SlicesView& pattern, const T* weight, bool transposed,
-                  int64_t begin, int64_t end, uint8_t* columns, float* values) {
-  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
-  const int row_stride = transposed ? 1 : kStagedRow,
-            column_stride = transposed ? kStagedColumn : 1;
-  float* const staged = scratch<float>(kStaged);
-  for (int row = 0; row < kPanelRows; ++row)
-    staged[row * row_stride + kPadding * column_stride] = 0;
-  for (int64_t index = begin; index < end; ++index) {
-    const Tile tile(layout, pattern, index);
-    if (transposed) {
-      copy_runs(weight + tile.column * rows + tile.row, rows, staged, kStagedColumn, tile.cols,
-                tile.rows);
-    } else {
-      copy_runs(weight + tile.row * cols + tile.column, cols, staged, kStagedRow, tile.rows,
-                tile.cols);
-    }
-    for_each_entry(pattern, index, [=](int64_t entry, int row, int column) TSX_LAMBDA {
-      values[entry] = staged[row * row_stride + column * column_stride];
-      columns[entry] = column & ~kPadding;
-    });
-  }
-}
 
 // partial[entry] = the products of kRows rows, from `first` on, not yet summed across the lanes.
 template <int kRows, int kVectors>
@@ -104,16 +79,16 @@ TSX_INLINE void multiply_rows(const uint8_t* rows, const uint8_t* columns, int l
 }
 
 template <int kVectors>
-void accumulate_tile(const SlicesView pattern, int64_t tile, const float* grad, const float* x,
-                     Floats* partial, float* sums) {
+TSX_NOINLINE void accumulate_tile(const SlicesView index, int64_t tile, const float* grad,
+                                  const float* x, Floats* partial, float* sums) {
   constexpr int kWidth = kVectors * kLanes;
   constexpr int kRows = std::min(rows_in_flight(kVectors), kRegisters / 8);
-  for_each_slice(pattern, tile, [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
-    prefetch_next_tile<kWidth>(x + kTileColumns * kWidth, slice - tile * pattern.tile_slices);
+  for_each_slice(index, tile, [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
+    prefetch_next_tile<kWidth>(x + kTileColumns * kWidth, slice - tile * index.tile_slices);
 #pragma GCC unroll 1
     for (int first = 0; first < kSliceRows; first += kRows) {
-      multiply_rows<kRows, kVectors>(pattern.rows + slice * kSliceRows, pattern.columns + entry,
-                                     length, first, grad, x, partial);
+      multiply_rows<kRows, kVectors>(index.rows + slice * kSliceRows, index.columns + entry, length,
+                                     first, grad, x, partial);
     }
     for_each_vector(length * kSliceRows, [&](int64_t at, int64_t count) TSX_LAMBDA {
       Floats square[kLanes];
@@ -126,65 +101,83 @@ void accumulate_tile(const SlicesView pattern, int64_t tile, const float* grad, 
   });
 }
 
-template <class T>
-void outer_tiles(const Slices& layout, const SlicesView& pattern, const T* grad, const T* x,
-                 int64_t tokens, int64_t begin, int64_t end, float* sums, T* out) {
-  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
-  constexpr int64_t kPartial = kTileColumns * kSliceRows * kLanes;
-  const int64_t blocks_size = (kPanelRows + round_up(cols, kLanes)) * kBlockTokens;
-  float* const space = scratch<float>(std::max<int64_t>(kPartial + blocks_size, kStaged));
-  float* const grad_block = space + kPartial;
-  float* const x_block = grad_block + kPanelRows * kBlockTokens;
-  for (int64_t number = 0; number < TokenBlock::count(tokens); ++number) {
-    const TokenBlock block(tokens, number);
-    transpose_in(x, cols, cols, block, x_block);
-    for (int64_t index = begin; index < end; ++index) {
-      const Tile tile(layout, pattern, index);
-      if (index == begin || tile.column == 0) {
-        transpose_in(grad + tile.row, rows, tile.rows, block, grad_block);
-      }
-      with_constant<kBlockVectors>(block.width / kLanes, [&](auto kVectors) {
-        accumulate_tile<kVectors>(pattern, index, grad_block, x_block + tile.column * block.width,
-                                  reinterpret_cast<Floats*>(space), sums);
-      });
-    }
-  }
-  for (int64_t index = begin; index < end; ++index) {
-    const Tile tile(layout, pattern, index);
-    std::fill_n(space, tile.rows * kStagedRow, 0.0f);
-    for_each_entry(pattern, index, [=](int64_t entry, int row, int column) TSX_LAMBDA {
-      space[row * kStagedRow + column] = sums[entry];
-    });
-    copy_runs(space, kStagedRow, out + tile.row * cols + tile.column, cols, tile.rows, tile.cols);
-  }
-}
-
 }  // namespace
 
-void gather_slices(const Slices& layout, const uint8_t* pattern_data, const void* weight,
-                   Dtype dtype, bool transposed, uint8_t* data, int threads) {
-  std::memcpy(data, pattern_data, layout.columns_at);
-  const SlicesView pattern(layout, pattern_data);
-  const SlicesArrays<uint8_t> target(layout, data);
-  const int team = threads_for(layout.encoding.rows * layout.encoding.cols, threads);
-  parallel_for(layout.panels * layout.tiles, team, [&](int64_t begin, int64_t end) {
-    with_dtype(dtype, [&](auto type) {
-      gather_tiles(layout, pattern, static_cast<const decltype(type)*>(weight), transposed, begin,
-                   end, target.columns, reinterpret_cast<float*>(target.values));
-    });
+void gather_slices(const Slices& layout, const uint8_t* index_data, const void* weight, Dtype dtype,
+                   bool transposed, uint8_t* data, int threads) {
+  std::memcpy(data, index_data, layout.columns_at);
+  const SlicesView index{layout, index_data};
+  const SlicesArrays<uint8_t> target{layout, data};
+  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
+  const int row_stride = transposed ? 1 : kStagedRow;
+  const int column_stride = transposed ? kStagedColumn : 1;
+  const int team = threads_for(rows * cols, threads);
+  parallel_for(layout.bands * layout.tiles, team, [=](int64_t begin, int64_t end) {
+    const Scratch scratch(kStaged * sizeof(float));
+    float* const staged = scratch.data<float>();
+    for (int r = 0; r < kBandRows; ++r) staged[r * row_stride + kPadding * column_stride] = 0;
+    for (int64_t number = begin; number < end; ++number) {
+      const Tile tile(layout, index, number);
+      with_dtype(dtype, [&](auto type) {
+        const auto* const source = static_cast<const decltype(type)*>(weight);
+        if (transposed) {
+          copy_runs(source + tile.column * rows + tile.row, rows, staged, kStagedColumn, tile.cols,
+                    tile.rows);
+        } else {
+          copy_runs(source + tile.row * cols + tile.column, cols, staged, kStagedRow, tile.rows,
+                    tile.cols);
+        }
+      });
+      for_each_entry(index, number, [=](int64_t entry, int row, int column) TSX_LAMBDA {
+        reinterpret_cast<float*>(target.values)[entry] =
+            staged[row * row_stride + column * column_stride];
+        target.columns[entry] = column & ~kPadding;
+      });
+    }
   });
 }
 
-void slices_outer(const Slices& layout, const uint8_t* pattern_data, const void* grad,
-                  const void* x, Dtype dtype, int64_t tokens, float* sums, void* out, int threads) {
-  const SlicesView pattern(layout, pattern_data);
-  const int team = threads_for(layout.encoding.rows * layout.encoding.cols, threads);
-  parallel_for(layout.panels * layout.tiles, team, [&](int64_t begin, int64_t end) {
-    with_dtype(dtype, [&](auto type) {
-      using T = decltype(type);
-      outer_tiles(layout, pattern, static_cast<const T*>(grad), static_cast<const T*>(x), tokens,
-                  begin, end, sums, static_cast<T*>(out));
-    });
+void slices_outer(const Slices& layout, const uint8_t* index_data, const void* grad, const void* x,
+                  Dtype dtype, int64_t tokens, float* sums, void* out, int threads) {
+  constexpr int64_t kPartial = kTileColumns * kSliceRows * kLanes;
+  const SlicesView index{layout, index_data};
+  const int64_t rows = layout.encoding.rows, cols = layout.encoding.cols;
+  const int64_t floats = std::max<int64_t>(kPartial + (kBandRows + cols) * kBatchTokens, kStaged);
+  const Activations all_grad{const_cast<void*>(grad), rows, false, dtype};
+  const Activations all_x{const_cast<void*>(x), cols, false, dtype};
+  const int team = threads_for(rows * cols, threads);
+  parallel_for(layout.bands * layout.tiles, team, [=](int64_t begin, int64_t end) {
+    const Scratch scratch(floats * sizeof(float));
+    float* const grad_batch = scratch.data<float>() + kPartial;
+    float* const x_batch = grad_batch + kBandRows * kBatchTokens;
+    for (int64_t batch = 0; batch * kBatchTokens < tokens; ++batch) {
+      const auto [first, count] = TokenBatch(tokens, kBatchTokens, kLanes, batch);
+      const int64_t width = round_up(count, kLanes);
+      to_feature_major(all_x.from(first, 0), {x_batch, width, true}, count, cols);
+      for (int64_t number = begin; number < end; ++number) {
+        const Tile tile(layout, index, number);
+        const Activations band_grad = all_grad.from(first, tile.row);
+        if (number == begin || tile.column == 0) {
+          to_feature_major(band_grad, {grad_batch, width, true}, count, tile.rows);
+        }
+        with_constant<kBatchVectors>(width / kLanes, [&](auto kVectors) {
+          accumulate_tile<kVectors>(index, number, grad_batch, x_batch + tile.column * width,
+                                    scratch.data<Floats>(), sums);
+        });
+      }
+    }
+    float* const staged = scratch.data<float>();
+    for (int64_t number = begin; number < end; ++number) {
+      const Tile tile(layout, index, number);
+      std::fill_n(staged, tile.rows * kStagedRow, 0.0f);
+      for_each_entry(index, number, [=](int64_t entry, int row, int column) TSX_LAMBDA {
+        staged[row * kStagedRow + column] = sums[entry];
+      });
+      with_dtype(dtype, [&](auto type) {
+        auto* const target = static_cast<decltype(type)*>(out) + tile.row * cols + tile.column;
+        copy_runs(staged, kStagedRow, target, cols, tile.rows, tile.cols);
+      });
+    }
   });
 }
 

@@ -3,7 +3,7 @@
 
 namespace tsx::cpu::TSX_ISA {
 
-#define TSX_ADDRESS(Type, name) name,
+#define TSX_ADDRESS(name) name,
 extern const Kernels kKernels = {TSX_CPU_KERNELS(TSX_ADDRESS)};
 
 }  // namespace tsx::cpu::TSX_ISA

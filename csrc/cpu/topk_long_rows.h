@@ -1,5 +1,5 @@
 // Top-k of a row that does not fit in cache. A sample brackets the threshold; one pass over memory
-// then settles everything outside the bracket, and collects the few percent inside for a search.
+// then decides everything outside the bracket, and collects the few percent inside for a search.
 #pragma once
 
 #include <cmath>
@@ -28,7 +28,7 @@ TSX_NOINLINE void gather_keys(const Keys keys, const int64_t* indices, int64_t s
   }
 }
 
-// Keys set aside for a closer look, in index order.
+// The keys inside the bracket, which need an exact search, in index order.
 struct Candidates {
   std::vector<int64_t> indices;
   std::vector<int32_t> keys;  // padded as StoredKeys are
@@ -60,6 +60,7 @@ struct Bracket {
 template <class Keys>
 Bracket bracket_threshold(const Keys keys, int64_t size, int64_t k) {
   // Each draw is a cache miss and the candidates fall as its square root, hence the power 2/3.
+  // A smaller sample gains nothing: the extra candidates cost what it saves.
   const int64_t draws = std::min<int64_t>(std::pow(size, 2.0 / 3), 1 << 20);
   const int64_t stride = size / draws;
   std::vector<int64_t> indices(draws);
@@ -77,7 +78,8 @@ Bracket bracket_threshold(const Keys keys, int64_t size, int64_t k) {
   const auto key_at = [&](double deviation) {
     const int64_t rank = share * draws + deviation;
     if (rank <= 0) return kMagnitudeBits;
-    return rank < draws ? int32_t(find_threshold(drawn, draws, rank).key) : kNoKey;
+    Hint none;
+    return rank < draws ? int32_t(ThresholdSearch(drawn, draws, rank).run(none).key) : kNoKey;
   };
   return {key_at(margin), key_at(-margin), key_at(0), 2 * margin / draws};
 }
@@ -85,8 +87,8 @@ Bracket bracket_threshold(const Keys keys, int64_t size, int64_t k) {
 // Counts and marks the keys of [begin, end) above the bracket. Those in it are collected, and
 // marked by the guess while their part of the mask is still in cache.
 template <class Keys>
-int64_t sift(const Keys keys, int64_t begin, int64_t end, Bracket bracket, uint8_t* mask,
-             Candidates& candidates) {
+int64_t mark_above_bracket(const Keys keys, int64_t begin, int64_t end, Bracket bracket,
+                           uint8_t* mask, Candidates& candidates) {
   constexpr int64_t kRun = 2048;  // short enough for the candidates' scores to be still in L1
   constexpr int kBlind = 4;
   int64_t above = 0;
@@ -129,20 +131,20 @@ int64_t sift(const Keys keys, int64_t begin, int64_t end, Bracket bracket, uint8
 }
 
 // Corrects the guess, so that the highest `wanted` of all threads' candidates are marked; returns
-// how many too few there were.
+// by how many the candidates fell short.
 TSX_NOINLINE inline int64_t choose_among(std::vector<Candidates>& parts, int64_t wanted,
                                          int32_t guess, uint8_t* mask) {
-  std::vector<int32_t>& pooled = parts[0].keys;
+  std::vector<int32_t>& merged = parts[0].keys;
   int64_t total = parts[0].indices.size();
   for (size_t i = 1; i < parts.size(); total += parts[i++].indices.size()) {
-    pooled.resize(total);
-    pooled.insert(pooled.end(), parts[i].keys.begin(), parts[i].keys.end());
+    merged.resize(total);
+    merged.insert(merged.end(), parts[i].keys.begin(), parts[i].keys.end());
   }
   std::vector<uint8_t> chosen(total + kBlock, 1);
   if (wanted < total) {
     Hint none;
-    pooled.resize(total + kLanes, kNoKey);
-    select_by_threshold(StoredKeys{pooled.data()}, total, wanted, none, chosen.data());
+    merged.resize(total + kLanes, kNoKey);
+    select_by_threshold(StoredKeys{merged.data()}, total, wanted, none, chosen.data());
   }
   const uint8_t* verdicts = chosen.data();
   for (const Candidates& part : parts) {
@@ -162,7 +164,7 @@ TSX_NOINLINE inline int64_t choose_among(std::vector<Candidates>& parts, int64_t
   return std::max<int64_t>(wanted - total, 0);
 }
 
-// Returns false, with the mask unfinished, if the sample misled.
+// Returns false, with the mask unfinished, if the threshold lies outside the bracket.
 template <class Keys>
 bool select_by_sampling(const Keys keys, int64_t size, int64_t k, uint8_t* mask, int threads) {
   const Bracket bracket = bracket_threshold(keys, size, k);
@@ -173,7 +175,7 @@ bool select_by_sampling(const Keys keys, int64_t size, int64_t k, uint8_t* mask,
     for (int64_t i = first; i < last; ++i) {
       candidates[i].reserve(1.25 * bracket.share * (i ? share : size));
       const int64_t end = std::min(size, (i + 1) * share);
-      above[i] = sift(keys, i * share, end, bracket, mask, candidates[i]);
+      above[i] = mark_above_bracket(keys, i * share, end, bracket, mask, candidates[i]);
     }
   });
 

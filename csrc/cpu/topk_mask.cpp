@@ -5,6 +5,7 @@
 //   up to 65,536   search for the threshold, counting over keys that stay in cache
 //   longer         bracket the threshold from a sample, so that memory is read only once
 #include "kernels.h"
+#include "scratch.h"
 #include "topk_long_rows.h"
 #include "topk_short_rows.h"
 
@@ -19,9 +20,10 @@ void select_rows(const Keys keys, int64_t rows, int64_t cols, int64_t k, uint8_t
   if (cols == 4) return select_in_rows_of_four(keys, rows, k, mask);
   if (cols <= kShortRow) return select_in_short_rows(keys, rows, cols, k, mask);
   Hint hint;
+  const Scratch scratch(cols <= kCachedRow ? (cols + kLanes) * sizeof(int32_t) : 0);
   for (int64_t at = 0; at < rows * cols; at += cols) {
     if (cols <= kCachedRow) {
-      const StoredKeys row = store_keys(keys.from(at), cols, scratch<int32_t>(cols + kLanes));
+      const StoredKeys row = store_keys(keys.from(at), cols, scratch.data<int32_t>());
       select_by_threshold(row, cols, k, hint, mask + at);
     } else if (!select_by_sampling(keys.from(at), cols, k, mask + at, threads)) {
       select_by_threshold(keys.from(at), cols, k, hint, mask + at);

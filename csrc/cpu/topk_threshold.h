@@ -104,12 +104,6 @@ class ThresholdSearch {
   Threshold low_, high_{kMagnitudeBits, 0};  // low_.above > k_ >= high_.above
 };
 
-template <class Keys>
-Threshold find_threshold(const Keys keys, int64_t size, int64_t k) {
-  Hint none;
-  return ThresholdSearch(keys, size, k).run(none);
-}
-
 // ---- Writing masks ------------------------------------------------------------------------------
 
 constexpr int kBlock = 64;  // elements whose comparisons fill one machine word

@@ -22,48 +22,62 @@ from torchsparse_ext.backends.native import extension
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+BUILD = ROOT / "build" / "emulation"
 FLAGS = ["-std=c++17", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp-simd", "-w"]
 ARM = ["aarch64-linux-gnu-g++", "-O3", "-static"]
 SIMDE = ["g++", "-O1", "-Wno-psabi", f"-I{HERE / 'simde_intrinsics'}"]
 
 
 class Target(NamedTuple):
-    isa: str
+    """A row of `BUILDS` in setup.py, with the way to compile and start it here."""
+
     compiler: list
     launcher: tuple = ()
-    dot_flags: tuple | None = None  # where it has a dot product of bytes
+    base: str | None = None
 
 
 TARGETS = {
-    "neon": Target("neon", ARM, ("qemu-aarch64", "-cpu", "cortex-a53")),
-    "neondot": Target("neon", ARM, ("qemu-aarch64",), ("-march=armv8.2-a+dotprod",)),
-    "avx512": Target("avx512", SIMDE),
-    "avx512vnni": Target("avx512", SIMDE, dot_flags=()),
-    "avxvnni": Target("avx2", SIMDE, dot_flags=()),
+    "neon": Target(ARM, ("qemu-aarch64", "-cpu", "cortex-a53")),
+    "neondot": Target([*ARM, "-march=armv8.2-a+dotprod"], ("qemu-aarch64",), base="neon"),
+    "avx2": Target(SIMDE),
+    "avxvnni": Target(SIMDE, base="avx2"),
+    "avx512": Target(SIMDE),
+    "avx512vnni": Target(SIMDE, base="avx512"),
 }
 
 
-def build_server(name):
-    target, sources = TARGETS[name], sorted((ROOT / "csrc" / "cpu").glob("*.cpp"))
-    folder = ROOT / "build" / "emulation" / target.isa
+def compile_command(name):
+    compiler, _, base = TARGETS[name]
+    vectors = base or name
+    defines = [f"-DTSX_ISA={name}", f"-DTSX_BASE={vectors}", f"-DTSX_{vectors.upper()}"]
+    return [*compiler, *FLAGS, *defines, *["-DTSX_DOT"] * bool(base)]
+
+
+def compile_objects(name):
+    """Compile what is stale of a build and of its base, and return all their objects."""
+    base, folder = TARGETS[name].base, BUILD / name
     folder.mkdir(parents=True, exist_ok=True)
-    command = [*target.compiler, *FLAGS, f"-DTSX_ISA={target.isa}", f"-DTSX_{target.isa.upper()}"]
-    jobs = {folder / f"{source.stem}.o": [source] for source in sources}
-    if target.dot_flags is not None:
-        source = ROOT / "csrc" / "cpu" / "integer_linear.cpp"
-        jobs[folder / "dot.o"] = [source, "-DTSX_DOT", *target.dot_flags]
+    sources = sorted(ROOT.glob("csrc/cpu/*.cpp"))
+    sources = [s for s in sources if base is None or s.name.startswith(("integer_", "table."))]
     headers = [*ROOT.glob("csrc/**/*.h"), *HERE.glob("**/*.h")]
 
-    def compile_if_stale(output):
-        newest = max(path.stat().st_mtime for path in (jobs[output][0], *headers))
+    def compile_if_stale(source):
+        output = folder / f"{source.stem}.o"
+        newest = max(path.stat().st_mtime for path in (source, *headers))
         if not output.exists() or output.stat().st_mtime < newest:
-            subprocess.run([*command, "-c", *jobs[output], "-o", output], check=True)
+            subprocess.run([*compile_command(name), "-c", source, "-o", output], check=True)
+        return output
 
+    inherited = compile_objects(base) if base else []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(compile_if_stale, jobs))
-    dot = [] if target.dot_flags is None else ["-DTSX_DOT"]
-    subprocess.run([*command, *dot, HERE / "server.cpp", *jobs, "-o", folder / name], check=True)
-    return [*target.launcher, folder / name]
+        return [*inherited, *pool.map(compile_if_stale, sources)]
+
+
+def build_server(name):
+    objects, server = compile_objects(name), BUILD / name / "server"
+    command = [*compile_command(name), HERE / "server.cpp", *objects, "-o", server]
+    subprocess.run(command, check=True)
+    return [*TARGETS[name].launcher, server]
 
 
 class RemoteKernels:

@@ -58,16 +58,13 @@ int64_t call(Result (*kernel)(Args...), Buffers& buffers) {
 }  // namespace
 
 int main() {
-  tsx::cpu::Kernels kernels = tsx::cpu::TSX_ISA::kKernels;
-#ifdef TSX_DOT
-  kernels.integer_linear = tsx::cpu::TSX_ISA::integer_linear_with_dot;
-#endif
+  const tsx::cpu::Kernels& kernels = tsx::cpu::TSX_ISA::kKernels;
   for (;;) {
     const std::string wanted = read_block();
     Buffers buffers(read_number());
     for (std::string& buffer : buffers) buffer = read_block();
     int64_t result = 0;
-#define TSX_CALL_IF_WANTED(Type, name) \
+#define TSX_CALL_IF_WANTED(name) \
   if (wanted == #name) result = call(kernels.name, buffers);
     TSX_CPU_KERNELS(TSX_CALL_IF_WANTED)
     std::fwrite(&result, sizeof result, 1, stdout);

@@ -1,4 +1,4 @@
-// The exact ways to multiply a vector of words, one a row, by the same columns of one token.
+// Exact ways to multiply words of codes, one row to a lane, by the same columns of one token.
 //
 // A method splits a word into `kParts` operands: as it is, or its even and then its odd columns. A
 // token is stored to match, as `Element`s that fill one 32-bit broadcast for each part.
@@ -7,16 +7,15 @@
 #include "simd_dot.h"
 
 namespace tsx::cpu::TSX_ISA {
-namespace {  // the names mean other methods in the build that has TSX_DOT
 
-// What most methods share.
+// The defaults that each method starts from.
 template <int kCodeBits, class TokenElement, int kWordParts>
 struct Method {
   using Element = TokenElement;
   using Partial = Ints;
   static constexpr int kBits = kCodeBits, kParts = kWordParts;
-  static constexpr int kRun = 0;        // words that a Partial can sum, if that is limited
-  static constexpr int kCodeShift = 0;  // taken from each code by `split`
+  static constexpr int kRun = 0;        // the most words that a Partial can sum; 0 for any number
+  static constexpr int kCodeShift = 0;  // subtracted from each code by `split`
   static constexpr bool kHasCrossTerms = false;
 
   static TSX_INLINE Ints widen(Ints partial) { return partial; }
@@ -91,5 +90,4 @@ struct OctetsForManyTokens : Octets {
 
 #endif
 
-}  // namespace
 }  // namespace tsx::cpu::TSX_ISA

@@ -1,0 +1,133 @@
+// What the products' sources share: making a `Product` of a kernel, and running one on all threads.
+#pragma once
+
+#include "products.h"
+#include "scratch.h"
+#include "simd.h"
+
+namespace tsx::cpu::TSX_ISA {
+
+// The base of a kernel, which is made anew for each call. A kernel takes its arrays from `arena` in
+// its members' initializers, without touching them, and has two methods:
+//
+//     load_input()      copies x into its arrays, in the form that its inner loops read
+//     multiply(block)   returns a view of the float sums of that block of `row_step` rows
+template <class Layout>
+struct Kernel : Operands {
+  const Product& product;
+  const Layout& layout = *reinterpret_cast<const Layout*>(product.encoding);
+  const int64_t cols = layout.encoding.cols, max_tokens = product.max_tokens;
+  Arena arena{reinterpret_cast<uintptr_t>(scratch)};
+  float* const staged = arena.take<float>(std::min<int64_t>(max_tokens, kLanes) * cols);
+
+  // Returns a token-major view of x that begins at `token`. Tokens must be read in order from 0,
+  // because feature-major ones are transposed into `staged` one vector of them at a time.
+  Activations read_token(int64_t token) const {
+    if (!x.is_feature_major) return x.from(token, 0);
+    const int64_t count = std::min<int64_t>(kLanes, tokens - token);
+    if (token % kLanes == 0) to_token_major(x.from(token, 0), {staged, cols}, count, cols, nullptr);
+    return {staged + token % kLanes * cols, cols};
+  }
+};
+
+// Copies the first `size` features of a token-major view's first token. Writes whole vectors.
+TSX_INLINE void copy_as_floats(const Activations x, int64_t size, float* target) {
+  with_dtype(x.dtype, [&](auto type) TSX_LAMBDA {
+    for_each_vector(size, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      store(target + at, load_floats(static_cast<const decltype(type)*>(x.data) + at, count));
+    });
+  });
+}
+
+// y[tokens, rows] = sums + bias, where `sums` is float32 and either view may have either order.
+TSX_INLINE void write_outputs(Activations sums, const Activations y, int64_t tokens, int64_t rows,
+                              const void* bias) {
+  if (y.is_feature_major) {
+    if (!sums.is_feature_major) to_feature_major(std::exchange(sums, y), y, tokens, rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* const source = static_cast<const float*>(sums.data) + row * sums.stride;
+      float* const target = static_cast<float*>(y.data) + row * y.stride;
+      const float shift = bias ? static_cast<const float*>(bias)[row] : 0;
+      for (int64_t at = 0; at < tokens; at += kLanes) {
+        store(target + at, load_floats(source + at) + shift);
+      }
+    }
+    return;
+  }
+  if (sums.is_feature_major) return to_token_major(sums, y, tokens, rows, bias);
+  with_dtype(y.dtype, [&](auto type) TSX_LAMBDA {
+    using T = decltype(type);
+    for_each_vector(rows, [&](int64_t at, int64_t count) TSX_LAMBDA {
+      const Floats shift = bias ? load_floats(static_cast<const T*>(bias) + at, count) : Floats{};
+      for (int64_t token = 0; token < tokens; ++token) {
+        const Floats sum =
+            load_floats(static_cast<float*>(sums.data) + token * sums.stride + at, count);
+        store_floats(static_cast<T*>(y.data) + token * y.stride + at, sum + shift, count);
+      }
+    });
+  });
+}
+
+template <class Derived>
+void run_kernel(const Product& product, const Operands& operands, int64_t first, int64_t end) {
+  const Derived kernel{{operands, product}};
+  if (!kernel.reuses_input) kernel.load_input();
+  const Activations y = kernel.y;
+  const char* const bias = static_cast<const char*>(kernel.bias);
+  const int64_t step = product.row_step;
+  for (int64_t block = first / step, row = first; row < end; row = ++block * step) {
+    write_outputs(kernel.multiply(block).from(0, row - block * step), y.from(0, row - first),
+                  kernel.tokens, std::min(end, (block + 1) * step) - row,
+                  bias ? bias + row * itemsize(y.dtype) : nullptr);
+  }
+}
+
+// Completes a product that has its weight and its work. The tokens are shared evenly among the
+// fewest batches of about `most`.
+template <class Derived>
+Product make_product(Product product, int64_t tokens, int64_t most, int64_t token_step,
+                     int64_t row_step) {
+  const int64_t per_batch = tokens > most ? ceil_div(tokens, ceil_div(tokens, most)) : tokens;
+  product.max_tokens = round_up(std::max<int64_t>(per_batch, 1), token_step);
+  product.token_step = token_step, product.row_step = row_step;
+  product.scratch_bytes = Derived{{Operands{}, product}}.arena.next;
+  product.kernel = run_kernel<Derived>;
+  return product;
+}
+
+// One of the fewest batches of at most `most` tokens that hold them all. Batches begin at multiples
+// of `step`, and their sizes differ by about one step at most.
+struct TokenBatch {
+  int64_t first, tokens;
+
+  TokenBatch(int64_t all, int64_t most, int64_t step, int64_t batch) {
+    const int64_t steps = ceil_div(all, step), batches = ceil_div(all, most);
+    first = steps * batch / batches * step;
+    tokens = std::min(steps * (batch + 1) / batches * step, all) - first;
+  }
+};
+
+// Runs a whole product on contiguous token-major tensors, as the `*_linear` kernels do.
+//
+// A thread takes consecutive blocks of rows within a batch of tokens, and loads each batch that it
+// meets. That repeats a little work, but needs no barrier and leaves x in the cache that reads it.
+inline void run_on_threads(const Product& product, const void* x, const void* bias, Dtype dtype,
+                           int64_t tokens, void* y, int threads) {
+  const int64_t rows = product.encoding->rows, step = product.row_step;
+  const int64_t blocks = ceil_div(rows, step), batches = ceil_div(tokens, product.max_tokens);
+  const Activations input{const_cast<void*>(x), product.encoding->cols, false, dtype};
+  const Activations output{y, rows, false, dtype};
+  parallel_for(batches * blocks, threads_for(product.work, threads),
+               [&](int64_t begin, int64_t end) {
+                 const Scratch scratch(product.scratch_bytes);
+                 for (int64_t number = begin / blocks; number * blocks < end; ++number) {
+                   const TokenBatch batch(tokens, product.max_tokens, product.token_step, number);
+                   const int64_t row = std::max<int64_t>(begin - number * blocks, 0) * step;
+                   product.run({input.from(batch.first, 0), output.from(batch.first, row), bias,
+                                batch.tokens, scratch.data()},
+                               row, std::min(rows, (end - number * blocks) * step));
+                 }
+               });
+}
+
+}  // namespace tsx::cpu::TSX_ISA

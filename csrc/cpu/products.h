@@ -1,0 +1,84 @@
+// The products of a packed weight, for native code that has its own threads, scratch memory and
+// layout of activations. Nothing declared here starts a thread or allocates memory.
+//
+//     const Product product = slices_product(layout, data, tokens);
+//     const Scratch scratch(product.scratch_bytes);  // or any other memory, one for each thread
+//     product.run({x, y, bias, tokens_now, scratch.data()}, first_row, end_row);
+//
+// Every product reads and writes both orders of activations. Slices compute feature-major (past two
+// tokens) and panels token-major; the other order costs a transposition.
+#pragma once
+
+#include "kernels.h"
+
+namespace tsx::cpu {
+
+// A view of a [tokens, features] matrix in the caller's memory.
+//
+// Token-major, as torch holds it: [t, f] is element t * stride + f, of any dtype.
+// Feature-major, so that tokens are a vector's lanes: [t, f] is element f * stride + t, of float32.
+// Its tokens are read and written in whole vectors, so the last vector's padding must exist, and
+// may be overwritten. What the padding holds reaches no result.
+struct Activations {
+  void* data;
+  int64_t stride;
+  bool is_feature_major = false;
+  Dtype dtype = Dtype::kFloat32;
+
+  // The view that begins at [token, feature] of this one.
+  Activations from(int64_t token, int64_t feature) const {
+    const int64_t offset = is_feature_major ? feature * stride + token : token * stride + feature;
+    return {static_cast<char*>(data) + offset * itemsize(dtype), stride, is_feature_major, dtype};
+  }
+};
+
+// What one call of a product works on. Only `y` and `scratch` are written; `y` may not overlap `x`.
+struct Operands {
+  Activations x, y;
+  const void* bias;  // one for each row of the whole weight, of y's dtype; or null
+  int64_t tokens;    // from 1 to the product's max_tokens
+  void* scratch;     // the product's scratch_bytes, starting on a cache line
+  // Set this to skip transposing or quantizing x, if the last use of `scratch` was a call of the
+  // same product with the same x and tokens.
+  bool reuses_input = false;
+};
+
+// A weight and the kernel chosen for it. It owns nothing, and threads may share it. No result
+// depends on how the caller splits tokens and rows among calls.
+struct Product {
+  // y = x * weight[first_row:end_row]^T + bias[first_row:end_row], accumulated in float.
+  void run(const Operands& operands, int64_t first_row, int64_t end_row) const {
+    kernel(*this, operands, first_row, end_row);
+  }
+
+  const Encoding* encoding;  // the first member of the layout, which must outlive the product
+  const uint8_t* data;
+  int64_t work;           // of all tokens, for threads_for
+  GridParams input_grid;  // of an integer product
+  void (*kernel)(const Product&, const Operands&, int64_t, int64_t);
+
+  int64_t max_tokens;            // in one call
+  int64_t token_step, row_step;  // no work is wasted if calls are split at multiples of these
+  int64_t scratch_bytes;
+};
+
+// `tokens` is the total over all calls. It picks the kernel, and with that the order
+// of the float sums: for the same total, the results are those of the `*_linear` kernels.
+namespace TSX_BASE {
+Product slices_product(const Slices& layout, const uint8_t* data, int64_t tokens);
+Product panels_product(const Panels& layout, const uint8_t* data, int64_t tokens);
+
+// Copy x[tokens, features] to y in the other order. The first writes zeros to y's padding; the
+// second adds a bias of y's dtype to each token, unless that is null.
+void to_feature_major(Activations x, Activations y, int64_t tokens, int64_t features);
+void to_token_major(Activations x, Activations y, int64_t tokens, int64_t features,
+                    const void* bias);
+}  // namespace TSX_BASE
+
+namespace TSX_ISA {
+// Quantizes each token of x to `input_grid`, and multiplies in integers.
+Product integer_product(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
+                        int64_t tokens);
+}  // namespace TSX_ISA
+
+}  // namespace tsx::cpu
