@@ -1,7 +1,7 @@
 // The Python module. It links no libtorch: tensors arrive as addresses that Python has checked.
 #include <pybind11/pybind11.h>
 
-#include <cstdint>
+#include <cstdlib>
 #include <type_traits>
 
 #ifdef __linux__
@@ -64,7 +64,7 @@ void bind_cpu(py::module_& module) {
   bind_struct<Panels>(module, "Panels")
       .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64>(), "encoding"_a, "panels"_a,
            "groups"_a, "group_words"_a, "row_words"_a, "words"_a, "scales"_a, "zero_points"_a);
-  bind_struct<GridParams>(module, "Rounding")
+  bind_struct<GridParams>(module, "GridParams")
       .def(py::init<int, bool, float, int>(), "bits"_a, "symmetric"_a, "scale"_a, "zero_point"_a);
 
   // Returns {name: a namespace of that build's kernels}, slowest first.
@@ -79,6 +79,8 @@ void bind_cpu(py::module_& module) {
     return builds;
   });
   module.def("advise_huge_pages", advise_huge_pages);
+  // For the inference fast path: os.environ.get takes a microsecond to find that a name is unset.
+  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
 #ifdef _OPENMP
   module.attr("openmp") = true;
 #else

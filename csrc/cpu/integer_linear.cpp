@@ -79,8 +79,8 @@ struct Batch : Kernel<Panels> {
 
   Activations multiply(int64_t block) const {
     const Rows rows(layout, product.data, block);
-    if (has_row_terms) find_row_terms(layout, rows, *this);
-    multiply_block(layout, rows, *this, 0);
+    if (has_row_terms) find_row_terms(rows, *this);
+    multiply_block(rows, *this, 0);
     return {sums, Rows::kRows};
   }
 
@@ -130,7 +130,9 @@ TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const
       __builtin_prefetch(ahead + word * kPanelHeight, 0, kL2);
       Words codes[kVectors][Method::kParts];
       unroll<kVectors>([&](auto v) TSX_LAMBDA {
-        const Words words = rows[v].word_vector(word);
+        // Vectors of one panel share a pointer, which saves the loop a register and a shift.
+        const uint32_t* const panel = rows[v - v % kPanelVectors].words + word * kPanelHeight;
+        const Words words = load<Words>(panel + v % kPanelVectors * kLanes);
         unroll<Method::kParts>([&](auto p) TSX_LAMBDA { codes[v][p] = Method::split(words, p); });
       });
       unroll<kTokens>([&](auto t) TSX_LAMBDA {
@@ -147,11 +149,11 @@ TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const
           } else {
             partial[t][v] = Method::add(partial[t][v], codes[v], parts);
           }
-          keep_in_register(partial[t][v]);
         });
       });
     } while (++word < end);
     for_each_sum([&](int t, int v) TSX_LAMBDA {
+      keep_in_register(partial[t][v]);  // or GCC 12 copies every sum on each pass of the loop
       dot[t][v] =
           is_first ? Method::widen(partial[t][v]) : dot[t][v] + Method::widen(partial[t][v]);
     });
@@ -168,12 +170,12 @@ TSX_INLINE void multiply_group(const PanelRow* rows, const GroupSpan span, const
 }
 
 template <class Method>
-void find_row_terms(const Panels& layout, const Rows& block, const Batch<Method>& batch) {
+TSX_NOINLINE void find_row_terms(const Rows& block, const Batch<Method>& batch) {
   for (int vector = 0; vector < kBlockVectors; vector += kPanelVectors) {
     const PanelRow* const rows = block.vectors + vector;
-    for (int64_t group = 0; group < layout.groups; ++group) {
+    for (int64_t group = 0; group < batch.layout.groups; ++group) {
       Ints dot[1][kPanelVectors];
-      multiply_group<Method>(rows, GroupSpan(layout, group), batch.probe, 0,
+      multiply_group<Method>(rows, GroupSpan(batch.layout, group), batch.probe, 0,
                              rows->words + kWordsAhead, dot);
       std::memcpy(batch.row_terms + group * kBlockVectors + vector, dot, sizeof dot);
     }
@@ -181,9 +183,11 @@ void find_row_terms(const Panels& layout, const Rows& block, const Batch<Method>
 }
 
 // Computes the sums of kTokens from `token` on, for kVectors of rows from `vector` on.
+// Inlined into its callers, the inner loop spills its sums (GCC 12).
 template <class Method, int kVectors, int kTokens>
-void multiply_tile(const Panels& layout, const Rows& block, int vector, const Batch<Method>& batch,
-                   int64_t token) {
+TSX_NOINLINE void multiply_tile(const Rows& block, int vector, const Batch<Method>& batch,
+                                int64_t token) {
+  const Panels& layout = batch.layout;
   const PanelRow* const rows = block.vectors + vector;
   // Tiles of many tokens take turns at fetching the panels of the next block.
   constexpr int kPanels = kBlockVectors / kPanelVectors;
@@ -223,19 +227,17 @@ void multiply_tile(const Panels& layout, const Rows& block, int vector, const Ba
   }
 }
 
-// Covers the tokens from `token` on with tiles of kTokens for as long as they fit, then narrower
-// ones.
+// Covers the tokens from `token` on with tiles of kTokens while they fit, then narrower ones.
 template <class Method, int kTokens = Method::kTokens>
-void multiply_block(const Panels& layout, const Rows& block, const Batch<Method>& batch,
-                    int64_t token) {
+void multiply_block(const Rows& block, const Batch<Method>& batch, int64_t token) {
   constexpr int kVectors = kTokens <= kNarrowTile ? kPanelVectors : Method::kVectors;
   for (; token + kTokens <= batch.tokens; token += kTokens) {
     for (int vector = 0; vector < kBlockVectors; vector += kVectors) {
-      multiply_tile<Method, kVectors, kTokens>(layout, block, vector, batch, token);
+      multiply_tile<Method, kVectors, kTokens>(block, vector, batch, token);
     }
   }
   if constexpr (kTokens > 1) {
-    multiply_block<Method, kTokens / 2>(layout, block, batch, token);
+    multiply_block<Method, kTokens / 2>(block, batch, token);
   }
 }
 

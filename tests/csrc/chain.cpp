@@ -2,7 +2,8 @@
 // threads, scratch memory and layout of activations.
 //
 // test_products.py writes a request to standard input as blocks, each an int64 size and its bytes.
-// The answer on standard output is y, token-major. A broken promise ends the program with a message.
+// The answer on standard output is y, token-major. A broken promise ends the program with a
+// message.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>

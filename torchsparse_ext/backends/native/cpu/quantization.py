@@ -15,7 +15,7 @@ from .outputs import empty
 
 @lru_cache(maxsize=1024)
 def native_rounding(rounding: GridParams) -> Any:
-    return extension.module.Rounding(*rounding)
+    return extension.module.GridParams(*rounding)
 
 
 def round_groups(x: Tensor, group_size: int, rounding: GridParams, mask: Tensor | None) -> Tensor:
