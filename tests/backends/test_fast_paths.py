@@ -1,6 +1,7 @@
 """Which kernels layers reach, and that each gives what the plain computation does."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from torch.nn.utils import prune
 import torchsparse_ext as tsx
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.backends.native import extension
-from torchsparse_ext.backends.native.cpu import fast_path as shortcut
+from torchsparse_ext.backends.native.cpu import fast_path
 from torchsparse_ext.backends.native.cpu.packed import product
+from torchsparse_ext.ops import _packed_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of this compressor's rules needs calibration")
 
@@ -32,7 +34,7 @@ def kernels_called(monkeypatch):
     monkeypatch.setattr(extension, "chosen_isa", lambda: "spy")
     with tsx.use_backend("native"):
         yield called
-    shortcut._prepare.cache_clear()
+    fast_path._prepare.cache_clear()
     product.cache_clear()
 
 
@@ -168,3 +170,56 @@ def test_a_pointwise_convolution_names_the_channels_that_it_needs():
     packed = tsx.compress(nn.Sequential(nn.Conv2d(40, 8, 1)), [tsx.Quantize("0", 4)]).pack()
     with pytest.raises(RuntimeError, match="to have 40 channels, but got 3"):
         packed(torch.ones(2, 3, 8, 40))
+
+
+@pytest.fixture
+def op_calls(monkeypatch):
+    """The calls of the `packed_linear` op from here on, which are those not on the fast path."""
+    if extension.FAILURE is not None:
+        pytest.skip(extension.FAILURE)
+    monkeypatch.delenv("TORCHSPARSE_EXT_BACKEND", raising=False)
+    calls, op = [], _packed_linear._op
+    monkeypatch.setattr(_packed_linear, "_op", lambda *args: calls.append(args) or op(*args))
+    return calls
+
+
+def packed_layer(sparsity=0.9):
+    return tsx.PackedLinear.from_dense(tsx.SparseLinear(64, 8, sparsity=sparsity))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("profiler", "_is_profiler_enabled"),
+        ("forward_ad", "_current_level"),
+        ("_C", "_len_torch_dispatch_stack"),
+        ("_C", "_are_functorch_transforms_active"),
+        ("_C", "_is_tracing"),
+    ],
+)
+def test_without_a_private_name_of_torch_the_op_runs(op_calls, monkeypatch, owner, name):
+    layer, x = packed_layer(), torch.randn(3, 64)
+    expected = layer(x)
+    assert not op_calls
+    others = {key: item for key, item in vars(getattr(fast_path, owner)).items() if key != name}
+    monkeypatch.setattr(fast_path, owner, types.SimpleNamespace(**others))
+    monkeypatch.setattr(fast_path, "_CAN_READ_MODES", fast_path._can_read_modes())
+    assert torch.equal(layer(x), expected) and len(op_calls) == 1
+    assert not fast_path.move_channels(torch.ones(2, 3, 4), to_last=True).is_contiguous()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("sparsity", [0.1, 0.9])
+def test_the_fast_path_yields_to_the_environment_and_to_modes(op_calls, monkeypatch, sparsity):
+    layer, x = packed_layer(sparsity), torch.randn(3, 64)
+    expected = layer(x)
+    assert not op_calls
+    for context in (torch.autocast("cpu"), torch.overrides.BaseTorchFunctionMode()):
+        with context:
+            layer(x)
+    assert len(op_calls) == 2
+    monkeypatch.setenv("TORCHSPARSE_EXT_BACKEND", "reference")
+    assert_outputs_close(layer(x), expected)
+    monkeypatch.delenv("TORCHSPARSE_EXT_BACKEND")
+    assert torch.equal(layer(x), expected) and len(op_calls) == 3

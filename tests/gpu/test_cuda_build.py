@@ -44,4 +44,4 @@ def test_with_no_driver_a_call_raises_and_the_fallback_says_why(monkeypatch):
         extension.module.cuda.topk_mask(0, 0, 1, 8, 2, False, 0, 0, 0, 1, 0, 0)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     with pytest.warns(UserWarning, match="fallback: CUDA failed.*a driver as new as"):
-        assert cuda.obstacle.__wrapped__(torch.device("cuda", 0))
+        assert cuda.why_unavailable.__wrapped__(torch.device("cuda", 0))

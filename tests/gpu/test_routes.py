@@ -14,7 +14,7 @@ from torchsparse_ext.backends.triton import configs
 from torchsparse_ext.backends.triton.configs import Config
 
 pytest.importorskip("triton")
-from torchsparse_ext.backends.triton import census, routes
+from torchsparse_ext.backends.triton import live_share, routes
 
 pytestmark = [pytest.mark.gpu, needs_triton]
 
@@ -72,28 +72,33 @@ def test_the_shipped_table_has_one_row_for_any_size(kernel, itemsize):
 
 
 def test_a_mask_is_read_back_once_until_it_is_written_to(monkeypatch):
-    counted, find_live = [], census.find_live
-    monkeypatch.setattr(census, "find_live", lambda *args: counted.append(1) or find_live(*args))
+    counted, find_live = [], live_share.find_live
+    monkeypatch.setattr(
+        live_share, "find_live", lambda *args: counted.append(1) or find_live(*args)
+    )
     mask = in_blocks([[1, 1], [0, 0]], TRITON_DEVICE, side=64)
-    assert (census.live_share(mask, (64, 128)), census.live_share(mask.T, (64, 128))) == (0.5, 1)
+    assert (live_share.live_share(mask, (64, 128)), live_share.live_share(mask.T, (64, 128))) == (
+        0.5,
+        1,
+    )
     assert len(counted) == 1
 
     mask[0:64, 0:64] = False
     as_compiled_graphs_see_it = mask.data  # a view with a count of writes of its own
     for view in (mask, as_compiled_graphs_see_it, mask):
-        assert census.live_share(view, (64, 64)) == 0.25
+        assert live_share.live_share(view, (64, 64)) == 0.25
     assert len(counted) == 2
 
 
 def test_a_capture_takes_the_route_of_its_warm_up_though_the_mask_has_changed(monkeypatch):
     mask, unseen = (in_blocks([[1, 0], [0, 0]], TRITON_DEVICE, side=64) for _ in range(2))
-    assert census.live_share(mask, (64, 64)) == 0.25
+    assert live_share.live_share(mask, (64, 64)) == 0.25
     mask[:64, 64:] = True
     with monkeypatch.context() as capture:
-        capture.setattr(census, "_is_capturing", lambda mask: True)
-        capture.setattr(census, "find_live", None)
-        assert [census.live_share(m, (64, 64)) for m in (mask, unseen)] == [0.25, 1]
-    assert census.live_share(mask, (64, 64)) == 0.5
+        capture.setattr(live_share, "_is_capturing", lambda mask: True)
+        capture.setattr(live_share, "find_live", None)
+        assert [live_share.live_share(m, (64, 64)) for m in (mask, unseen)] == [0.25, 1]
+    assert live_share.live_share(mask, (64, 64)) == 0.5
 
 
 def test_a_fact_is_freed_with_its_tensor():

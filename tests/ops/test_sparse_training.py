@@ -8,21 +8,21 @@ import torch
 from tests.numerics import DTYPES, assert_product_close
 from torchsparse_ext import ops, use_backend
 from torchsparse_ext.backends.native import extension
-from torchsparse_ext.backends.native.cpu import mask_cache as patterns
+from torchsparse_ext.backends.native.cpu import mask_cache
 from torchsparse_ext.ops._masked_matmul import pruned_matmul
 
 
 @pytest.fixture(autouse=True)
 def small_weights_go_sparse(monkeypatch):
-    monkeypatch.setattr(patterns, "WEIGHTS_FROM", 1)
+    monkeypatch.setattr(mask_cache, "WEIGHTS_FROM", 1)
 
 
 @pytest.fixture
-def patterns_made(monkeypatch):
+def indexes_made(monkeypatch):
     if extension.FAILURE is not None:
         pytest.skip(extension.FAILURE)
-    made, make = [], patterns._make_pattern
-    monkeypatch.setattr(patterns, "_make_pattern", lambda *a: made.append(a[1:]) or make(*a))
+    made, make = [], mask_cache._make_index
+    monkeypatch.setattr(mask_cache, "_make_index", lambda *a: made.append(a[1:]) or make(*a))
     with use_backend("native"):
         yield made
 
@@ -119,21 +119,21 @@ def test_thread_count_changes_nothing(device, set_threads, request):
     assert all(map(torch.equal, *results))
 
 
-def test_patterns_are_made_once_for_each_mask_and_go_with_it(patterns_made):
+def test_indexes_are_made_once_for_each_mask_and_go_with_it(indexes_made):
     gc.collect()
-    held, (x, weight, mask, bias) = len(patterns._kept), operands(5, 20, 70)
+    held, (x, weight, mask, bias) = len(mask_cache._cache), operands(5, 20, 70)
     for _ in range(3):
         check_step(x, weight, mask, bias)
-    assert patterns_made == [(20, 70, False), (70, 20, True)]
+    assert indexes_made == [(20, 70, False), (70, 20, True)]
     mask[1] = False
     check_step(x, weight, mask, bias)
-    assert len(patterns_made) == 4 and len(patterns._kept) == held + 1
+    assert len(indexes_made) == 4 and len(mask_cache._cache) == held + 1
     del mask
     gc.collect()
-    assert len(patterns._kept) == held
+    assert len(mask_cache._cache) == held
 
 
-def test_a_full_mask_stays_on_blas(patterns_made):
+def test_a_full_mask_stays_on_blas(indexes_made):
     x, weight, _, bias = operands(5, 20, 70)
     check_step(x, weight, torch.rand(20, 70) < 0.7, bias)
-    assert not patterns_made
+    assert not indexes_made

@@ -15,16 +15,9 @@ from .errors import Unsupported
 NAMES = ("reference", "native", "triton")
 ENVIRONMENT_VARIABLE = "TORCHSPARSE_EXT_BACKEND"
 
-# Tried in order for tensors on each kind of device, before the reference.
-_AUTOMATIC = {"cpu": ("native",), "cuda": ("native", "triton")}
-
 # Process-wide, like torch's own backend flags: autograd may run backward on another thread. The
-# latest `use_backend` that is still open counts, in whatever order threads leave theirs.
+# latest `use_backend` that is still open applies, in whatever order threads close theirs.
 _requests: dict[object, str] = {}
-
-# The dict behind os.environ, whose own `get` raises and catches two errors for a missing name.
-_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
-_ENVIRONMENT_KEY = os.environ.encodekey(ENVIRONMENT_VARIABLE)
 
 
 @cache
@@ -38,16 +31,16 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
-def requested() -> str | None:
-    """The backend asked for by name, or None under the automatic choice."""
+def requested(getenv: Callable[[str], str | None] = os.getenv) -> str | None:
+    """Return the backend that `use_backend` or the environment asks for, if either does."""
     if _requests and (names := list(_requests.values())):
         return names[-1]
-    name = os.environ.get(ENVIRONMENT_VARIABLE) if _ENVIRONMENT_KEY in _ENVIRONMENT else None
+    name = getenv(ENVIRONMENT_VARIABLE)
     return _checked(name.strip().lower(), ENVIRONMENT_VARIABLE) if name else None
 
 
 def use_backend(name: str) -> AbstractContextManager[None]:
-    """Runs every op that the backend `name` has on it, or raises; other ops choose as usual."""
+    """Run each op that backend `name` implements on it, or raise. Other ops choose as usual."""
     state = _backend(_checked(name, "use_backend")).describe()
     if not state["available"]:
         raise RuntimeError(f"The {name} backend is not available: {state['reason']}")
@@ -64,9 +57,11 @@ def _requesting(name: str) -> Iterator[None]:
 
 
 def _first(op: str, device: torch.device, attempt: Callable[[str, Callable[..., Any]], Any]) -> Any:
-    """The result of `attempt` on the first backend that has `op` and does not decline."""
+    """Return `attempt` on the first backend that has `op` and does not raise Unsupported."""
     by_name = requested()
-    automatic = (*_AUTOMATIC.get(device.type, ()), "reference")
+    automatic = (
+        ("native", "triton", "reference") if device.type == "cuda" else ("native", "reference")
+    )
     for name in automatic if by_name is None else (by_name, *automatic):
         try:
             if function := _backend(name).find(op, device):
@@ -82,12 +77,12 @@ def run(op: str, device: torch.device, *args: Any) -> Any:
 
 
 def backend_for(op: str, device: torch.device) -> str:
-    """The name of the backend that `run` would try first."""
+    """Return the name of the backend that `run` would try first."""
     return str(_first(op, device, lambda name, _: name))
 
 
 def backend_info() -> dict[str, Any]:
-    """Which backend was asked for, which one CPU tensors get, and the state of each."""
+    """Return the requested backend, the one that CPU tensors get, and the state of each."""
     states = {name: _backend(name).describe() for name in NAMES}
     by_name = requested()
     automatic = "native" if states["native"]["available"] else "reference"

@@ -1,4 +1,4 @@
-"""How a backend declines."""
+"""The error that a backend raises for a call that it cannot run."""
 
 import torch
 
@@ -8,7 +8,7 @@ from ..formats import DTYPES
 class Unsupported(Exception):
     """A backend has the op but cannot run it here; the message says why.
 
-    The automatic choice moves on to the next backend. One that was asked for by name fails.
+    The automatic choice moves on to the next backend. If this one was requested, the call fails.
     """
 
 

@@ -1,31 +1,34 @@
-"""Remembers something about a tensor's contents until it is written to or freed."""
+"""Caches a value computed from a tensor, until that tensor is written to or freed."""
 
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
-Fact = TypeVar("Fact")
+Value = TypeVar("Value")
+
+# torch has no public way to read a version counter. Without this one, writes go unnoticed.
+SEES_WRITES = hasattr(Tensor, "_version")
 
 
-class Memo(Generic[Fact]):
-    """Goes by storage, because backward and compiled graphs see a tensor through ever new views.
+class Memo(Generic[Value]):
+    """A cache keyed by storage, because backward and compiled graphs make new views every time.
 
-    A fact must not refer to its tensor, or neither is ever freed.
+    A cached item must not refer to its tensor, or neither is ever freed.
     """
 
     def __init__(self) -> None:
-        self._facts: WeakKeyDictionary[UntypedStorage, dict[Any, tuple[int, Fact]]]
-        self._facts = WeakKeyDictionary()
+        self._cache: WeakKeyDictionary[UntypedStorage, dict[Any, tuple[int, Value]]]
+        self._cache = WeakKeyDictionary()
 
-    def get(self, tensor: Tensor, *, even_stale: bool = False) -> Fact | None:
-        version, fact = self._facts.get(tensor.untyped_storage(), {}).get(_view(tensor), (0, None))
+    def get(self, tensor: Tensor, *, even_stale: bool = False) -> Value | None:
+        version, item = self._cache.get(tensor.untyped_storage(), {}).get(_view(tensor), (0, None))
         # Not ==: the views that a compiled graph makes count their writes from zero again.
-        return fact if even_stale or _version(tensor) <= version else None
+        return item if even_stale or _version(tensor) <= version else None
 
-    def set(self, tensor: Tensor, fact: Fact) -> Fact:
-        self._facts.setdefault(tensor.untyped_storage(), {})[_view(tensor)] = _version(tensor), fact
-        return fact
+    def set(self, tensor: Tensor, item: Value) -> Value:
+        self._cache.setdefault(tensor.untyped_storage(), {})[_view(tensor)] = _version(tensor), item
+        return item
 
 
 def _view(tensor: Tensor) -> tuple[Any, ...]:
@@ -33,4 +36,4 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return tensor._version if SEES_WRITES and not tensor.is_inference() else 0

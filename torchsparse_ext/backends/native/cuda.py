@@ -21,19 +21,19 @@ def is_built() -> bool:
 
 
 @cache
-def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run on `device`, if they cannot. It is said once."""
+def why_unavailable(device: torch.device) -> str | None:
+    """Return why the kernels cannot run on `device`, with one warning; or None if they can."""
     if torch.version.hip is not None:
         return "its GPU kernels are for NVIDIA cards only."
     reason = extension.FAILURE or _probe(device)
     if reason is not None:
-        warn(f"torchsparse_ext ranks on its PyTorch fallback: {reason}")
+        warn(f"torchsparse_ext computes top-k masks on its PyTorch fallback: {reason}")
     return reason
 
 
 def _probe(device: torch.device) -> str | None:
     if not is_built():
-        return "it was built without CUDA; put nvcc on the PATH, then reinstall torchsparse-ext."
+        return "it was built without CUDA; put nvcc on the PATH, then run pip install . in a clone."
     try:
         with torch.cuda.device(device):
             extension.module.cuda.check_device(device.index)

@@ -12,15 +12,9 @@ from ...utils.errors import warn
 from ..errors import require_kernel_dtype
 
 ISA_VARIABLE = "TORCHSPARSE_EXT_ISA"
-ISA_RANKS = {
-    "baseline": 0,
-    "neon": 1,
-    "neondot": 2,
-    "avx2": 1,
-    "avxvnni": 2,
-    "avx512": 3,
-    "avx512vnni": 4,
-}
+# The variable allows every build whose rank is at most that of the one it names.
+_ARM_RANKS = {"baseline": 0, "neon": 1, "neondot": 2}
+ISA_RANKS = _ARM_RANKS | {"avx2": 1, "avxvnni": 2, "avx512": 3, "avx512vnni": 4}
 
 # Numbered as Dtype in csrc/dtype.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -30,10 +24,9 @@ FAILURE: str | None = None
 try:
     module = importlib.import_module("torchsparse_ext._C")
 except ImportError as error:
-    cause = (
-        "was not built" if isinstance(error, ModuleNotFoundError) else f"failed to load ({error})"
-    )
-    FAILURE = f"the C++ extension {cause}; install GCC or Clang, then reinstall torchsparse-ext."
+    _is_missing = isinstance(error, ModuleNotFoundError)
+    cause = "was not built" if _is_missing else f"failed to load ({error})"
+    FAILURE = f"the C++ extension {cause}; install GCC or Clang, then run pip install . in a clone."
 
 
 @cache
@@ -43,8 +36,8 @@ def warn_once() -> None:
 
 @cache
 def builds() -> dict[str, Any]:
-    """The kernels of each instruction set that this processor has, slowest first."""
-    return dict(module.supported_kernels())
+    """Return the kernels of each instruction set that this processor has, slowest first."""
+    return module.supported_kernels()
 
 
 @cache
@@ -61,8 +54,14 @@ def cpu_kernels() -> Any:
     return builds()[chosen_isa()]
 
 
+def call_kernel(name: str, *args: Any) -> Any:
+    """Call a CPU kernel on torch's threads. Tensors, which must be contiguous, go as addresses."""
+    plain = [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in args]
+    return getattr(cpu_kernels(), name)(*plain, torch.get_num_threads())
+
+
 def has_byte_products() -> bool:
-    """Whether the integer kernel has VNNI or Arm's dot product to multiply with."""
+    """Return whether the integer kernel can use VNNI or Arm's dot product."""
     return FAILURE is None and chosen_isa().endswith(("vnni", "dot"))
 
 

@@ -14,19 +14,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...formats import KernelLayout
-from ..memo import Memo
+from ..memo import SEES_WRITES, Memo
 
 # Below this many multiply-adds cuBLAS has finished before cuSPARSELt has planned its call.
 TRIED_FROM = 2**33
 REQUIRED_SPEED_UP = 1.05  # or it is not worth the copy
 SIDE_MULTIPLE, TOKEN_MULTIPLE = 16, 8
 
+# torch's public wrapper of these adds a tensor subclass's dispatch to every call. Without them, or
+# without the version counter that reveals a stale copy, every product stays on cuBLAS.
+_PRIVATE_NAMES = ("_cslt_compress", "_cslt_sparse_mm")
+_HAS_PRIVATE_API = SEES_WRITES and all(hasattr(torch, name) for name in _PRIVATE_NAMES)
+
 
 @dataclass
 class _Trials:
     is_eligible: bool
     compressed: Tensor | None = None
-    won: dict[int, bool] = field(default_factory=dict)  # by the tokens' power of two
+    won: dict[int, bool] = field(default_factory=dict)  # by the bit length of the token count
 
 
 _TRIALS: Memo[_Trials] = Memo()
@@ -37,7 +42,7 @@ def linear(layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None) -
     if (
         x.dtype == layout.encoding.dtype != torch.float32
         and x.numel() * len(weight) >= TRIED_FROM
-        and not torch.are_deterministic_algorithms_enabled()  # a race may end otherwise next time
+        and not torch.are_deterministic_algorithms_enabled()  # timings could pick either way
     ):
         rows = x.reshape(-1, x.shape[-1])
         if (compressed := _compressed_if_faster(data, weight, rows, bias)) is not None:
@@ -49,19 +54,19 @@ def _compressed_if_faster(
     data: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None
 ) -> Tensor | None:
     trials, size = _TRIALS.get(data), len(x).bit_length()
-    if (trials is None or size not in trials.won) and _may_wait(x.device):
+    if (trials is None or size not in trials.won) and _may_synchronize(x.device):
         trials = trials or _TRIALS.set(data, _Trials(_is_present() and _is_two_of_four(weight)))
-        trials.won[size] = trials.is_eligible and _race(trials, weight, x, bias)
+        trials.won[size] = trials.is_eligible and _sparse_wins(trials, weight, x, bias)
     return trials.compressed if trials and trials.won.get(size) else None
 
 
-def _race(trials: _Trials, weight: Tensor, x: Tensor, bias: Tensor | None) -> bool:
+def _sparse_wins(trials: _Trials, weight: Tensor, x: Tensor, bias: Tensor | None) -> bool:
     expected = F.linear(x, weight, bias).float()
     try:
         known = trials.compressed
         compressed = torch._cslt_compress(weight) if known is None else known
         error = (_sparse_linear(x, compressed, bias) - expected).norm()
-    except RuntimeError:  # no kernel for this card or shape, or no room for the copy
+    except (RuntimeError, TypeError):  # no kernel or memory for it, or a changed signature
         return False
     if not error <= 2 * torch.finfo(x.dtype).eps * expected.norm():
         return False
@@ -86,16 +91,16 @@ def _is_two_of_four(weight: Tensor) -> bool:
 
 
 def _is_present() -> bool:
-    return torch.backends.cusparselt.is_available()
+    return _HAS_PRIVATE_API and torch.backends.cusparselt.is_available()
 
 
-def _may_wait(device: torch.device) -> bool:
-    """Graphs are warmed up and captured on other streams, and must not come to own the copy."""
+def _may_synchronize(device: torch.device) -> bool:
+    """Return False off the default stream, where a CUDA graph could come to own the copy."""
     return torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
 
 
 def _seconds(call: Callable[[], Tensor], device: torch.device) -> float:
-    """On the host's clock, so that what a call costs the host counts."""
+    """Time five calls on the host's clock, so that their launch overhead counts."""
     torch.cuda.synchronize(device)
     start = time.perf_counter()
     for _ in range(5):

@@ -7,27 +7,19 @@ import torch
 
 from .fake_quantize import fake_quantize, quantize
 from .masked_matmul import apply_mask, masked_matmul, masked_outer, pruned_matmul, pruned_outer
-from .packed import pack, packed_linear, packed_lookup, rounded_linear
+from .packed import linear, lookup, pack, rounded_linear
 from .topk_mask import topk_mask
 
-_OPS: dict[str, Callable[..., Any]] = {
-    "topk_mask": topk_mask,
-    "apply_mask": apply_mask,
-    "fake_quantize": fake_quantize,
-    "quantize": quantize,
-    "masked_matmul": masked_matmul,
-    "masked_outer": masked_outer,
-    "pruned_matmul": pruned_matmul,
-    "pruned_outer": pruned_outer,
-    "pack": pack,
-    "linear": packed_linear,
-    "rounded_linear": rounded_linear,
-    "lookup": packed_lookup,
-}
+_FUNCTIONS: list[Callable[..., Any]] = [
+    *(topk_mask, apply_mask, fake_quantize, quantize),
+    *(masked_matmul, masked_outer, pruned_matmul, pruned_outer),
+    *(pack, linear, rounded_linear, lookup),
+]
+_OPS = {function.__name__: function for function in _FUNCTIONS}
 
 
 def find(op: str, device: torch.device) -> Callable[..., Any]:
-    """An op on a packed weight is named for its layout, as in "slices.linear"; one serves all."""
+    """Return the function for `op`, ignoring the layout in a name such as "slices.linear"."""
     return _OPS[op.rpartition(".")[2]]
 
 

@@ -12,7 +12,7 @@ from .masked_matmul import apply_mask
 
 
 class Rounded(NamedTuple):
-    """Groups on their grid: each weight is level * scale, and its code is level + zero."""
+    """Quantized groups: each weight is level * scale, and its code is level + zero."""
 
     levels: Tensor
     scale: Tensor
@@ -20,13 +20,13 @@ class Rounded(NamedTuple):
 
 
 def round_scale_up(scale: Tensor) -> Tensor:
-    """The next bfloat16 value at or above, short of infinity; a code times it is exact."""
+    """Round a scale up to a finite bfloat16 value, so that any code times it is exact."""
     bits = scale.nan_to_num(0).clamp(max=torch.finfo(torch.bfloat16).max).view(torch.int32)
     return ((bits + 0xFFFF) & ~0xFFFF).view(torch.float32)
 
 
 def divide(x: Tensor, divisor: Tensor | int) -> Tensor:
-    """x / divisor, where zero divides as one."""
+    """Return x / divisor, treating a divisor of zero as one."""
     if isinstance(divisor, int):
         return x / x.new_full((), divisor)  # CUDA would multiply by a Python number's reciprocal
     return x / torch.where(divisor > 0, divisor, 1)
@@ -50,11 +50,11 @@ def asymmetric_grid(groups: Tensor, bits: int) -> Rounded:
 
 
 def sign_grid(groups: Tensor, kept: Tensor, bits: int) -> Rounded:
-    """Binary keeps every sign; ternary those of weights above 0.7 of the mean magnitude."""
+    """Quantize to signs: all of them at 1 bit, and at 2 those above 0.7 of the mean magnitude."""
     magnitudes = groups.abs()
 
     def mean_over(chosen: Tensor) -> Tensor:
-        # In float64, the order of the additions all but never shows, and the sum cannot overflow.
+        # In float64, the order of the additions almost never matters, and the sum cannot overflow.
         total = (magnitudes * chosen).sum(2, keepdim=True, dtype=torch.float64)
         return (total / chosen.sum(2, keepdim=True).clamp(min=1)).float()
 
@@ -66,7 +66,7 @@ def sign_grid(groups: Tensor, kept: Tensor, bits: int) -> Rounded:
 def round_groups(
     x: Tensor, bits: int, group_size: int, symmetric: bool, mask: Tensor | None
 ) -> Rounded:
-    """Results are [rows, groups, group_size or 1]. A kept NaN or infinity makes its scale NaN."""
+    """Quantize to [rows, groups, group_size or 1]. A kept NaN or infinity makes its scale NaN."""
     count = ceil_div(x.shape[1], group_size)
 
     def grouped(tensor: Tensor) -> Tensor:
@@ -87,16 +87,16 @@ def round_groups(
 def fake_quantize(
     x: Tensor, bits: int | Tensor, group_size: int, symmetric: bool, mask: Tensor | None
 ) -> Tensor:
-    """`bits` is a tensor when a schedule changes it in place, and 0 until quantization begins."""
+    """Quantize and decode x. `bits` is a tensor if a schedule changes it; 0 only masks x."""
     if bits := int(bits):
         levels, scale, _ = round_groups(x, bits, group_size, symmetric, mask)
         x = saturate(levels * scale, x.dtype).flatten(1)[:, : x.shape[1]]
     return x.clone(memory_format=torch.contiguous_format) if mask is None else apply_mask(x, mask)
 
 
-def round_tokens(x: Tensor, rounding: GridParams) -> Tensor:
-    """[..., K] over a fixed range, or else each token over its own. A NaN spoils its token."""
-    bits, symmetric, scale, zero = rounding
+def round_tokens(x: Tensor, grid: GridParams) -> Tensor:
+    """Fake-quantize x[..., K] over a fixed range or each token's own. A NaN fills its token."""
+    bits, symmetric, scale, zero = grid
     if not scale:
         tokens = x.reshape(-1, x.shape[-1])
         return fake_quantize(tokens, bits, x.shape[-1], symmetric, None).view(x.shape)
@@ -105,7 +105,7 @@ def round_tokens(x: Tensor, rounding: GridParams) -> Tensor:
 
 
 def quantize(x: Tensor, encoding: Encoding, mask: Tensor | None) -> Matrix:
-    """The codes and scales that decode to `fake_quantize` of a finite `x`."""
+    """Return the codes and scales that decode to `fake_quantize` of a finite `x`."""
     assert encoding.bits is not None
     levels, scale, zero = round_groups(
         x, encoding.bits, encoding.group_size, encoding.symmetric, mask

@@ -1,4 +1,4 @@
-"""Products with a masked weight. What the mask drops is exactly zero, even if it is NaN."""
+"""Products with a masked weight. A pruned weight counts as exactly zero, even if it is NaN."""
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +10,20 @@ def apply_mask(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:
-    """[M, K] by [N, K] to [M, N]. The input gradient is this again, on transposed views."""
+    """Multiply x[M, K] by a masked [N, K]. On transposed views it gives the input gradient."""
     return F.linear(x, torch.where(mask, weight, 0), bias)
 
 
 def masked_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
-    """The weight gradient: [M, N] and [M, K] to [N, K]."""
+    """Return the masked weight gradient [N, K], from grad[M, N] and x[M, K]."""
     return apply_mask(grad.T @ x, mask)
 
 
 def pruned_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:
-    """`masked_matmul` for a weight that is zero outside the mask already."""
+    """Compute `masked_matmul` for a weight that is zero outside the mask already."""
     return F.linear(x, weight, bias)
 
 
 def pruned_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
-    """`masked_outer` for a caller that ignores what lies outside the mask."""
+    """Compute `masked_outer` for a caller that ignores the values outside the mask."""
     return grad.T @ x

@@ -11,17 +11,18 @@ def pack(layout: KernelLayout, matrix: Matrix) -> Tensor:
     return layout.pack(matrix)
 
 
-def packed_linear(layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    """[..., K] to [..., N], in the dtype of `x` and `bias`."""
-    return F.linear(x, layout.unpack(data).decode().to(x.dtype), bias).contiguous()
+def linear(layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply x[..., K] by the decoded weight, in the dtype of `x` and `bias`."""
+    weight = layout.decode(data)  # the fast path calls this, so it skips a needless `to`
+    return F.linear(x, weight if weight.dtype is x.dtype else weight.to(x.dtype), bias).contiguous()
 
 
 def rounded_linear(
-    layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None, rounding: GridParams
+    layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None, grid: GridParams
 ) -> Tensor:
-    return packed_linear(layout, data, round_tokens(x, rounding), bias)
+    return linear(layout, data, round_tokens(x, grid), bias)
 
 
-def packed_lookup(layout: KernelLayout, data: Tensor, indices: Tensor) -> Tensor:
-    """The rows at the int64 `indices`, which are in range, as [len(indices), K]."""
+def lookup(layout: KernelLayout, data: Tensor, indices: Tensor) -> Tensor:
+    """Return the rows at the int64 `indices`, which are in range, as [len(indices), K]."""
     return layout.decode_rows(data, indices).contiguous()

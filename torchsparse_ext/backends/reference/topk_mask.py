@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def sort_keys(scores: Tensor, absolute: bool, prefer: Tensor | None) -> Tensor:
-    """Integers in the order of the scores: NaN above infinity, all NaNs equal, -0 equal to +0."""
+    """Return integers that sort as the scores do, with all NaNs above infinity and -0 == +0."""
     floats = scores if scores.dtype == torch.float64 else scores.float()
     integers = torch.int64 if scores.dtype == torch.float64 else torch.int32
     highest = torch.iinfo(integers).max
@@ -17,9 +17,9 @@ def sort_keys(scores: Tensor, absolute: bool, prefer: Tensor | None) -> Tensor:
 
 
 def topk_mask(scores: Tensor, k: int, absolute: bool, prefer: Tensor | None) -> Tensor:
-    """The k highest of each row of [rows, cols]; among equals, the first.
+    """Mark the k highest scores in each row of [rows, cols]; ties go to the lowest index.
 
-    `prefer` comes only with `absolute`, and ranks what it marks above everything else.
+    `prefer` is given only with `absolute`. The scores that it marks rank above all others.
     """
     if k == 0:
         return scores.new_zeros(scores.shape, dtype=torch.bool)

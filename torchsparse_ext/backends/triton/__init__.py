@@ -23,18 +23,18 @@ _OPS = {
     "panels.lookup": ("packed_lookup", "packed_lookup"),
 }
 
-# What older compilers make of the kernels overflows shared memory and divides inexactly.
+# Compiled by an older Triton, the kernels overflow shared memory and divide inexactly.
 _OLDEST = "3.6"
 
-_NOT_INSTALLED = "Triton is not installed; install torchsparse-ext[triton]."
+_NOT_INSTALLED = "Triton is not installed; run pip install '.[triton]' in a clone."
 _NEEDS_GPU = "it needs a GPU, or TRITON_INTERPRET=1 in the environment before Python starts."
 
 
 def find(op: str, device: torch.device) -> Callable[..., Any] | None:
     if op not in _OPS:
         return None
-    if (obstacle := _obstacle(device)) is not None:
-        raise Unsupported(obstacle)
+    if (reason := _why_unavailable_on(device)) is not None:
+        raise Unsupported(reason)
     return _load(op)
 
 
@@ -69,16 +69,16 @@ def _load(op: str) -> Callable[..., Any]:
 
 
 @cache
-def _obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run on `device`, if they cannot. For a GPU it is said once."""
+def _why_unavailable_on(device: torch.device) -> str | None:
+    """Return why the kernels cannot run on `device`, or None. For a GPU, also warn once."""
     if device.type != "cuda":
         if device.type == "cpu" and _interpreted():
             return _why_unavailable()
         return f"the tensors are on {device}, and {_NEEDS_GPU}"
-    obstacle = _why_unavailable() or _probe(device)
-    if obstacle is not None:
-        warn(f"torchsparse_ext is on its slow PyTorch fallback: {obstacle}")
-    return obstacle
+    reason = _why_unavailable() or _probe(device)
+    if reason is not None:
+        warn(f"torchsparse_ext is on its slow PyTorch fallback: {reason}")
+    return reason
 
 
 def _probe(device: torch.device) -> str | None:

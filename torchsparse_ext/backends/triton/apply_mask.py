@@ -24,7 +24,7 @@ def _apply_mask(
 
 
 def apply_mask(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
-    """`out`, if given, is contiguous and may be `x`."""
+    """Zero x where the mask is false. `out`, if given, is contiguous and may be `x`."""
     require_kernel_dtype(x.dtype)
     out, count = x.new_empty(x.shape) if out is None else out, x.numel()
     block = WARPS * card(x.device).warp_size * THREAD_BYTES // x.itemsize

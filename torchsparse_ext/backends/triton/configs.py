@@ -25,7 +25,7 @@ class Config:
     occupancy: int = 0
     # False where cuBLAS is faster, so that only `use_backend("triton")` runs the row.
     automatic: bool = True
-    # Set in rows that skip empty tiles: the share of live tiles up to which that pays.
+    # Only in rows that skip empty tiles: the share of live tiles up to which skipping is faster.
     max_live: float | None = None
 
 
@@ -41,7 +41,7 @@ def write_table(rows: Iterable[Config], tuned_on: str | None, path: Path = PATH)
 
 @lru_cache(maxsize=4096)
 def lookup(kernel: str, itemsize: int, tokens: int, skipping: bool) -> tuple[Config, ...]:
-    """The rows with the tightest limit that admits `tokens`: one, unless they skip tiles."""
+    """Return the rows with the lowest limit that admits `tokens`: one, unless they skip tiles."""
     rows = [
         row
         for row in table()

@@ -1,4 +1,4 @@
-"""Products with many tokens: one pass of ours over the weight, and cuBLAS for the arithmetic."""
+"""Products with many tokens: Triton masks or decodes the weight, and cuBLAS multiplies."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from .packed_lookup import packed_lookup
 
 
 def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:
-    if weight.T.is_contiguous():  # mask it as it lies, and leave the transposition to cuBLAS
+    if weight.T.is_contiguous():  # mask it in memory order, and let cuBLAS transpose it
         return F.linear(x, apply_mask(weight.T, mask.T).T, bias)
     return F.linear(x, apply_mask(weight, mask), bias)
 

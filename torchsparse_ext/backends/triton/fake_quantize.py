@@ -2,7 +2,7 @@
 
 x, mask and out are [rows, cols]; the arithmetic is float32. One program owns GROUPS groups, one to
 each row of its tile. A group that fits the tile is read once and stays in registers; a wider one
-is read in CHUNKS pieces for each pass, all but the first time from the cache.
+is read in CHUNKS chunks for each pass, all but the first time from the cache.
 
 Equality rests on three things that the interpreter cannot show, so tests read them off the PTX:
 no division is approximate, no multiply is fused into an add unasked, and nothing flushes to zero.
@@ -28,7 +28,7 @@ LARGEST_SCALE_BITS = tl.constexpr(0x7F7F0000)
 
 @triton.jit
 def _round(x: tl.tensor) -> tl.tensor:
-    """Half to even, for |x| < 2^22: next to 1.5 * 2^23, floats are whole numbers."""
+    """Round half to even, for |x| < 2^22: next to 1.5 * 2^23, floats are whole numbers."""
     return (x + 12582912.0) - 12582912.0
 
 
@@ -40,7 +40,7 @@ def _round_scale_up(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """x / scale, correctly rounded wherever it is over 1/4; a scale of zero divides as one.
+    """Return x / scale, correctly rounded wherever it is over 1/4. A scale of 0 counts as 1.
 
     `div_rn` on each element would take a reciprocal, a range check and a branch for each, and leave
     the kernel bound by arithmetic. Here a group shares one reciprocal, and one step on the exact
@@ -56,7 +56,7 @@ def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load(groups: tl.tuple, chunk: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """One chunk of each group, zero where it is masked or past the end; and where it is neither."""
+    """Return one chunk of each group, zeroed where pruned or past the end, and its mask."""
     x_ptr, mask_ptr, start, width = groups
     column = chunk * BLOCK + tl.arange(0, BLOCK)[None, :]
     kept = column < width
@@ -79,7 +79,7 @@ def _chunk(groups: tl.tuple, first: tl.tuple, chunk: tl.tensor, CHUNKS: tl.const
 def _range(
     groups: tl.tuple, first: tl.tuple, SYMMETRIC: tl.constexpr, CHUNKS: tl.constexpr
 ) -> tl.tuple:
-    """Each group's ends, widened to include zero. One that holds NaN reaches infinity."""
+    """Return each group's range, widened to include zero. A NaN makes it reach infinity."""
     low = tl.full((first[0].shape[0], 1), 0.0, tl.float32)
     high = low
     for chunk in range(CHUNKS):
@@ -98,7 +98,7 @@ def _range(
 def _mean_above(
     groups: tl.tuple, cutoff: tl.tensor, BLOCK: tl.constexpr, CHUNKS: tl.constexpr
 ) -> tl.tensor:
-    """The mean of the kept magnitudes above `cutoff`. In float64, the sum's order does not show."""
+    """Return the mean kept magnitude above `cutoff`, summed in float64 to hide the order."""
     total = tl.full(cutoff.shape, 0.0, tl.float64)
     count = tl.full(cutoff.shape, 0, tl.int32)
     for chunk in range(CHUNKS):
@@ -113,7 +113,7 @@ def _mean_above(
 def _uniform_grid(
     low: tl.tensor, high: tl.tensor, bits: tl.tensor, SYMMETRIC: tl.constexpr
 ) -> tl.tuple:
-    """Each group's scale, and its lowest and highest level."""
+    """Return each group's scale, and its lowest and highest level."""
     if SYMMETRIC:
         top = tl.full(high.shape, (1 << bits - 1) - 1, tl.int32).to(tl.float32)
         return _round_scale_up(tl.math.div_rn(high, top)), -top, top
@@ -155,7 +155,7 @@ def _fake_quantize(
         bits = tl.load(bits).to(tl.int32)
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
     column = group % row_groups * group_size
-    # A product, for Triton 3.9 forgets across a select that 16 divides this, and loads one by one.
+    # Not tl.where, across which Triton 3.9 forgets that 16 divides this, and loads one by one.
     width = tl.minimum(cols - column, group_size).to(tl.int32) * (group < count)
     groups = (x_ptr, mask_ptr, group // row_groups * cols + column, width)
     first = _load(groups, 0, BLOCK)
@@ -168,7 +168,7 @@ def _fake_quantize(
         return
 
     low, high = _range(groups, first, SYMMETRIC, CHUNKS)
-    spoilt = tl.where(tl.maximum(high, -low) == INFINITY, float("nan"), 0.0)
+    nan_or_zero = tl.where(tl.maximum(high, -low) == INFINITY, float("nan"), 0.0)
     if SYMMETRIC and bits <= 2:
         # Half a tile at a time, from the cache, or its float64 sets every branch's register count.
         HALF: tl.constexpr = BLOCK // 2
@@ -179,7 +179,7 @@ def _fake_quantize(
         for chunk in range(2 * CHUNKS):
             x, kept = _load(groups, chunk, HALF)
             level = tl.where(tl.abs(x) > tl.maximum(cutoff, 0.0), tl.where(x < 0, -1.0, 1.0), 0.0)
-            _store(out_ptr, groups, chunk, level * (scale + spoilt), kept)
+            _store(out_ptr, groups, chunk, level * (scale + nan_or_zero), kept)
     else:
         scale, lowest, highest = _uniform_grid(low, high, bits, SYMMETRIC)
         for chunk in range(CHUNKS):
@@ -187,7 +187,7 @@ def _fake_quantize(
             level = _round(_divide(x, scale))
             if not SYMMETRIC:  # only rounding the zero point can push a level out of range
                 level = tl.clamp(level, lowest, highest)
-            _store(out_ptr, groups, chunk, level * (scale + spoilt), kept)
+            _store(out_ptr, groups, chunk, level * (scale + nan_or_zero), kept)
 
 
 def fake_quantize(

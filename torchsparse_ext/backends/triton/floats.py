@@ -3,7 +3,7 @@
 Triton's interpreter holds bfloat16 as integers: it misrounds conversions, and does arithmetic on
 the bits. So under it, and only there, bfloat16 is converted by hand and computed in float32.
 Its fused multiply-add is not fused, so that is done in float64. In 3.9 a comparison of scalars
-spoils any mask that it joins, so the kernels give such a scalar an axis first.
+corrupts any mask it is part of, so the kernels give such a scalar an axis first.
 """
 
 import triton
@@ -24,7 +24,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """float32 to `dtype`, rounding to nearest even."""
+    """Convert float32 to `dtype`, rounding to nearest even."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
@@ -35,7 +35,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def saturate(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`narrow` without overflow: a scale rounded up can carry the top code out of range."""
+    """Convert without overflow, as a scale rounded up can carry the top code out of range."""
     if dtype == tl.float16:
         largest = 65504.0
     elif dtype == tl.bfloat16:
@@ -55,7 +55,7 @@ def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """a * b + c in float32, without rounding the product."""
+    """Return a * b + c in float32, without rounding the product."""
     if INTERPRETED:
         return (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
     else:
@@ -64,7 +64,7 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b, summed in float32. Left to itself, Triton would cut float32 down to TF32."""
+    """Return total + a @ b in full float32, where Triton's default would be TF32."""
     if INTERPRETED:
         a, b = widen(a), widen(b)
     return tl.dot(a, b, total, input_precision="ieee")

@@ -1,4 +1,4 @@
-"""Starts a kernel on the device of its first tensor, within what that card offers."""
+"""Launches a kernel on the device of its first tensor, within that GPU's limits."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -28,19 +28,19 @@ def card(device: torch.device) -> Card:
             multiprocessors=2, warp_size=32, shared_bytes=1 << 20, max_stages=1, max_sums=1 << 15
         )
     driver = triton.runtime.driver.active
-    facts, target = driver.utils.get_device_properties(device.index), driver.get_current_target()
+    found, target = driver.utils.get_device_properties(device.index), driver.get_current_target()
     # AMD's pipeline stages its loads in registers, of which a third stage would take too many.
     max_stages = 2 if target.backend == "hip" else 16
     # Only these tensor cores read operands from shared memory, leaving the registers to the sums.
     max_sums = 1 << 15 if target.backend == "cuda" and 90 <= target.arch < 120 else 1 << 14
-    multiprocessors, shared_bytes = facts["multiprocessor_count"], facts["max_shared_mem"]
+    multiprocessors, shared_bytes = found["multiprocessor_count"], found["max_shared_mem"]
     return Card(multiprocessors, target.warp_size, shared_bytes, max_stages, max_sums)
 
 
 def pipeline(
     config: Config, stage_bytes: int, device: torch.device, indirect: bool = False
 ) -> dict[str, int]:
-    """A row's launch options, with only as many stages as the card has shared memory for."""
+    """Return a config's launch options, with only as many stages as fit in shared memory."""
     limits = card(device)
     stages = max(1, min(config.stages, limits.shared_bytes // stage_bytes))
     if indirect:  # Triton divides the stages between the load of an index and the loads that use it

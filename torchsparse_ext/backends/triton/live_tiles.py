@@ -1,4 +1,4 @@
-"""Which tiles of a weight its mask leaves anything in.
+"""Finds the live tiles of a mask, which are those that hold at least one kept weight.
 
     mask, in tiles      live          lists: a count, then the live columns
     ## .. .# ..         1 0 1 0       2 | 0 2
@@ -51,7 +51,7 @@ def _find_live(
 def _list_live(
     live_ptr: tl.tensor, lists_ptr: tl.tensor, row_tiles: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """One program compacts one row of tiles."""
+    """List the live columns of one row of tiles in each program."""
     live_ptr += tl.program_id(0) * row_tiles
     lists_ptr += tl.program_id(0) * (1 + row_tiles)
     count = 0
@@ -66,7 +66,7 @@ def _list_live(
 def find_live(
     mask: Tensor, tile: tuple[int, int], weight: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """A byte for each tile; and, given `weight`, a masked copy that is unset in empty tiles."""
+    """Return a byte for each tile and, given `weight`, a masked copy of its live tiles only."""
     live = mask.new_empty([*map(ceil_div, mask.shape, tile)], dtype=torch.uint8)
     masked = None if weight is None else weight.new_empty(weight.shape)
     launch(

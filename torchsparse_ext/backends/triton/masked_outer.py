@@ -1,7 +1,7 @@
 """The weight gradient: out[N, K] = mask * (grad[M, N]^T @ x[M, K]), summed in float32.
 
-One program owns a tile of the output and walks the tokens. If the mask empties its tile it walks
-none and writes zeros, so no list of live tiles is needed.
+One program owns a tile of the output and loops over the tokens. If its tile of the mask is
+empty it only writes zeros, so no list of live tiles is needed.
 """
 
 import triton

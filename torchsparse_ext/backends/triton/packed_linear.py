@@ -24,7 +24,7 @@ MIN_BLOCK_K = 16  # the depth of one tensor-core instruction
 
 @triton.jit
 def _by_row(tile: tl.tensor) -> tl.tensor:
-    """Bytes as they lie, [panels, words, HEIGHT * 4], to [rows, words * 4]. Nothing moves."""
+    """View stored bytes [panels, words, HEIGHT * 4] as [rows, words * 4], moving no data."""
     panels: tl.constexpr = tile.shape[0]
     words: tl.constexpr = tile.shape[1]
     by_word = tile.reshape(panels, words, HEIGHT, 4)
@@ -33,7 +33,7 @@ def _by_row(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _nibbles(pairs: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
-    """[N, K / 2] bytes to [N, K] of EXPONENT | code, in 16 bits: two instructions a pair."""
+    """Spread [N, K / 2] bytes to [N, K] of 16-bit EXPONENT | code, in two instructions a pair."""
     halves = pairs.to(tl.uint32) * 0x1001 & 0x000F000F | EXPONENT * 0x10001
     return tl.interleave(halves.to(tl.uint16), (halves >> 16).to(tl.uint16))
 
@@ -42,7 +42,7 @@ def _nibbles(pairs: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
 def _levels(
     packed: tl.tensor, zero: tl.tensor, CODE_BITS: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Rows of bytes to [N, K] of code - zero point.
+    """Decode rows of bytes to [N, K] of code - zero point.
 
     Converting an integer to a float takes a slow unit. Instead a code is written under the exponent
     at which floats count in ones, which gives 2^p + code, and 2^p + zero point is subtracted.
@@ -94,7 +94,7 @@ def _packed_linear(
     x_ptr += k[:, None] + m[None, :] * K
     scales_ptr += row_start(n, groups)
     zero_points_ptr += row_start(n, groups)[:, None]
-    # The codes are read as bytes, because a byte's two are neighbours in a tensor core's register.
+    # The codes are read as bytes, because a byte's two codes are adjacent in an MMA register.
     panel = tile_n.to(tl.int64) * PANELS + tl.arange(0, PANELS)[:, None, None]
     w = tl.arange(0, BLOCK_K // CODES)[None, :, None]
     data_ptr += (panel * row_words + w) * (HEIGHT * 4) + tl.arange(0, HEIGHT * 4)[None, None, :]

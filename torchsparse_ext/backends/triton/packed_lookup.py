@@ -1,7 +1,7 @@
 """out[i] = weight[indices[i]], decoded from panels exactly as the reference decodes it.
 
-One program owns ROWS rows by WORDS words. Over all the rows, this is the first half of a large
-product, and 16 consecutive rows then read whole lines of one panel.
+One program owns ROWS rows by WORDS words. A product with many tokens decodes all rows this way
+for cuBLAS, and 16 consecutive rows then read whole cache lines of one panel.
 """
 
 import triton
@@ -55,7 +55,7 @@ def _packed_lookup(
     codes = (words >> (place * CODE_BITS).to(tl.uint32) & (1 << CODE_BITS) - 1).to(tl.int32)
     values = saturate((codes - zero).to(tl.float32) * scale, out_ptr.dtype.element_ty)
 
-    if GROUP_SIZE % CODES == 0:  # no spare codes; spelt so that the compiler sees wide stores
+    if GROUP_SIZE % CODES == 0:  # no spare codes; in this form the compiler emits wide stores
         column = word * CODES + place
         in_group = column < cols
     else:

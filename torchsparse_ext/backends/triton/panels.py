@@ -1,4 +1,4 @@
-"""Addresses in the layout that formats/panels.py draws."""
+"""Computes addresses in the layout that formats/layouts/panels.py draws."""
 
 import torch
 import triton
@@ -13,19 +13,19 @@ HEIGHT = tl.constexpr(panels.PANEL_HEIGHT)
 
 @triton.jit
 def row_start(row: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """Where `row` begins in an array of [panels, length, HEIGHT]. Its items are HEIGHT apart."""
+    """Return where `row` begins in [panels, length, HEIGHT]. Its items are HEIGHT apart."""
     return (row // HEIGHT).to(tl.int64) * length * HEIGHT + row % HEIGHT
 
 
 @triton.jit
 def split_buffer(data_ptr: tl.tensor, scales_at: tl.tensor, zero_points_at: tl.tensor) -> tl.tuple:
-    """Pointers to the words, the scales and the zero points."""
+    """Return pointers to the words, the scales and the zero points."""
     words_ptr = data_ptr.to(tl.pointer_type(tl.uint32))
     scales_ptr = (data_ptr + scales_at).to(tl.pointer_type(tl.bfloat16))
     return words_ptr, scales_ptr, data_ptr + zero_points_at
 
 
 def buffer_arguments(layout: Panels, data: Tensor) -> tuple[Tensor, int, int]:
-    """What `split_buffer` takes. Three views made on the host would cost more than a launch."""
+    """Return `split_buffer`'s arguments. Three views on the host would cost more than a launch."""
     assert data.dtype == torch.uint8 and layout.offsets["words"] == 0
     return data, layout.offsets["scales"], layout.offsets["zero_points"]

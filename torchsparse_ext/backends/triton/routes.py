@@ -1,7 +1,7 @@
 """Chooses how each product runs: in a kernel that skips tiles, in one that does not, or in cuBLAS.
 
 A fused kernel saves a pass over the weight, and cuBLAS multiplies faster. The first matters with
-few tokens and the second with many; the table says where they cross. Asked for by name, this
+few tokens and the second with many; the table says where they cross. If requested by name, this
 backend runs its own kernels at every size.
 """
 
@@ -15,17 +15,17 @@ from . import cublas
 from . import masked_matmul as matmul_kernel
 from . import masked_outer as outer_kernel
 from . import packed_linear as packed_kernel
-from .census import live_share
 from .configs import Config, lookup
+from .live_share import live_share
 
-# Below this many multiply-adds a product takes a few launches' time, and skipping cannot repay its
-# own. Fewer tokens than MEMORY_BOUND_TOKENS count as that many: reading the weight takes as long.
+# Below this many multiply-adds, the extra launches of skipping tiles cost more than it saves.
+# Fewer tokens than MEMORY_BOUND_TOKENS count as that many: reading the weight takes as long.
 SKIPPING_FROM = 2**30
 MEMORY_BOUND_TOKENS = 256
 
 
 def choose(kernel: str, x: Tensor, mask: Tensor | None = None) -> Config | None:
-    """The row of the table to run, or None for cuBLAS."""
+    """Return the row of the table to run, or None for cuBLAS."""
     require_kernel_dtype(x.dtype)
     tokens, by_name = len(x), requested() == "triton"
     if not by_name and x.dtype == torch.float32 and _allows_tf32():

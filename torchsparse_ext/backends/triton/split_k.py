@@ -1,4 +1,4 @@
-"""The end of a product whose K may be split between programs.
+"""Writes and adds up the results of a product whose K may be split between programs.
 
 With few tokens there are fewer output tiles than multiprocessors, and the idle ones' share of the
 memory bandwidth is lost. So the second axis of the grid splits K: each part writes float32 sums to
@@ -23,7 +23,7 @@ BLOCK = 512
 
 @triton.jit
 def own_steps(steps: tl.tensor) -> tl.tuple:
-    """This program's range of the `steps` along K. It may be empty."""
+    """Return this program's range of the `steps` along K. It may be empty."""
     part, parts = tl.program_id(1), tl.num_programs(1)
     return steps * part // parts, steps * (part + 1) // parts
 
@@ -38,7 +38,7 @@ def store_part(
     M: tl.tensor,
     N: tl.tensor,
 ) -> None:
-    """Writes `total`, which is [n, m], to out[part, m, n]. The first part brings the bias."""
+    """Write `total`, which is [n, m], to out[part, m, n]. The first part adds the bias."""
     part = tl.program_id(1)
     if bias_ptr is not None:
         total += widen(tl.load(bias_ptr + n, (n < N) & (part[None] == 0), 0.0))[:, None]
@@ -63,7 +63,7 @@ def _add_parts(
 
 
 def new_parts(x: Tensor, rows: int, tiles: int, steps: int, config: Config) -> Tensor:
-    """The kernel's output, [parts, M, N]. A single part is the result itself."""
+    """Allocate the kernel's output, [parts, M, N]. A single part is the result itself."""
     wanted = config.occupancy * card(x.device).multiprocessors // max(tiles, 1)
     parts = max(1, min(wanted, steps // MIN_STEPS, MAX_PARTS))
     return x.new_empty(parts, len(x), rows, dtype=x.dtype if parts == 1 else torch.float32)

@@ -1,47 +1,29 @@
-"""Which kernel layout a weight gets."""
+"""Chooses a layout for a weight, and finds a layout by its key."""
 
+import math
 from functools import lru_cache
 
-from ..bits import count_bits
+from ...utils.errors import located
 from ..matrix import DTYPES, Encoding, Matrix
-from .base import REVISION, KernelLayout
-from .panels import Panels
-from .plain import Plain
-from .slices import BlockSlices, Slices
-
-# The share of zeros from which the sparse CPU kernel is ahead; see docs/performance.md.
-SPARSE_FLOATS_FROM = 0.5
-SPARSE_CODES_FROM = 0.68
-SPARSE_OVER_INTEGERS_FROM = 0.8
-SPARSE_OVER_BYTE_PRODUCTS_FROM = 0.87
-
-# What an entry costs in 4x1 blocks, as a share of one that stands alone.
-BLOCK_ENTRY_COST = 0.75
+from .base import LAYOUTS, REVISION, KernelLayout, Workload
 
 
 def choose_layout(
     matrix: Matrix, nonzeros: int, rounds_input: bool = False, has_byte_products: bool = False
 ) -> KernelLayout:
-    """The fastest layout on the matrix's device. Any backend can run it."""
-    e = matrix.encoding
-    dense = Panels(e) if e.bits else Plain(e)
-    over_integers = (
-        SPARSE_OVER_BYTE_PRODUCTS_FROM if has_byte_products else SPARSE_OVER_INTEGERS_FROM
-    )
-    over_codes = over_integers if rounds_input else SPARSE_CODES_FROM
-    most_entries = (1 - (over_codes if e.bits else SPARSE_FLOATS_FROM)) * e.rows * e.cols + 0.5
-    if not matrix.values.is_cpu or BLOCK_ENTRY_COST * nonzeros > most_entries:
-        return dense
-    if e.rows % (height := BlockSlices.block_height) == 0:
-        cost = BLOCK_ENTRY_COST * height * count_bits(matrix.block_bitmask(height))
-        if cost < min(nonzeros, most_entries):
-            return BlockSlices(e)
-    return Slices(e) if nonzeros <= most_entries else dense
+    """Return the registered layout with the lowest cost for this matrix on its device."""
+    workload = Workload(matrix, nonzeros, rounds_input, has_byte_products)
+    costs: dict[str, float] = {}
+    # A tie goes to the name that sorts last, so the order of imports never matters.
+    for name in sorted(LAYOUTS, reverse=True):
+        costs[name] = LAYOUTS[name].cost(workload, min(costs.values(), default=math.inf))
+    return LAYOUTS[min(costs, key=costs.__getitem__)](matrix.encoding)
 
 
 @lru_cache(maxsize=1024)
 def parse_layout(key: str) -> KernelLayout:
-    *fields, revision = key.split()
+    """Return the layout whose `key` this is. Exported programs hold such keys."""
+    *fields, revision = key.rsplit(maxsplit=7)
     if revision != REVISION:
         raise ValueError(
             "This program was exported by a release of torchsparse-ext that lays weights out "
@@ -51,7 +33,5 @@ def parse_layout(key: str) -> KernelLayout:
     encoding = Encoding(
         int(rows), int(cols), DTYPES[dtype], int(bits) or None, int(group_size), symmetric == "1"
     )
-    kinds: dict[str, type[KernelLayout]] = {
-        kind.name: kind for kind in (Plain, Panels, Slices, BlockSlices)
-    }
-    return kinds[name](encoding)
+    with located(f"the packed weight {key!r}"):
+        return LAYOUTS.find(name)(encoding)

@@ -1,4 +1,4 @@
-"""Dense codes, with 16 rows interleaved so that one vector load serves many rows at once.
+"""The panels layout: dense codes, with 16 rows interleaved so that one vector load serves many.
 
 A word holds consecutive columns of one row, 8 of 4 bits or 4 of 8 bits:
 
@@ -14,8 +14,10 @@ A panel holds word 0 of each of its 16 rows, then word 1 of each, and so on:
 Every group starts on a new word. Spare codes, and the spare rows of the last panel, are zero bits.
 """
 
+import math
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -23,13 +25,32 @@ from torch import Tensor
 
 from ..bits import ceil_div, pack_bits, pad_last, unpack_bits
 from ..matrix import Matrix
-from .base import Arrays, KernelLayout, group_parameters
+from .base import LAYOUTS, Arrays, CallKernel, KernelLayout, Workload, group_parameters
 
 PANEL_HEIGHT = 16
+MAX_INTEGER_GROUP = 32768  # the integer sum of a longer group could overflow 32 bits
+
+# The sparsity from which the sparse CPU kernel is faster than the float kernel, the integer kernel,
+# and the integer kernel with a dot product of bytes; see docs/performance.md.
+SPARSE_FROM, SPARSE_OVER_INTEGERS_FROM, SPARSE_OVER_BYTE_PRODUCTS_FROM = 0.68, 0.8, 0.87
 
 
+@LAYOUTS.register
 class Panels(KernelLayout):
     name = "panels"
+    cpu_kernels: ClassVar = {
+        "struct": "Panels",
+        "linear": "panels_linear",
+        "integer_linear": "integer_linear",
+        "lookup": "panels_lookup",
+    }
+
+    @classmethod
+    def cost(cls, workload: Workload, to_beat: float) -> float:
+        e, has_dot = workload.matrix.encoding, workload.has_byte_products
+        in_integers = SPARSE_OVER_BYTE_PRODUCTS_FROM if has_dot else SPARSE_OVER_INTEGERS_FROM
+        sparse_from = in_integers if workload.rounds_input else SPARSE_FROM
+        return (1 - sparse_from) * e.rows * e.cols + 0.5 if e.bits else math.inf
 
     @property
     def panels(self) -> int:
@@ -65,6 +86,18 @@ class Panels(KernelLayout):
             padded = F.pad(by_row, (0, 0, 0, -e.rows % PANEL_HEIGHT))
             self.view(data, name).copy_(padded.unflatten(0, (-1, PANEL_HEIGHT)).mT)
         return data
+
+    def pack_natively(self, matrix: Matrix, call: CallKernel) -> Tensor:
+        matrix, data = matrix.dense(), matrix.values.new_zeros(self.offsets["end"])
+        call("fill_panels", matrix.values, matrix.scales, matrix.zero_points, data)
+        return data
+
+    def struct_fields(self) -> dict[str, int]:
+        sizes = {name: getattr(self, name) for name in ("panels", "group_words", "row_words")}
+        return super().struct_fields() | sizes | {"groups": self.encoding.groups}
+
+    def has_integer_kernel(self) -> bool:
+        return super().has_integer_kernel() and self.encoding.group_size <= MAX_INTEGER_GROUP
 
     def unpack(self, data: Tensor) -> Matrix:
         return self._unpack_rows(data, torch.arange(self.encoding.rows, device=data.device))

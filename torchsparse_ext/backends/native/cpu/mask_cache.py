@@ -1,9 +1,11 @@
-"""The sorted-slices pattern of each mask, kept from one training step to the next.
+"""Caches each mask's index from one training step to the next.
 
-A mask can change in ways that torch does not count (through `.data`, or NumPy), so a kept pattern
-is trusted only while the mask's bits are the same. Comparing them reads a byte for each weight.
+An index is the sorted-slices layout of a mask, without values. A mask can change in ways that
+torch's version counter misses (through `.data`, or NumPy), so a cached index is used only after the
+mask's bits have been compared with the cached ones. That reads one byte for each weight.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,69 +14,65 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ....formats import MAX_SIDE, Encoding, Slices, parse_layout
 from ....formats.bits import ceil_div
-from ..extension import address, cpu_kernels
-from .packed import fill_slices
+from ..extension import call_kernel
+from .packed import call_on
 
-# From this share of zeros and this many weights the sparse products are ahead of BLAS.
+# The sparsity and the number of weights from which the sparse products are faster than BLAS.
 SPARSE_FROM = 0.6
 WEIGHTS_FROM = 1 << 16
 
 
-class Pattern(NamedTuple):
+class MaskIndex(NamedTuple):
     layout: Slices
     data: Tensor
     steps: int
 
 
-class _Kept(NamedTuple):
+class _Cached(NamedTuple):
     shape: torch.Size
     bitmask: Tensor
-    patterns: dict[bool, Pattern]  # by whether they are of the transposed mask
+    indexes: dict[bool, MaskIndex]  # True for the index of the transposed mask
 
 
-# By the mask's storage, which its views share. An entry goes when that does.
-_kept = WeakIdKeyDictionary()
+# Keyed by the mask's storage, which its views share. An entry is freed with that storage.
+_cache = WeakIdKeyDictionary()
 
 
-def lies_transposed(matrix: Tensor) -> bool:
+def is_transposed(matrix: Tensor) -> bool:
     return not matrix.is_contiguous() and matrix.T.is_contiguous()
 
 
-def sparse_pattern(mask: Tensor) -> Pattern | None:
-    """The pattern of a [rows, cols] mask, or None where it is too full or too small to pay."""
+def sparse_index(mask: Tensor) -> MaskIndex | None:
+    """Return the index of a [rows, cols] mask, or None if it is too dense or small to gain."""
     if mask.numel() < WEIGHTS_FROM or max(mask.shape) > MAX_SIDE:
         return None
-    transposed = lies_transposed(mask)
+    transposed = is_transposed(mask)
     stored = mask.T if transposed else mask.contiguous()
     bitmask, storage = _new_bitmask(stored, *stored.shape), stored.untyped_storage()
-    count = cpu_kernels().pack_mask(
-        address(stored), *stored.shape, address(bitmask), torch.get_num_threads()
-    )
+    count = call_kernel("pack_mask", stored, *stored.shape, bitmask)
     if count > (1 - SPARSE_FROM) * mask.numel() + 0.5:
-        _kept.pop(storage, None)
+        _cache.pop(storage, None)
         return None
 
-    kept = _kept.get(storage)
-    if kept is None or kept.shape != stored.shape or not torch.equal(kept.bitmask, bitmask):
-        kept = _kept[storage] = _Kept(stored.shape, bitmask, {})
-    if transposed not in kept.patterns:
+    cached = _cache.get(storage)
+    if cached is None or cached.shape != stored.shape or not torch.equal(cached.bitmask, bitmask):
+        cached = _cache[storage] = _Cached(stored.shape, bitmask, {})
+    if transposed not in cached.indexes:
         rows, cols = mask.shape
-        kept.patterns[transposed] = _make_pattern(bitmask, rows, cols, transposed)
-    return kept.patterns[transposed]
+        cached.indexes[transposed] = _make_index(bitmask, rows, cols, transposed)
+    return cached.indexes[transposed]
 
 
 def _new_bitmask(like: Tensor, rows: int, cols: int) -> Tensor:
-    """Flat, and in whole int64 with a zeroed end, which torch compares eight times as fast."""
+    """Return a flat, zeroed bitmask of int64, which torch compares eight times as fast as bytes."""
     return like.new_zeros(ceil_div(rows * ceil_div(cols, 8), 8), dtype=torch.int64)
 
 
-def _make_pattern(bitmask: Tensor, rows: int, cols: int, transpose: bool) -> Pattern:
+def _make_index(bitmask: Tensor, rows: int, cols: int, transpose: bool) -> MaskIndex:
     if transpose:
         source, bitmask = bitmask, _new_bitmask(bitmask, rows, cols)
-        cpu_kernels().transpose_bitmask(
-            address(source), cols, rows, address(bitmask), torch.get_num_threads()
-        )
-    # By way of its key, for the one instance whose edges and offsets are worked out already.
+        call_kernel("transpose_bitmask", source, cols, rows, bitmask)
+    # parse_layout caches its instances, and with them their edges and offsets.
     layout = parse_layout(Slices(Encoding(rows, cols, torch.float32, None, cols)).key)
     assert isinstance(layout, Slices)
-    return Pattern(layout, *fill_slices(layout, bitmask, None))
+    return MaskIndex(layout, *layout.fill_natively(bitmask, None, partial(call_on, layout)))

@@ -1,28 +1,22 @@
-"""Choosing masks, and applying them."""
+"""Computes top-k masks, and applies masks."""
 
 import torch
 from torch import Tensor
 
 from ...errors import require_kernel_dtype
-from ..extension import address, contiguous, cpu_kernels, dtype_code
+from ..extension import call_kernel, contiguous, dtype_code
 from .outputs import empty
 
 
 def topk_mask(scores: Tensor, k: int, absolute: bool, prefer: Tensor | None) -> Tensor:
     dtype, scores, prefer = dtype_code(scores.dtype), scores.contiguous(), contiguous(prefer)
     mask = empty(scores, scores.shape, torch.bool)
-    cpu_kernels().topk_mask(
-        address(scores), dtype, *scores.shape, k, absolute, address(prefer), address(mask),
-        torch.get_num_threads(),
-    )  # fmt: skip
+    call_kernel("topk_mask", scores, dtype, *scores.shape, k, absolute, prefer, mask)
     return mask
 
 
 def apply_mask(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
     require_kernel_dtype(x.dtype)
-    x, mask = x.contiguous(), mask.contiguous()
     out = empty(x, x.shape) if out is None else out
-    cpu_kernels().apply_mask(
-        address(x), x.itemsize, address(mask), x.numel(), address(out), torch.get_num_threads()
-    )
+    call_kernel("apply_mask", x.contiguous(), x.itemsize, mask.contiguous(), x.numel(), out)
     return out

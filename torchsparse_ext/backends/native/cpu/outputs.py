@@ -1,4 +1,4 @@
-"""Tensors for the kernels to fill."""
+"""Allocates the kernels' output tensors."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import extension
 
-# glibc may map anything this large afresh, or hand it back on release, so that each page faults.
+# glibc may map an allocation this large afresh each time, so that every page of it faults.
 HUGE_PAGES_FROM = 4 << 20
 
 
@@ -16,7 +16,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 
 
 def on_huge_pages(out: Tensor) -> Tensor:
-    """`out`, which nothing has written yet."""
+    """Ask for huge pages behind a large tensor that nothing has written yet, and return it."""
     if out.nbytes >= HUGE_PAGES_FROM:
         extension.module.advise_huge_pages(out.data_ptr(), out.nbytes)
     return out

@@ -1,4 +1,4 @@
-"""Packing a weight into a kernel's layout, and computing with it."""
+"""Runs a packed weight on the `cpu_kernels` that its layout names, or on its own `linear`."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -7,81 +7,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....formats import GridParams, KernelLayout, Matrix, Panels, Slices, parse_layout
+from ....formats import GridParams, KernelLayout, Matrix, parse_layout
+from ...reference.fake_quantize import round_tokens
 from .. import extension
-from ..extension import DTYPE_CODES, address, cpu_kernels, dtype_code
+from ..extension import DTYPE_CODES, call_kernel, dtype_code
 from .outputs import empty, on_huge_pages
-from .quantization import native_rounding, round_groups
+from .quantization import native_grid, round_groups
 
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the buffer, x and the bias
-
-# The sum of a longer group could overflow 32 bits.
-_INTEGER_GROUPS_UP_TO = 32768
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # takes the buffer, x and the bias
+OptionalGrid = GridParams | None
 
 
 @lru_cache(maxsize=1024)
-def geometry(key: str) -> Any:
-    """A layout as the struct that the kernels take."""
-    layout, native = parse_layout(key), extension.module
-    e, offsets = layout.encoding, dict(layout.offsets)
-    zero_code = -1 if e.zero_code is None else e.zero_code
-    encoding = native.Encoding(
-        e.rows, e.cols, e.group_size, e.code_bits, zero_code, dtype_code(e.dtype)
-    )
-    end = offsets.pop("end")
-    if isinstance(layout, Slices):
-        sizes = (layout.panels, layout.panel_rows, layout.tiles, layout.tile_groups)
-        return native.Slices(encoding, *sizes, layout.block_height, columns=end, **offsets)
-    assert isinstance(layout, Panels)
-    sizes = (layout.panels, e.groups, layout.group_words, layout.row_words)
-    return native.Panels(encoding, *sizes, **offsets)
+def native_layout(key: str) -> Any:
+    """Return a layout as the C++ struct that its kernels take."""
+    layout = parse_layout(key)
+    e = layout.encoding
+    zero, dtype = -1 if e.zero_code is None else e.zero_code, dtype_code(e.dtype)
+    encoding = extension.module.Encoding(e.rows, e.cols, e.group_size, e.code_bits, zero, dtype)
+    struct = getattr(extension.module, layout.cpu_kernels["struct"])
+    return struct(encoding, **layout.struct_fields())
 
 
-def fill_slices(layout: Slices, bitmask: Tensor, matrix: Matrix | None) -> tuple[Tensor, int]:
-    """The buffer of a sparse `matrix`, or without one the pattern of `bitmask`; and its steps."""
-    struct, threads = geometry(layout.key), torch.get_num_threads()
-    plan = layout.new_buffer(0, bitmask.device)
-    steps = cpu_kernels().plan_slices(struct, address(bitmask), address(plan), threads)
-    data = layout.new_buffer(steps, bitmask.device, with_values=matrix is not None)
-    data[: len(plan)] = plan
-    arrays = (matrix.values, matrix.scales, matrix.zero_points) if matrix else (None,) * 3
-    cpu_kernels().fill_slices(
-        struct, address(bitmask), *map(address, arrays), address(data), threads
-    )
-    return data, steps
+def call_on(layout: KernelLayout, kernel: str, *args: Any) -> Any:
+    """Call a kernel whose first argument is the layout's struct."""
+    return call_kernel(kernel, native_layout(layout.key), *args)
 
 
-def pack_slices(layout: Slices, matrix: Matrix) -> Tensor:
-    matrix = matrix.sparse()
-    assert matrix.bitmask is not None
-    return fill_slices(layout, matrix.bitmask, matrix)[0]
-
-
-def pack_panels(layout: Panels, matrix: Matrix) -> Tensor:
-    matrix = matrix.dense()
-    data = matrix.values.new_zeros(layout.offsets["end"])
-    cpu_kernels().fill_panels(
-        geometry(layout.key), address(matrix.values), address(matrix.scales),
-        address(matrix.zero_points), address(data), torch.get_num_threads(),
-    )  # fmt: skip
-    return data
+def pack(layout: KernelLayout, matrix: Matrix) -> Tensor:
+    return layout.pack_natively(matrix, partial(call_on, layout))
 
 
 @lru_cache(maxsize=1024)
-def product(key: str, rounding: GridParams | None, isa: str) -> Product:
-    """A layout's product as a function of checked tensors, with its kernel chosen once."""
+def product(key: str, input_grid: OptionalGrid, isa: str) -> Product:
+    """Return a layout's product as a function of checked tensors. The kernel is found once."""
     layout, kernels = parse_layout(key), extension.builds()[isa]
-    e, is_dense = layout.encoding, type(layout) is Panels
-    rows, cols = e.rows, e.cols
-    if rounding is not None and is_dense and e.group_size <= _INTEGER_GROUPS_UP_TO:
-        kernel = partial(kernels.integer_linear, geometry(key), native_rounding(rounding))
-        rounding = None  # the kernel does it
+    rows, cols = layout.encoding.rows, layout.encoding.cols
+    if input_grid is not None and layout.has_integer_kernel():
+        in_integers = getattr(kernels, layout.cpu_kernels["integer_linear"])
+        kernel = partial(in_integers, native_layout(key), native_grid(input_grid))
+        input_grid = None  # the kernel quantizes x itself
     else:
-        in_floats = kernels.panels_linear if is_dense else kernels.slices_linear
-        kernel = partial(in_floats, geometry(key))
+        kernel = partial(getattr(kernels, layout.cpu_kernels["linear"]), native_layout(key))
 
+    # This is every inference call's path, so it does not pay for the loop in `call_kernel`.
     def multiply(data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-        x = x.contiguous() if rounding is None else round_groups(x, cols, rounding, None)
+        x = x.contiguous() if input_grid is None else round_groups(x, cols, input_grid, None)
         bias = None if bias is None else bias.contiguous()
         *batch, _ = x.shape
         y = on_huge_pages(x.new_empty(*batch, rows))
@@ -95,21 +66,15 @@ def product(key: str, rounding: GridParams | None, isa: str) -> Product:
 
 
 def linear(
-    layout: KernelLayout,
-    data: Tensor,
-    x: Tensor,
-    bias: Tensor | None,
-    rounding: GridParams | None = None,
+    layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None, grid: OptionalGrid = None
 ) -> Tensor:
-    return product(layout.key, rounding, extension.chosen_isa())(data, x, bias)
+    """Multiply by a packed weight. With a `grid`, each token of x is quantized first."""
+    if layout.linear:  # it may run on any device, and without the extension
+        return layout.linear(data, round_tokens(x, grid) if grid else x, bias).contiguous()
+    return product(layout.key, grid, extension.chosen_isa())(data, x, bias)
 
 
 def lookup(layout: KernelLayout, data: Tensor, indices: Tensor) -> Tensor:
-    indices, e, kernels = indices.contiguous(), layout.encoding, cpu_kernels()
-    out = empty(data, (len(indices), e.cols), e.dtype)
-    kernel = kernels.panels_lookup if type(layout) is Panels else kernels.slices_lookup
-    kernel(
-        geometry(layout.key), address(data), address(indices), len(indices), address(out),
-        torch.get_num_threads(),
-    )  # fmt: skip
+    out = empty(data, (len(indices), layout.encoding.cols), layout.encoding.dtype)
+    call_on(layout, layout.cpu_kernels["lookup"], data, indices.contiguous(), len(indices), out)
     return out

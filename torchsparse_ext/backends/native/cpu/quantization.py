@@ -1,4 +1,4 @@
-"""The default grid."""
+"""Quantizes to the default grid."""
 
 from functools import lru_cache
 from typing import Any
@@ -8,21 +8,21 @@ from torch import Tensor
 
 from ....formats import Encoding, GridParams, Matrix
 from .. import extension
-from ..extension import address, contiguous, cpu_kernels, dtype_code
+from ..extension import address, call_kernel, contiguous, cpu_kernels, dtype_code
 from .masks import apply_mask
 from .outputs import empty
 
 
 @lru_cache(maxsize=1024)
-def native_rounding(rounding: GridParams) -> Any:
-    return extension.module.GridParams(*rounding)
+def native_grid(grid: GridParams) -> Any:
+    return extension.module.GridParams(*grid)
 
 
-def round_groups(x: Tensor, group_size: int, rounding: GridParams, mask: Tensor | None) -> Tensor:
+def round_groups(x: Tensor, group_size: int, grid: GridParams, mask: Tensor | None) -> Tensor:
     x, mask, out, cols = x.contiguous(), contiguous(mask), empty(x, x.shape), x.shape[-1]
     cpu_kernels().fake_quantize(
         address(x), dtype_code(x.dtype), address(mask), x.numel() // cols, cols, group_size,
-        native_rounding(rounding), address(out), torch.get_num_threads(),
+        native_grid(grid), address(out), torch.get_num_threads(),
     )  # fmt: skip
     return out
 
@@ -41,9 +41,8 @@ def quantize(x: Tensor, encoding: Encoding, mask: Tensor | None) -> Matrix:
     codes = empty(x, x.shape, torch.uint8)
     scales = x.new_empty(e.rows, e.groups, dtype=torch.bfloat16)
     zero_points = None if e.symmetric else codes.new_empty(e.rows, e.groups)
-    cpu_kernels().quantize(
-        address(x), dtype_code(x.dtype), address(mask), *x.shape, e.group_size,
-        native_rounding(GridParams(e.bits, e.symmetric)), address(codes), address(scales),
-        address(zero_points), torch.get_num_threads(),
-    )  # fmt: skip
+    grid, dtype = native_grid(GridParams(e.bits, e.symmetric)), dtype_code(x.dtype)
+    call_kernel(
+        "quantize", x, dtype, mask, *x.shape, e.group_size, grid, codes, scales, zero_points
+    )
     return Matrix(e, codes, scales, zero_points)
