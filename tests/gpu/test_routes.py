@@ -101,6 +101,15 @@ def test_a_capture_takes_the_route_of_its_warm_up_though_the_mask_has_changed(mo
     assert live_share.live_share(mask, (64, 64)) == 0.5
 
 
+def test_without_a_version_counter_a_write_only_goes_unnoticed(monkeypatch):
+    memo, tensor = Memo(), torch.ones(4)
+    memo.set(tensor, "seen")
+    assert memo.get(tensor.add_(1)) is None
+    monkeypatch.setattr("torchsparse_ext.backends.memo.SEES_WRITES", False)
+    monkeypatch.setattr(torch.Tensor, "_version", property(), raising=False)  # unreadable
+    assert memo.set(tensor, "seen") == memo.get(tensor.add_(1))
+
+
 def test_a_fact_is_freed_with_its_tensor():
     memo, tensor = Memo(), torch.ones(4)
     fact = weakref.ref(memo.set(tensor, torch.zeros(1)))

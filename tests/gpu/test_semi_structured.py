@@ -36,7 +36,7 @@ def library(monkeypatch):
     monkeypatch.setattr(torch, "_cslt_sparse_mm", multiply)
     monkeypatch.setattr(semi_structured, "_seconds", seconds)
     monkeypatch.setattr(semi_structured, "_is_present", lambda: state.present)
-    monkeypatch.setattr(semi_structured, "_may_wait", lambda device: state.may_wait)
+    monkeypatch.setattr(semi_structured, "_may_synchronize", lambda device: state.may_wait)
     monkeypatch.setattr(semi_structured, "TRIED_FROM", 10 * 32 * 48)
     return state
 
@@ -90,3 +90,11 @@ def test_other_weights_are_never_compressed(library, options):
 def test_a_deterministic_run_holds_no_race(library, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert not Layer(library).goes_sparse(64) and library.copies == 0
+
+
+@pytest.mark.parametrize("name", ["_cslt_compress", "_cslt_sparse_mm"])
+def test_without_a_private_name_of_torch_the_library_counts_as_absent(monkeypatch, name):
+    monkeypatch.setattr(torch.backends.cusparselt, "is_available", lambda: True)
+    assert semi_structured._is_present.__wrapped__()
+    monkeypatch.delattr(torch, name)
+    assert not semi_structured._is_present.__wrapped__()

@@ -8,6 +8,7 @@ faster is used from then on. The compressed copy is kept only once it has won.
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,6 @@ SIDE_MULTIPLE, TOKEN_MULTIPLE = 16, 8
 # torch's public wrapper of these adds a tensor subclass's dispatch to every call. Without them, or
 # without the version counter that reveals a stale copy, every product stays on cuBLAS.
 _PRIVATE_NAMES = ("_cslt_compress", "_cslt_sparse_mm")
-_HAS_PRIVATE_API = SEES_WRITES and all(hasattr(torch, name) for name in _PRIVATE_NAMES)
 
 
 @dataclass
@@ -90,8 +90,10 @@ def _is_two_of_four(weight: Tensor) -> bool:
     return bool(((weight != 0).view(-1, 4).sum(1, dtype=torch.uint8) <= 2).all())
 
 
+@cache
 def _is_present() -> bool:
-    return _HAS_PRIVATE_API and torch.backends.cusparselt.is_available()
+    has_names = SEES_WRITES and all(hasattr(torch, name) for name in _PRIVATE_NAMES)
+    return has_names and torch.backends.cusparselt.is_available()
 
 
 def _may_synchronize(device: torch.device) -> bool:
