@@ -47,7 +47,9 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 #endif
 }
 
-void bind_cpu(py::module_& module) {
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
   using cpu::Encoding, cpu::GridParams, cpu::Panels, cpu::Slices;
   using namespace py::literals;
   using i64 = int64_t;
@@ -79,24 +81,19 @@ void bind_cpu(py::module_& module) {
     return builds;
   });
   module.def("advise_huge_pages", advise_huge_pages);
-  // For the inference fast path: os.environ.get takes a microsecond to find that a name is unset.
-  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
+  // os.getenv takes a microsecond to find that a name is unset. A str's view ends in a null byte.
+  module.def("getenv", [](std::string_view name) -> const char* { return getenv(name.data()); });
 #ifdef _OPENMP
   module.attr("openmp") = true;
 #else
   module.attr("openmp") = false;
 #endif
-}
-
-}  // namespace
-}  // namespace tsx
-
-PYBIND11_MODULE(_C, module) {
-  tsx::bind_cpu(module);
 #ifdef TSX_CUDA  // the submodule exists only in a build with nvcc
-  py::module_ cuda = module.def_submodule("cuda");
-  cuda.attr("check_device") = tsx::wrap(tsx::cuda::check_device);
-  cuda.attr("topk_workspace_bytes") = tsx::wrap(tsx::cuda::topk_workspace_bytes);
-  cuda.attr("topk_mask") = tsx::wrap(tsx::cuda::topk_mask);
+  py::module_ on_gpu = module.def_submodule("cuda");
+  on_gpu.attr("check_device") = wrap(cuda::check_device);
+  on_gpu.attr("topk_workspace_bytes") = wrap(cuda::topk_workspace_bytes);
+  on_gpu.attr("topk_mask") = wrap(cuda::topk_mask);
 #endif
 }
+
+}  // namespace tsx

@@ -207,10 +207,11 @@ TSX_NOINLINE void multiply_tile(const Rows& block, int vector, const Batch<Metho
       unroll<kTokens>([&](auto t) TSX_LAMBDA {
         const GroupTerms terms = batch.terms[(token + t) * layout.groups + group];
         Words exact = Words(dot[t][v]);
+        const uint32_t cross = Method::kHasCrossTerms ? terms.cross : 0;
         if (rows[v].zero_points) {
-          exact -= zero * terms.levels + terms.cross;
+          exact -= zero * terms.levels + cross;
         } else {
-          exact -= shared_zero * terms.levels + terms.cross;
+          exact -= shared_zero * terms.levels + cross;
         }
         if (batch.has_row_terms) {
           const Words own = batch.row_terms[group * kBlockVectors + vector + v];

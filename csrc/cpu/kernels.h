@@ -27,8 +27,7 @@ struct Encoding {
   Dtype dtype;
 };
 
-// Sorted slices, drawn in torchsparse_ext/formats/layouts/slices.py. `*_at` are byte offsets in the
-// buffer.
+// The layout in torchsparse_ext/formats/layouts/slices.py. `*_at` are byte offsets in the buffer.
 struct Slices {
   Encoding encoding;
   int64_t bands, band_rows, tiles, tile_groups, block_height;

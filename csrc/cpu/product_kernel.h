@@ -82,14 +82,15 @@ void run_kernel(const Product& product, const Operands& operands, int64_t first,
   }
 }
 
-// Completes a product that has its weight and its work. The tokens are shared evenly among the
-// fewest batches of about `most`.
+// Fills in the rest of a product whose weight and work are set. `most` limits a batch of tokens,
+// before it is rounded up to `token_step`.
 template <class Derived>
 Product make_product(Product product, int64_t tokens, int64_t most, int64_t token_step,
                      int64_t row_step) {
   const int64_t per_batch = tokens > most ? ceil_div(tokens, ceil_div(tokens, most)) : tokens;
   product.max_tokens = round_up(std::max<int64_t>(per_batch, 1), token_step);
-  product.token_step = token_step, product.row_step = row_step;
+  product.token_step = token_step;
+  product.row_step = row_step;
   product.scratch_bytes = Derived{{Operands{}, product}}.arena.next;
   product.kernel = run_kernel<Derived>;
   return product;
@@ -117,17 +118,16 @@ inline void run_on_threads(const Product& product, const void* x, const void* bi
   const int64_t blocks = ceil_div(rows, step), batches = ceil_div(tokens, product.max_tokens);
   const Activations input{const_cast<void*>(x), product.encoding->cols, false, dtype};
   const Activations output{y, rows, false, dtype};
-  parallel_for(batches * blocks, threads_for(product.work, threads),
-               [&](int64_t begin, int64_t end) {
-                 const Scratch scratch(product.scratch_bytes);
-                 for (int64_t number = begin / blocks; number * blocks < end; ++number) {
-                   const TokenBatch batch(tokens, product.max_tokens, product.token_step, number);
-                   const int64_t row = std::max<int64_t>(begin - number * blocks, 0) * step;
-                   product.run({input.from(batch.first, 0), output.from(batch.first, row), bias,
-                                batch.tokens, scratch.data()},
-                               row, std::min(rows, (end - number * blocks) * step));
-                 }
-               });
+  const int team = threads_for(product.work, threads);
+  parallel_for(batches * blocks, team, [&](int64_t begin, int64_t end) {
+    const Scratch scratch(product.scratch_bytes);
+    for (int64_t batch = begin / blocks; batch * blocks < end; ++batch) {
+      const auto [first, count] = TokenBatch(tokens, product.max_tokens, product.token_step, batch);
+      const int64_t row = std::max<int64_t>(begin - batch * blocks, 0) * step;
+      product.run({input.from(first, 0), output.from(first, row), bias, count, scratch.data()}, row,
+                  std::min(rows, (end - batch * blocks) * step));
+    }
+  });
 }
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -7,9 +7,8 @@
 namespace tsx::cpu::TSX_ISA {
 namespace {
 
-// Calls write(i, column i) for the first `width` columns of `height` rows at x, both at most
-// kLanes. The missing rows are zeros. `readable` elements of each row are loaded, which is fastest
-// whole.
+// Calls write(i, column i) for the first `width` columns of the kLanes x kLanes square at x. Rows
+// from `height` on count as zeros. `readable` elements of each row may be loaded.
 template <class T, class Write>
 TSX_INLINE void transpose_square(const T* x, int64_t stride, int64_t height, int64_t width,
                                  int64_t readable, const Write& write) {

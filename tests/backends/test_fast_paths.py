@@ -196,6 +196,7 @@ def packed_layer(sparsity=0.9):
         ("_C", "_len_torch_dispatch_stack"),
         ("_C", "_are_functorch_transforms_active"),
         ("_C", "_is_tracing"),
+        ("_C", "_is_any_autocast_enabled"),
     ],
 )
 def test_without_a_private_name_of_torch_the_op_runs(op_calls, monkeypatch, owner, name):

@@ -1,7 +1,6 @@
 """Chooses the backend for each call."""
 
 import importlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from .errors import Unsupported
+from .native.extension import getenv
 
 NAMES = ("reference", "native", "triton")
 ENVIRONMENT_VARIABLE = "TORCHSPARSE_EXT_BACKEND"
@@ -31,7 +31,7 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
-def requested(getenv: Callable[[str], str | None] = os.getenv) -> str | None:
+def requested() -> str | None:
     """Return the backend that `use_backend` or the environment asks for, if either does."""
     if _requests and (names := list(_requests.values())):
         return names[-1]

@@ -28,6 +28,9 @@ except ImportError as error:
     cause = "was not built" if _is_missing else f"failed to load ({error})"
     FAILURE = f"the C++ extension {cause}; install GCC or Clang, then run pip install . in a clone."
 
+# os.environ keeps the C library's environment up to date, where a lookup is several times as fast.
+getenv = os.getenv if module is None else module.getenv
+
 
 @cache
 def warn_once() -> None:
@@ -56,7 +59,7 @@ def cpu_kernels() -> Any:
 
 def call_kernel(name: str, *args: Any) -> Any:
     """Call a CPU kernel on torch's threads. Tensors, which must be contiguous, go as addresses."""
-    plain = [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in args]
+    plain = [a if type(a) is int else a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in args]
     return getattr(cpu_kernels(), name)(*plain, torch.get_num_threads())
 
 

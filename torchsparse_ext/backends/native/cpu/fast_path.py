@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import _C, Tensor, is_autocast_enabled, is_grad_enabled
+from torch import _C, Tensor, is_grad_enabled
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 from torch.nn import Parameter
@@ -30,6 +30,7 @@ def _active_modes() -> tuple[Any, ...]:
         _C._len_torch_dispatch_stack(),
         _C._are_functorch_transforms_active(),
         _C._is_tracing(),
+        _C._is_any_autocast_enabled(),
     )
 
 
@@ -72,9 +73,8 @@ def _needs_dispatcher(x: Tensor) -> bool:
         or not _CAN_READ_MODES
         or any(_active_modes())
         or not x.data_ptr()  # autograd's tensors of zeros have no memory
-        or is_autocast_enabled("cpu")
         or extension.FAILURE
-        or requested(extension.module.getenv) not in (None, "native")
+        or requested() not in (None, "native")
     )
 
 

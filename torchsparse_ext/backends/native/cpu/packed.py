@@ -55,10 +55,12 @@ def product(key: str, input_grid: OptionalGrid, isa: str) -> Product:
         x = x.contiguous() if input_grid is None else round_groups(x, cols, input_grid, None)
         bias = None if bias is None else bias.contiguous()
         *batch, _ = x.shape
-        y = on_huge_pages(x.new_empty(*batch, rows))
+        y, tokens = x.new_empty(*batch, rows), x.numel() // cols
+        if tokens > 1:  # one token's output is never large, and the check is a share of its call
+            on_huge_pages(y)
         kernel(
             data.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr(),
-            DTYPE_CODES[x.dtype], x.numel() // cols, y.data_ptr(), torch.get_num_threads(),
+            DTYPE_CODES[x.dtype], tokens, y.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
         return y
 
