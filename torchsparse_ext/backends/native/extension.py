@@ -59,7 +59,7 @@ def cpu_kernels() -> Any:
 
 def call_kernel(name: str, *args: Any) -> Any:
     """Call a CPU kernel on torch's threads. Tensors, which must be contiguous, go as addresses."""
-    plain = [a if type(a) is int else a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in args]
+    plain = [arg.data_ptr() if hasattr(arg, "data_ptr") else arg or 0 for arg in args]
     return getattr(cpu_kernels(), name)(*plain, torch.get_num_threads())
 
 
