@@ -15,7 +15,7 @@ PROGRAM = "torchsparse-ext"
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Return 0, or 1 for bad input, 2 for a usage error, or 130 for Ctrl-C."""
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: _print_message("warning", message)
         try:
             return _run(list(sys.argv[1:] if arguments is None else arguments))
         except ImportError as error:
@@ -26,9 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # a reader such as `head` has closed the pipe
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
-            _print_message(
-                "error", f"{error.filename}: {error.strerror}." if error.filename else error
-            )
+            message = f"{error.filename}: {error.strerror}." if error.filename else error
+            _print_message("error", message)
         except ValueError as error:
             _print_message("error", error)
     return 1
@@ -54,7 +53,3 @@ def _run(arguments: list[str]) -> int:
 def _print_message(kind: str, message: object) -> None:
     """Print an error or a warning to stderr, on one line."""
     print(f"{PROGRAM}: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
-
-
-def _show_warning(message: object, *_: Any, **__: Any) -> None:
-    _print_message("warning", message)

@@ -1,128 +1,154 @@
 """The `compress` command: load a pretrained model, compress it, save it and measure it."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import nn
+from typer import Argument, Option
 
-from ..compressor import Compressor, compress
+from ..compressor import compress as apply_rules
 from ..formats import DTYPES
 from ..pruning import Pruning
 from ..reporting import report
-from ..reporting.table import Table
 from ..rules import LayerRule, Rule
 from ..rules.recipe import read_recipe
 from ..utils.errors import located, warn
 from ..utils.text import read_text
 from .calibration_text import Batch, Passages, cut_passages
 from .flag_rules import Flags
-from .hf_model import Pretrained, quiet_transformers, weights_nbytes
-from .measurements import Figures, comparison_table, measure
+from .measurements import comparison_table, measure
 from .output_folder import staged
-from .progress import working
+from .terminal import AsJson, show, working
 
 
-@dataclass(frozen=True)
-class Compression:
-    """One run of the command. Its arguments are checked before the model is loaded, if possible."""
+def _integer(text: str, low: int, high: int | None = None) -> Any:
+    return Option(min=low, max=high, metavar="N", help=text)
 
-    source: str
-    out: Path
-    flags: Flags
-    recipe: Path | None
-    calibration: Path | None
-    samples: int
-    length: int
-    dtype: str
-    device: str
-    overwrite: bool
 
-    def run(self) -> tuple[dict[str, Any], Table]:
-        """Do the work, and return the results as JSON data and as a table."""
-        rules, text, device = self._read_recipe(), self._read_text(), self._checked_device()
-        with staged(self.out, self.source, self.overwrite) as staging, quiet_transformers():
-            after, held_out = self._compress_into(staging, rules, text, device)
-            # The original is reloaded and measured last, so that a wrong rule fails early.
-            original = Pretrained.load(self.source, DTYPES[self.dtype])
-            before = measure(model := original.model.to(device), held_out, "dense")
-            before["file_nbytes"] = original.file_nbytes
+def compress(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A model's name on the Hugging Face Hub, or a folder.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
+    calibration: Annotated[
+        Path | None,
+        Option(metavar="TEXT", help="A text file of typical input. It improves accuracy."),
+    ] = None,
+    recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="Rules to apply, instead of the next five flags.")
+    ] = None,
+    bits: Annotated[
+        int | None, _integer("Bit width of the blocks' weights; 0 keeps floats. [default: 4]", 0, 8)
+    ] = None,
+    group_size: Annotated[
+        int | None, _integer("How many weights share a quantization scale. [default: 32]", 1)
+    ] = None,
+    sparsity: Annotated[
+        str | None,
+        Option(metavar="AMOUNT", help="Prune the blocks' weights, as in 0.5, 50% or 2:4."),
+    ] = None,
+    embedding_bits: Annotated[
+        int | None, _integer("Bit width of the token embedding and output head. [default: 8]", 0, 8)
+    ] = None,
+    activation_bits: Annotated[
+        int | None, _integer("Also quantize the blocks' activations, to this bit width.", 2, 8)
+    ] = None,
+    samples: Annotated[int, _integer("Maximum number of calibration passages.", 1)] = 32,
+    length: Annotated[int, _integer("Maximum number of tokens in a passage.", 2)] = 256,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"],
+        Option(case_sensitive=False, help="The dtype that the model computes in."),
+    ] = "float32",
+    device: Annotated[str, Option(metavar="NAME", help="The torch device to work on.")] = "cpu",
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a model that is already in DIR.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compress a Transformers model without training."""
+    flags = Flags(bits, group_size, sparsity, embedding_bits, activation_bits)
+    from .hf_model import Pretrained, quiet_transformers, weights_nbytes  # slow to import
 
-        threads = torch.get_num_threads()
-        where = f"{threads} CPU thread{'s' * (threads > 1)}" if device.type == "cpu" else device
-        notes = [
-            f"Both ran in {self.dtype} on {where}. To load the result:",
-            "  import transformers, torchsparse_ext.integrations.transformers",
-            f"  model = transformers.{type(model).__name__}.from_pretrained({str(self.out)!r})",
-        ]
-        data = {"model": self.source, "out": str(self.out), "dtype": self.dtype}
-        return data | {"before": before, "after": after}, comparison_table(before, after, notes)
-
-    def _compress_into(
-        self, folder: Path, rules: list[Rule] | None, text: str, device: torch.device
-    ) -> tuple[Figures, list[Batch]]:
-        """Save the packed model. Return its measurements, and the held-out batches they used."""
-        pretrained = Pretrained.load(self.source, DTYPES[self.dtype])
-        model, passages = pretrained.model.to(device), Passages([], [])
+    # Whatever can be checked without the model is checked before it is loaded.
+    rules, text, place = _read_rules(recipe, flags), _read_text(calibration), _checked(device)
+    with staged(out, model, overwrite) as staging, quiet_transformers():
+        loaded, passages = Pretrained(model, DTYPES[dtype], place), Passages([], [])
         if text:
-            with located(str(self.calibration)):
-                passages = cut_passages(
-                    text, pretrained.tokenizer, model, self.samples, self.length
-                )
-        with working("Applying the rules"):
-            compressor = compress(model, rules or self.flags.rules(model, bool(text)))
-        with located(str(self.recipe)):
-            _check_one_shot(compressor, has_text=bool(text))
-        _warn_of_skipped(model)
-        if compressor.needs_calibration:
-            compressor.calibrate(passages.calibration)
-        with working("Packing"):
-            compressor.pack()
-        pretrained.save(folder)
-        figures = measure(model, passages.held_out, "packed")
-        return figures | {"file_nbytes": weights_nbytes(folder)}, passages.held_out
+            with located(str(calibration)):
+                passages = cut_passages(text, loaded.tokenizer, loaded.model, samples, length)
+        rules = rules or flags.rules(loaded.model, calibrated=bool(text))
+        _pack_(loaded.model, rules, passages.calibration, recipe)
+        loaded.save(staging)
+        after = measure(loaded.model, passages.held_out, "packed")
+        after["file_nbytes"] = weights_nbytes(str(staging))
+        del loaded  # so that only one model is in memory at a time
+        # The original is reloaded and measured last, so that a wrong rule fails early.
+        original = Pretrained(model, DTYPES[dtype], place).model
+        before = measure(original, passages.held_out, "dense")
+        before["file_nbytes"] = weights_nbytes(model)
 
-    def _read_recipe(self) -> list[Rule] | None:
-        if self.recipe is None:
-            return None
-        if given := self.flags.given:
-            raise ValueError(f"{given[0]} and --recipe cannot be used together; give one of them.")
-        rules = read_recipe(self.recipe)
-        for rule in (rule for rule in rules if isinstance(rule, LayerRule)):
-            if rule.timeline(None).end or getattr(rule, "blend", 0):
-                raise ValueError(
-                    f"{self.recipe}: {rule} takes training steps to reach its target, and this "
-                    "command does not train; remove its schedule, or use the recipe in Python."
-                )
-        return rules
-
-    def _read_text(self) -> str:
-        if self.calibration is None:
-            return ""
-        with located(str(self.calibration)):
-            if not (text := read_text(self.calibration)).strip():
-                raise ValueError("it is empty; give a few pages of text like the model's input")
-        return text
-
-    def _checked_device(self) -> torch.device:
-        try:
-            (probe := torch.zeros(1, device=self.device.lower())).item()
-        except (RuntimeError, AssertionError, ImportError):
-            raise ValueError(f"--device: torch cannot compute on {self.device!r} here.") from None
-        return probe.device
+    threads = torch.get_num_threads()
+    where = f"{threads} CPU thread{'s' * (threads > 1)}" if place.type == "cpu" else place
+    notes = [
+        f"Both ran in {dtype} on {where}. To load the result:",
+        "  import transformers, torchsparse_ext.integrations.transformers",
+        f"  model = transformers.{type(original).__name__}.from_pretrained({str(out)!r})",
+    ]
+    data = {"model": model, "out": str(out), "dtype": dtype, "before": before, "after": after}
+    show(data, comparison_table(before, after, notes), as_json)
 
 
-def _check_one_shot(compressor: Compressor, has_text: bool) -> None:
-    """Raise if the rules need training, or need calibration text that was not given."""
-    if compressor.needs_calibration and not has_text:
-        raise ValueError("its rules need calibration data; add --calibration TEXT")
-    for module in compressor.model.modules():
-        if isinstance(module, Pruning) and not module.criterion.has_learned(module):
+def _read_rules(recipe: Path | None, flags: Flags) -> list[Rule] | None:
+    if recipe is None:
+        return None
+    if given := flags.given:
+        raise ValueError(f"{given[0]} and --recipe cannot be used together; give one of them.")
+    rules = read_recipe(recipe)
+    for rule in (rule for rule in rules if isinstance(rule, LayerRule)):
+        if rule.timeline(None).end or getattr(rule, "blend", 0):
             raise ValueError(
-                f"the criterion '{module.criterion.name}' learns in training, and this command "
-                "does not train; use refit, sparsegpt, wanda or magnitude"
+                f"{recipe}: {rule} takes training steps to reach its target, and this "
+                "command does not train; remove its schedule, or use the recipe in Python."
             )
+    return rules
+
+
+def _read_text(calibration: Path | None) -> str:
+    if calibration is None:
+        return ""
+    with located(str(calibration)):
+        if not (text := read_text(calibration)).strip():
+            raise ValueError("it is empty; give a few pages of text like the model's input")
+    return text
+
+
+def _checked(device: str) -> torch.device:
+    try:
+        (probe := torch.zeros(1, device=device.lower())).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"--device: torch cannot compute on {device!r} here.") from None
+    return probe.device
+
+
+def _pack_(model: nn.Module, rules: list[Rule], batches: list[Batch], recipe: Path | None) -> None:
+    """Compress and pack the model. Raise if the rules need training, or text that was not given."""
+    with working("Applying the rules"):
+        compressor = apply_rules(model, rules)
+    with located(str(recipe)):
+        if compressor.needs_calibration and not batches:
+            raise ValueError("its rules need calibration data; add --calibration TEXT")
+        for module in model.modules():
+            if isinstance(module, Pruning) and not module.criterion.has_learned(module):
+                raise ValueError(
+                    f"the criterion '{module.criterion.name}' learns in training, and this command "
+                    "does not train; use refit, sparsegpt, wanda or magnitude"
+                )
+    _warn_of_skipped(model)
+    if compressor.needs_calibration:
+        compressor.calibrate(batches)
+    with working("Packing"):
+        compressor.pack()
 
 
 def _warn_of_skipped(model: nn.Module) -> None:

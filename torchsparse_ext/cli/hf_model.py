@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,59 +13,22 @@ from transformers.utils import cached_file, logging
 from ..integrations import transformers as _  # noqa: F401
 from ..model.step_state import STEP
 from ..utils.errors import located
-from .progress import is_terminal
+from .terminal import is_terminal
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 _COPIED_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
-@dataclass(frozen=True)
 class Pretrained:
-    name: str
-    model: Any
-    tokenizer: Any  # None if the model has no tokenizer
+    """A model from the Hub or a folder. Code from the model's repository is never run."""
 
-    @staticmethod
-    def load(name: str, dtype: torch.dtype) -> "Pretrained":
-        """Load from the Hub or a folder. Code from the model's repository is never run."""
-        with located(name), _as_value_error():
-            if Path(name).is_file() or (Path(name).is_dir() and not _find(name, "config.json")):
-                raise ValueError("it is not a folder with a config.json, as save_pretrained writes")
+    def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
+        with located(name):
             try:
-                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            except OSError as error:
-                if Path(name).is_dir():
-                    raise
-                raise ValueError(
-                    f"no such folder, and the Hub download failed: {_first_line(error)}"
-                ) from None
-            if hasattr(config, "quantization_config"):
-                raise ValueError("it is compressed already; start from the original model")
-            model, found = _class_of(config).from_pretrained(
-                name, dtype=dtype, output_loading_info=True, trust_remote_code=False
-            )
-            if missing := found["missing_keys"]:
-                raise ValueError(
-                    f"its files lack {min(missing)}, which would be left random; "
-                    "check the architectures in its config.json"
-                )
-            if any(key.endswith(STEP) for key in found["unexpected_keys"]):
-                raise ValueError(
-                    "it was saved in the middle of compression, and its masks would be lost; "
-                    "resume it in Python, and call pack() before saving"
-                )
-            tokenizer = None
-            if any(_find(name, file) for file in _TOKENIZER_FILES):
-                tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    name, trust_remote_code=False
-                )
-        return Pretrained(name, model.eval(), tokenizer)
-
-    @property
-    def file_nbytes(self) -> int | None:
-        """The size of the weight files that the model was loaded from."""
-        config = _find(self.name, "config.json")
-        return None if config is None else weights_nbytes(config.parent)
+                model, self.tokenizer = _load_model(name, dtype), _load_tokenizer(name)
+            except Exception as error:  # damaged files raise many kinds
+                raise ValueError(_first_line(error)) from None
+        self.name, self.model = name, model.eval().to(device)
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
@@ -80,9 +42,11 @@ class Pretrained:
                 shutil.copyfile(source, folder / name)
 
 
-def weights_nbytes(folder: Path) -> int | None:
+def weights_nbytes(name: str) -> int | None:
+    """Return the size of the weight files of a folder, or of a model downloaded from the Hub."""
+    config = _find(name, "config.json")
     for pattern in ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model*.bin"):
-        if files := list(folder.glob(pattern)):
+        if config and (files := list(config.parent.glob(pattern))):
             return sum(file.stat().st_size for file in files)
     return None
 
@@ -102,13 +66,44 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _class_of(config: Any) -> Any:
-    """Return the class that saved the model, so that its task head is loaded too."""
+def _load_model(name: str, dtype: torch.dtype) -> Any:
+    """Load with the class that saved the model, so that its task head is loaded too."""
+    if Path(name).is_file() or (Path(name).is_dir() and not _find(name, "config.json")):
+        raise ValueError("it is not a folder with a config.json, as save_pretrained writes")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        if Path(name).is_dir():
+            raise
+        cause = _first_line(error)
+        raise ValueError(f"no such folder, and the Hub download failed: {cause}") from None
+    if hasattr(config, "quantization_config"):
+        raise ValueError("it is compressed already; start from the original model")
     if not config.architectures:
         raise ValueError("its config.json names no architectures; add the model's class there")
-    if not hasattr(transformers, name := config.architectures[0]):
-        raise ValueError(f"transformers has no {name}; upgrade it, or compress the model in Python")
-    return getattr(transformers, name)
+    if not hasattr(transformers, cls := config.architectures[0]):
+        raise ValueError(f"transformers has no {cls}; upgrade it, or compress the model in Python")
+    model, found = getattr(transformers, cls).from_pretrained(
+        name, dtype=dtype, output_loading_info=True, trust_remote_code=False
+    )
+    if missing := found["missing_keys"]:
+        raise ValueError(
+            f"its files lack {min(missing)}, which would be left random; "
+            "check the architectures in its config.json"
+        )
+    if any(key.endswith(STEP) for key in found["unexpected_keys"]):
+        raise ValueError(
+            "it was saved in the middle of compression, and its masks would be lost; "
+            "resume it in Python, and call pack() before saving"
+        )
+    return model
+
+
+def _load_tokenizer(name: str) -> Any:
+    """Return the model's tokenizer, or None if it has none."""
+    if not any(_find(name, file) for file in _TOKENIZER_FILES):
+        return None
+    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def _find(name: str, file: str) -> Path | None:
@@ -118,15 +113,6 @@ def _find(name: str, file: str) -> Path | None:
     except OSError:
         return None
     return Path(found) if found else None
-
-
-@contextmanager
-def _as_value_error() -> Iterator[None]:
-    """Turn any error into a one-line ValueError, since damaged files raise many kinds."""
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(_first_line(error)) from None
 
 
 def _first_line(error: Exception) -> str:

@@ -12,6 +12,7 @@ from ..backends.dispatch import ENVIRONMENT_VARIABLE
 from ..backends.native.extension import ISA_VARIABLE
 from ..reporting.table import Table
 from ..utils.errors import install_hint
+from .terminal import AsJson, show
 
 # Each optional package, and the extra that installs it.
 _EXTRAS = {
@@ -25,8 +26,8 @@ _EXTRAS = {
 }
 
 
-def describe() -> tuple[dict[str, Any], Table]:
-    """Return the state of this installation as JSON data and as a table."""
+def info(as_json: AsJson = False) -> None:
+    """Show the available backends and optional packages."""
     data = {
         "version": __version__,
         "python": platform.python_version(),
@@ -48,7 +49,7 @@ def describe() -> tuple[dict[str, Any], Table]:
             rows += _native_rows(state)
     for name, version in data["packages"].items():
         rows.append([name, version or f"no: {install_hint(_EXTRAS[name])}"])
-    return data, Table(["part", "state"], rows)
+    show(data, Table(["part", "state"], rows), as_json)
 
 
 def _native_rows(state: dict[str, Any]) -> list[list[str]]:

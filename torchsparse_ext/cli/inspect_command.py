@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
 
 from ..checkpoint import Contents, read_contents
 from ..checkpoint.contents import Read
@@ -14,6 +16,7 @@ from ..nn.packed_state import STATE_KEYS, Description
 from ..nn.sparse import MASKS, TRANSFORMS
 from ..reporting.table import Table, bit_widths
 from ..utils.errors import located
+from .terminal import AsJson, show
 
 if TYPE_CHECKING:
     from ..checkpoint.manifest import Layer
@@ -21,11 +24,14 @@ if TYPE_CHECKING:
 _NUMERIC = ("sparsity", "bits", "group", "bytes")
 
 
-def describe(path: Path) -> tuple[dict[str, Any], Table]:
-    """Return the contents as JSON data and as a table.
-
-    Only the headers are read, plus the masks and bit widths of a model saved during training.
-    """
+def inspect(
+    path: Annotated[
+        Path, Argument(metavar="PATH", help="A file from tsx.save, or a model folder.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """List the layers of a saved model without building it."""
+    # Only the headers are read, plus the masks and bit widths of a model saved during training.
     contents, layers = read_contents(path), []
     manifest, transform_nbytes = contents.manifest, Counter[str]()
     for key, tensor in contents.tensors.items():
@@ -51,7 +57,7 @@ def describe(path: Path) -> tuple[dict[str, Any], Table]:
         "kept_layers": {name: stack.model_dump() for name, stack in manifest.stacks.items()},
         "shrunk": manifest.resized,
     }
-    return data, _table(data)
+    show(data, _table(data), as_json)
 
 
 def _packed(contents: Contents, entry: "Layer") -> dict[str, Any]:

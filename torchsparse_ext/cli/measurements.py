@@ -16,7 +16,7 @@ from ..reporting import report
 from ..reporting.table import Table
 from ..utils.errors import warn
 from .calibration_text import Batch, as_batch
-from .progress import tracked, working
+from .terminal import tracked, working
 
 Figures = dict[str, float | None]
 
@@ -59,9 +59,8 @@ def comparison_table(before: Figures, after: Figures, notes: Sequence[str]) -> T
             old, new, change = before.get(key), after.get(key), ""
             if old and new and fallen:
                 change = f"{max(old / new, new / old):.2f}x {fallen if new < old else risen}"
-            rows.append(
-                [heading, *("-" if x is None else format(x, style) for x in (old, new)), change]
-            )
+            cells = ["-" if figure is None else format(figure, style) for figure in (old, new)]
+            rows.append([heading, *cells, change])
     if "pruned_layers_sparsity" in after:
         notes = ["The whole model's sparsity also counts the layers that are not pruned.", *notes]
     return Table(["", "before", "after", "change"], rows, ["before", "after"], notes)

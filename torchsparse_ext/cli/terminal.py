@@ -1,13 +1,29 @@
-"""Progress bars on stderr. They show only on a terminal, and disappear when the work is done."""
+"""Prints a command's result to stdout, and progress bars to stderr.
 
+The bars show only on a terminal, and disappear when the work is done.
+"""
+
+import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Annotated, Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from typer import Option
+
+from ..reporting.table import Table
 
 Item = TypeVar("Item")
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+
+
+def show(data: dict[str, Any], table: Table, as_json: bool) -> None:
+    text = json.dumps(data, indent=2) if as_json else table.to_text()
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextmanager
