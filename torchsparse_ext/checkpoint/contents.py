@@ -44,9 +44,6 @@ class Contents:
     manifest_text: str | None = field(repr=False)
     stamps: dict[Path, tuple[int, int]]  # of each file, taken before its header was read
 
-    def keys(self) -> set[str]:
-        return {*self.tensors, *self.manifest.aliases}
-
     @contextmanager
     def open(self, **options: Any) -> Iterator[Read]:
         """Yield a function that reads tensors, opening each file once. `options` go to `safe_open`.

@@ -81,7 +81,8 @@ class Loader:
         self.model: Any = unwrap(model)
         self.contents, self.manifest = contents, contents.manifest
         self.modules = dict(walk(model))
-        self.keys = contents.keys()  # `match` takes out those of packed weights
+        # Every key in the file, until `match` takes out those of packed weights.
+        self.keys = {*contents.tensors, *self.manifest.aliases}
         self.matches: list[tuple[Layer, Tie]] = []
         self._swaps: list[Callable[[], Any]] = []
 

@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument
 
 from ..checkpoint import Contents, read_contents
 from ..checkpoint.contents import Read
+from ..checkpoint.manifest import Layer
 from ..model.modules import prefix_of
 from ..model.step_state import COUNTERS
 from ..nn.kind import KINDS
@@ -17,9 +18,6 @@ from ..nn.sparse import MASKS, TRANSFORMS
 from ..reporting.table import Table, bit_widths
 from ..utils.errors import located
 from .terminal import AsJson, show
-
-if TYPE_CHECKING:
-    from ..checkpoint.manifest import Layer
 
 _NUMERIC = ("sparsity", "bits", "group", "bytes")
 
@@ -60,7 +58,7 @@ def inspect(
     show(data, _table(data), as_json)
 
 
-def _packed(contents: Contents, entry: "Layer") -> dict[str, Any]:
+def _packed(contents: Contents, entry: Layer) -> dict[str, Any]:
     description = Description.from_json(entry.packed or {})
     e, keys = description.encoding, (prefix_of(entry.name) + key for key in STATE_KEYS)
     return {
@@ -76,7 +74,7 @@ def _packed(contents: Contents, entry: "Layer") -> dict[str, Any]:
 
 
 def _training(
-    contents: Contents, entry: "Layer", read: Read, numbers: dict[str, int], nbytes: Counter[str]
+    contents: Contents, entry: Layer, read: Read, numbers: dict[str, int], nbytes: Counter[str]
 ) -> dict[str, Any]:
     """Describe a training layer, given the file's int64 scalars and each module's `nbytes`.
 

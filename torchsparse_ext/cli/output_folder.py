@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..checkpoint.folders import move_in
+
 _STAGING = ".torchsparse-ext-"
 
-# Files of an overwritten model that must be deleted, or they would be loaded with the new one.
-_MODEL_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
+# Files beside an overwritten model's weights, which would else be loaded with the new model.
+_MODEL_FILES = {
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -21,7 +20,7 @@ _MODEL_FILES = (
     "chat_template.jinja",
     "preprocessor_config.json",
     "processor_config.json",
-)
+}
 
 
 def _check(out: Path, source: str, overwrite: bool) -> None:
@@ -52,10 +51,6 @@ def staged(out: Path, source: str, overwrite: bool) -> Iterator[Path]:
         yield Path(staging)
         _check(out, source, overwrite)  # another run may have finished meanwhile
         out.mkdir(parents=True, exist_ok=True)
-        # Move the config first, so that an interrupted move is refused on load, not misread.
-        names = sorted(os.listdir(staging), key=lambda name: name != "config.json")
-        for name in names:
-            Path(staging, name).replace(out / name)
-        for path in [path for pattern in _MODEL_FILES for path in out.glob(pattern)]:
-            if path.name not in names:
-                path.unlink()
+        moved = move_in(Path(staging), out)
+        for name in _MODEL_FILES.difference(moved):
+            (out / name).unlink(missing_ok=True)

@@ -51,8 +51,10 @@ class TrainingRun:
         with ExitStack() as hooks:
             hooks.callback(self.compressor.attach(optimizer, total_steps=total).remove)
             if self.distillation is not None:
-                _move_teacher(self.distillation)
-                hooks.callback(self.distillation.attach().remove)
+                teacher, student = self.distillation.teacher, self.distillation.student
+                if all(tensor.is_cpu for tensor in teacher.parameters()):  # no trainer moves it
+                    teacher.to(next(student.parameters()).device)
+                hooks.enter_context(self.distillation.attach())
                 self._loss_watch = LossWatch(self.distillation)
                 hooks.callback(self._loss_watch.remove)
             self._hooks = hooks.pop_all()
@@ -76,11 +78,8 @@ class TrainingRun:
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:
         """Return the `sparsity` of pruned weights, and the mean `bits` of quantized ones."""
-        layers = [
-            cast(SparseLayer, t.layers[0])
-            for t in find_ties(self.compressor.model)
-            if t.is_training
-        ]
+        ties = find_ties(self.compressor.model)
+        layers = [cast(SparseLayer, tie.layers[0]) for tie in ties if tie.is_training]
         masked_layers = [m for m in layers if m.prunings() or m.input_pruning is not None]
         counts = [(count_nonzero(layer.mask), layer.weight.numel()) for layer in masked_layers]
         kept, masked = sum(kept for kept, _ in counts), sum(size for _, size in counts)
@@ -113,10 +112,3 @@ class TrainingRun:
                 f"compress(..., total_steps={saved})."
             )
         return total
-
-
-def _move_teacher(distillation: Distillation) -> None:
-    """Move a teacher that is on the CPU to the student's device, which no trainer does."""
-    teacher, student = distillation.teacher, distillation.student
-    if all(tensor.is_cpu for tensor in teacher.parameters()):
-        teacher.to(next(student.parameters()).device)

@@ -72,6 +72,7 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
         weight, mask, bits = layer.weight, layer.mask, layer.current_bits
         state = [t for member in tie.layers for t in _training_state(member)]
         grid = layer.quantization.settings() if layer.quantization and bits else {}
+        op = "fake_quantize" if bits else "masked_matmul"
         return row(
             "training",
             weight.numel(),
@@ -83,9 +84,7 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
             bits=bits,
             group_size=grid.get("group_size"),
             activation_bits=_activation_bits(tie),
-            kernel=backends.backend_for(
-                "fake_quantize" if bits else "masked_matmul", weight.device
-            ),
+            kernel=backends.backend_for(op, weight.device),
             note=tie.obstacle or _BYPASSED * layer.is_bypassed or None,
         )
     matrices = [layer.weight] if isinstance(layer, Projection) else own_matrices(layer)
@@ -121,40 +120,36 @@ def _with_shrinking(row: LayerReport, layer: nn.Module) -> LayerReport:
     nbytes = row.dense_nbytes
     for first, now in [sizes["groups"]] if "groups" in sizes else sizes.values():
         nbytes = nbytes * first // now
-    note = "shrunk: " + ", ".join(
-        f"{name} {first} to {now}" for name, (first, now) in sizes.items()
-    )
-    is_plain = row.state == "dense" or row.note is None
-    return replace(row, dense_nbytes=nbytes, note=note if is_plain else f"{note}; {row.note}")
+    changes = ", ".join(f"{name} {first} to {now}" for name, (first, now) in sizes.items())
+    rest = "" if row.state == "dense" or row.note is None else f"; {row.note}"
+    return replace(row, dense_nbytes=nbytes, note=f"shrunk: {changes}{rest}")
 
 
 def _packed_note(tie: Tie, is_timed: bool) -> str | None:
     """Return remarks on a packed layer's speed and size. docs/performance.md has measurements."""
     layer = min(cast(list[PackedLayer], tie.layers), key=lambda m: m.kind.takes_indices)
-    packed, notes = layer.packed_weight, []
-    layout, weights = parse_layout(packed.layout).name, layer.weight_shape.numel()
-    if layout == "plain":
-        notes.append("too dense for a sparse kernel here: dense speed and memory")
-    elif _decodes_on_every_call(layer):
-        notes.append("decoded on every call: smaller, but slower than dense")
-    elif is_timed or layer.kind.takes_indices:
-        pass
-    elif weights < _SMALL_LAYER:
-        notes.append("so small that it is slower than dense on a few tokens")
-    elif layout == "panels" and packed.rounds_input and packed.data.is_cpu:
-        pass
-    elif layout == "panels":
-        notes.append("faster than dense on a few tokens; about level on many")
-    elif packed.nonzeros > 0.35 * weights:
-        notes.append("with so few zeros, at best a little faster than dense")
+    packed, notes = layer.packed_weight, [_speed_note(layer, is_timed)]
     if layer.description.pruned and not uses_bitmask(packed.encoding, packed.nonzeros):
         notes.append("too few zeros for the file to leave them out")
-    return "; ".join(notes) or None
+    return "; ".join(filter(None, notes)) or None
 
 
-def _decodes_on_every_call(layer: PackedLayer) -> bool:
+def _speed_note(layer: PackedLayer, is_timed: bool) -> str | None:
+    packed, weights = layer.packed_weight, layer.weight_shape.numel()
+    if (layout := parse_layout(packed.layout).name) == "plain":
+        return "too dense for a sparse kernel here: dense speed and memory"
     has_no_kernel = layer.kernel_op == "lookup" and not layer.kind.takes_indices
-    return has_no_kernel or layer.packed_weight.kernel(layer.kernel_op).startswith("reference")
+    if has_no_kernel or packed.kernel(layer.kernel_op).startswith("reference"):
+        return "decoded on every call: smaller, but slower than dense"
+    if is_timed or layer.kind.takes_indices:
+        return None
+    if weights < _SMALL_LAYER:
+        return "so small that it is slower than dense on a few tokens"
+    if layout == "panels" and not (packed.rounds_input and packed.data.is_cpu):
+        return "faster than dense on a few tokens; about level on many"
+    if layout != "panels" and packed.nonzeros > 0.35 * weights:
+        return "with so few zeros, at best a little faster than dense"
+    return None
 
 
 def _nbytes(tensors: Iterable[Tensor]) -> int:

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,8 +34,13 @@ def time_packed_layers(model: nn.Module, example: Any) -> dict[nn.Module, Timing
         raise ValueError("report: the model has no packed layers to time; pack() it first.")
     inputs = _inputs_of(layers, unwrap(model), example)
     timings: dict[nn.Module, Timing] = {}
-    for group in _groups(list(inputs)):
-        timings |= _time_together({layer: inputs.pop(layer) for layer in group})
+    group, nbytes = {}, 0
+    for layer in list(inputs):
+        group[layer] = inputs.pop(layer)
+        nbytes += layer.weight_shape.numel() * layer.packed_weight.dtype.itemsize
+        if nbytes >= _GROUP_NBYTES or not inputs:
+            timings |= _time_together(group)
+            group, nbytes = {}, 0
     return timings
 
 
@@ -55,17 +60,6 @@ def _inputs_of(
             undo.callback(setattr, module, "training", module.training)
         call_with_batch(model.eval(), example)
     return inputs
-
-
-def _groups(layers: Sequence[PackedLayer]) -> Iterator[list[PackedLayer]]:
-    """Split `layers` into consecutive groups that are each too large for the cache."""
-    group, nbytes = [], 0
-    for layer in layers:
-        group.append(layer)
-        nbytes += layer.weight_shape.numel() * layer.packed_weight.dtype.itemsize
-        if nbytes >= _GROUP_NBYTES or layer is layers[-1]:
-            yield group
-            group, nbytes = [], 0
 
 
 def _time_together(inputs: dict[PackedLayer, list[Tensor]]) -> dict[nn.Module, Timing]:

@@ -40,11 +40,9 @@ def resumed_checkpoint(args: Any, state: Any) -> Path:
 
 
 def save_state(model: nn.Module, checkpoint: Path, is_writer: bool) -> None:
-    tensors = {}
-    for key, tensor in _state_of(model).items():
-        values = whole(tensor)
-        if is_writer:
-            tensors[key] = values.cpu().contiguous()
+    # Every rank takes part in gathering each tensor, and only the writer keeps it.
+    gathered = ((key, whole(tensor)) for key, tensor in _state_of(model).items())
+    tensors = {key: tensor.cpu().contiguous() for key, tensor in gathered if is_writer}
     if is_writer:
         write_atomically(checkpoint / _STATE_NAME, tensors, {"format": "pt"})
 

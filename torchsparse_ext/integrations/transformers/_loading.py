@@ -8,13 +8,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers.quantizers import HfQuantizer, auto
 
 from ...checkpoint.contents import Contents, contents_of
 from ...checkpoint.loading import Loader, Value
+from ...checkpoint.manifest import Layer
 from ...model.modules import prefix_of
 from ...model.ties import Tie
 from ...nn.kind import why_unsupported
@@ -23,9 +24,6 @@ from ...utils.errors import located
 from ...utils.memory import release_freed_memory
 from .. import _internals
 from ._quantizer import METHOD, TRIPWIRE, Config, Quantizer, unmark_
-
-if TYPE_CHECKING:
-    from ...checkpoint.manifest import Layer
 
 
 def install() -> None:
@@ -104,7 +102,7 @@ class _PretrainedLoader(Loader):
     def in_model(self, by_name: Mapping[str, Value]) -> dict[str, Value]:
         return {own: v for k, v in by_name.items() if (own := self._rename(k)) in self.modules}
 
-    def find_tie(self, entry: "Layer") -> Tie | None:
+    def find_tie(self, entry: Layer) -> Tie | None:
         """Return an entry's layers, and those that the config ties to them and the folder lacks."""
         if entry.packed is None:
             raise ValueError(

@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
+from ...checkpoint.folders import CONFIG_NAME, move_in
 from ...checkpoint.saving import serialize
 from ...model.save_guard import has_packed_layers
 from ...nn import SparseLayer
@@ -25,8 +25,6 @@ from ...utils.errors import located
 from ...utils.module_attributes import shallow_copy
 from .. import _internals
 from ._quantizer import CONFIG_FIELDS, Config, Quantizer, unmark_
-
-_CONFIG_NAME = "config.json"
 
 # For a model in training. Trainer resumes by passing each file to `load_state_dict`, so the keys
 # must be the model's own, and a weight must be in the same file as its mask or it is ranked afresh.
@@ -86,30 +84,22 @@ def _save(
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=folder) as staging:
             plain(marked, staging, **options)
-            if (config := Path(staging, _CONFIG_NAME)).exists():  # else another process saves
+            if (config := Path(staging, CONFIG_NAME)).exists():  # else another process saves
                 fields = json.loads(config.read_bytes()) | CONFIG_FIELDS
                 config.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
-                _move_in(Path(staging), folder, options.get("variant"))
+                _flush(Path(staging), folder)
+                move_in(Path(staging), folder, options.get("variant"))
     except (OSError, SafetensorError) as error:
         raise OSError(f"{folder}: could not be written: {error}") from error
 
 
-def _move_in(staging: Path, folder: Path, variant: str | None) -> None:
-    """Move the config first and the index last, so that a half-moved folder is refused on load."""
-    names = sorted(os.listdir(staging), key=lambda name: (name != _CONFIG_NAME, ".index." in name))
-    for name in names:
-        with open(staging / name, "r+b") as file:
+def _flush(staging: Path, folder: Path) -> None:
+    """Force each file to disk, and give it the permissions of the one that it will replace.
+
+    A new file gets the config's, since safetensors may make its files private, whatever the umask.
+    """
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == CONFIG_NAME):
+        with open(path, "r+b") as file:
             os.fsync(file.fileno())
-    for name in reversed(names):  # safetensors may make its files private, whatever the umask
-        earlier = folder / name
-        shutil.copymode(earlier if earlier.is_file() else staging / _CONFIG_NAME, staging / name)
-    if ".index." in names[-1]:  # the earlier index would list old shards and new as one model
-        (folder / names[-1]).unlink(missing_ok=True)
-    for name in names:
-        (staging / name).replace(folder / name)
-    # Remove old weights: Transformers prefers an earlier model.safetensors to a newer index.
-    tag = re.escape(f".{variant}" if variant else "")
-    weights = rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"
-    for path in folder.iterdir():
-        if path.name not in names and re.fullmatch(weights, path.name):
-            path.unlink()
+        earlier = folder / path.name
+        shutil.copymode(earlier if earlier.is_file() else staging / CONFIG_NAME, path)
