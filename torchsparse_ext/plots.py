@@ -152,14 +152,13 @@ def mask(layer: nn.Module | Tensor) -> Figure:
     kept = _kept(layer).cpu()
     (rows, cols), is_large = kept.shape, max(kept.shape) > 2 * _CORNER
     figure = _Figure(10 if is_large else 6, 4.6)
-    figure.suptitle(
-        f"{rows:,} x {cols:,}, {1 - int(kept.count_nonzero()) / kept.numel():.1%} zeros"
-    )
+    zeros = 1 - int(kept.count_nonzero()) / kept.numel()
+    figure.suptitle(f"{rows:,} x {cols:,}, {zeros:.1%} zeros")
     subplots = figure.subplots(1, 1 + is_large, squeeze=False)[0]
     look = {"cmap": "Blues", "vmin": 0, "vmax": 1, "interpolation": "nearest"}
     if is_large:
-        cells = [min(size, _MAX_CELLS) for size in kept.shape]
-        shares = F.adaptive_avg_pool2d(kept.float()[None], (cells[0], cells[1]))[0]
+        cells = min(rows, _MAX_CELLS), min(cols, _MAX_CELLS)
+        shares = F.adaptive_avg_pool2d(kept.float()[None], cells)[0]
         image = subplots[0].imshow(shares.numpy(), extent=(0, cols, rows, 0), aspect="auto", **look)
         figure.colorbar(image, ax=subplots[0], label="kept", format=PercentFormatter(1))
         kept = kept[:_CORNER, :_CORNER]

@@ -65,7 +65,4 @@ def _native_rows(state: dict[str, Any]) -> list[list[str]]:
 
 
 def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    return next((found.version for found in metadata.distributions(name=package)), None)

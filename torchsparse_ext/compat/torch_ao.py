@@ -1,7 +1,6 @@
 """The API of `torch.ao.pruning.sparsifier.utils`, and `adopt_masks` for torch's pruning masks."""
 
 from collections.abc import Mapping
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -64,7 +63,7 @@ def swap_module(mod: nn.Module, mapping: Mapping[type[nn.Module], Any]) -> nn.Mo
     """Return `mapping[type(mod)].from_dense(mod)`, with the forward hooks of `mod` copied over."""
     if (cls := mapping.get(type_before_parametrizations(mod))) is None:
         return mod
-    devices = {tensor.device for tensor in chain(mod.parameters(), mod.buffers())}
+    devices = {tensor.device for tensor in (*mod.parameters(), *mod.buffers())}
     if len(devices) > 1:
         raise AssertionError(
             f"swap_module needs a module on one device, found {sorted(map(str, devices))}."

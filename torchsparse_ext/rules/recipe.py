@@ -215,9 +215,8 @@ def _known(entry: Mapping[Any, Any], names: Sequence[str]) -> dict[str, Any]:
 
 def _value(name: str, value: Any) -> Any:
     if name in ("criterion", "pattern") and isinstance(value, Mapping):
-        return _typed(
-            f"a {name} with options", CRITERIA if name == "criterion" else STRUCTURED, value
-        )
+        types = CRITERIA if name == "criterion" else STRUCTURED
+        return _typed(f"a {name} with options", types, value)
     if name in ("grid", "rounding") and isinstance(value, Mapping):
         return {key: _value(key, item) for key, item in _lowered(value).items()}
     if name in ("targets", "exclude", "dependents"):
