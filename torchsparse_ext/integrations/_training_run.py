@@ -51,9 +51,7 @@ class TrainingRun:
         with ExitStack() as hooks:
             hooks.callback(self.compressor.attach(optimizer, total_steps=total).remove)
             if self.distillation is not None:
-                teacher, student = self.distillation.teacher, self.distillation.student
-                if all(tensor.is_cpu for tensor in teacher.parameters()):  # no trainer moves it
-                    teacher.to(next(student.parameters()).device)
+                _move_teacher(self.distillation)
                 hooks.enter_context(self.distillation.attach())
                 self._loss_watch = LossWatch(self.distillation)
                 hooks.callback(self._loss_watch.remove)
@@ -112,3 +110,10 @@ class TrainingRun:
                 f"compress(..., total_steps={saved})."
             )
         return total
+
+
+def _move_teacher(distillation: Distillation) -> None:
+    """Move a teacher that is on the CPU to the student's device, which no trainer does."""
+    teacher, student = distillation.teacher, distillation.student
+    if all(tensor.is_cpu for tensor in teacher.parameters()):
+        teacher.to(next(student.parameters()).device)
