@@ -46,14 +46,12 @@ def allocate_(pool: dict[Pruning, Job], sensitivity: Sensitivity) -> None:
 
 def _costs(jobs: Sequence[Job], sensitivity: Sensitivity) -> Iterator[Tensor]:
     """Yield each weight's pruning cost. An unmeasured layer gets the median sensitivity."""
-    known = {job: layer for job in jobs for layer in job.products[:1]}
-    weights = {job: sensitivity.of_layer(layer) for job, layer in known.items()}
+    weights = {job: sensitivity.of_layer(job.measured_layer) for job in jobs}
     typical = statistics.median([weight for weight in weights.values() if weight] or [1.0])
     for job in jobs:
-        layer = known.get(job, job.owner)
-        cost = job.masked_weight().square_()
-        if (variance := sensitivity.input_variance(layer)) is not None:
+        layer, cost = job.measured_layer, job.masked_weight().square_()
+        if (variance := sensitivity.input_variances.get(layer)) is not None:
             cost *= variance
         if (outputs := sensitivity.of_outputs(layer)) is not None:
             cost *= outputs[:, None]
-        yield cost.mul_(((weights.get(job) or typical) / typical) ** _SENSITIVITY_EXPONENT)
+        yield cost.mul_(((weights[job] or typical) / typical) ** _SENSITIVITY_EXPONENT)

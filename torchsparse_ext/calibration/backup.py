@@ -1,34 +1,37 @@
-"""Copies of the tensors that calibration changes, for the targets of "refit" and for errors."""
+"""Undoes what calibration changes: tensors, for "refit" and after errors, and attributes."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 
 
-class Backup:
+class Backup(dict[Hashable, list[tuple[Tensor, Tensor]]]):
     """Holds on the CPU, for each key, the values of the tensors that are about to change."""
 
-    def __init__(self) -> None:
-        self._saved: dict[Hashable, list[tuple[Tensor, Tensor]]] = {}
-
     def add(self, key: Hashable, tensors: Iterable[Tensor]) -> None:
-        self._saved[key] = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+        self[key] = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
 
-    def restore_(self) -> None:
-        for key in self._saved:
-            self._restore_(key)
+    def restore_(self, keys: Iterable[Hashable] | None = None) -> None:
+        """Give the tensors of these keys, or of all, their old values."""
+        for key in self if keys is None else keys:
+            for tensor, saved in self[key]:
+                tensor.detach().copy_(saved)
 
     @contextmanager
     def restored(self, keys: Iterable[Hashable]) -> Iterator[None]:
         """Give the tensors of these keys their old values, until the context ends."""
         present = Backup()
-        for key in (key for key in keys if key in self._saved):
-            present.add(key, (tensor for tensor, _ in self._saved[key]))
-            self._restore_(key)
+        for key in (key for key in keys if key in self):
+            present.add(key, (tensor for tensor, _ in self[key]))
+        self.restore_(present.keys())
         yield
         present.restore_()
 
-    def _restore_(self, key: Hashable) -> None:
-        for tensor, saved in self._saved[key]:
-            tensor.detach().copy_(saved)
+
+def restoring(owners: Iterable[object], attribute: str) -> ExitStack:
+    """Return a context that, at its end, gives this attribute of each owner its present value."""
+    undo = ExitStack()
+    for owner in owners:
+        undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+    return undo

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_leaves, tree_map, tree_unflatten
 
-from .batch_runner import version_of
+from .backup import restoring
+from .batch import version_of
 
 # Runs in place of a block's `forward`. It gets the block, the real call, and (args, kwargs).
 Handler = Callable[[nn.Module, Callable[[], Any], Any], Any]
@@ -50,12 +51,9 @@ class Blocks:
 
     def run(self, call: Callable[[], Any], handler: Handler) -> None:
         """Make the call, with `handler` in place of the blocks, until it ends or raises `Stop`."""
-        self._handler = handler
-        try:
-            with suppress(Stop):
-                call()
-        finally:
-            self._handler = None
+        with restoring([self], "_handler"), suppress(Stop):
+            self._handler = handler
+            call()
 
     def _forward(self, block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._handler is None:

@@ -36,6 +36,11 @@ class Job:
         return [layer for layer in self.layers if not layer.kind.takes_indices]
 
     @property
+    def measured_layer(self) -> SparseLayer:
+        """The layer that stands for the job: its first product, or else its embedding."""
+        return (self.products or self.layers)[0]
+
+    @property
     def criteria(self) -> list[Calibrated]:
         return [cast(Calibrated, pruning.criterion) for pruning in self.sparsities]
 
@@ -71,12 +76,10 @@ class Job:
 
     def finish_(self, moments: Moments | None, importance: Tensor | None) -> None:
         """Prune and round the weight. With no `moments`, all inputs are taken to count the same."""
-        layer, bias = self.owner, bias_of(self.owner)
+        layer = self.owner
         before, weight = layer.updated_matrix(), self.masked_weight()
-        fits_bias = moments is not None and bias is not None and moments.has_targets(self)
-        data = None
-        if moments is not None:
-            data = moments.regression(self, centred=fits_bias)._replace(importance=importance)
+        bias = bias_of(layer) if moments and self in moments.targets else None  # if it is fitted
+        data = moments.regression(self, importance, centred=bias is not None) if moments else None
 
         # Whole rows and heads are pruned first, so that the finer patterns fit what is left.
         for pruning in sorted(self.sparsities, key=lambda p: not isinstance(p, StructuredPruning)):
@@ -87,10 +90,9 @@ class Job:
             raw = layer.matrix()
             weight = torch.where(_mask_of(layer), weight - (before - raw), raw)
             layer.weight.copy_(layer.kind.from_matrix(weight, layer.weight.shape))
-        if fits_bias and moments is not None and bias is not None:
-            bias.copy_(
-                moments.best_bias(self, layer.kind.to_matrix(layer.effective_weight()).float())
-            )
+        if moments and bias is not None:
+            final = layer.kind.to_matrix(layer.effective_weight()).float()
+            bias.copy_(moments.best_bias(self, final))
 
     def _prune_(self, pruning: Pruning, weight: Tensor, data: Regression | None) -> Tensor:
         layer, sparsity, start = self.owner, self.sparsities[pruning], pruning.mask.clone()
@@ -116,9 +118,8 @@ class Job:
             return solve(weight, mask, data)
         if data is not None and data.gram is not None:
             cross = None if data.cross is None else data.cross[:, order]
-            data = Regression(
-                data.mean_squares[order], data.gram[order][:, order], cross, data.importance
-            )
+            mean_squares, gram = data.mean_squares[order], data.gram[order][:, order]
+            data = Regression(mean_squares, gram, cross, data.importance)
         return solve(weight[:, order], mask[:, order], data)[:, order.argsort()]
 
     @property

@@ -1,25 +1,25 @@
 """Prunes and quantizes layer by layer, each on the activations of the compressed ones before it."""
 
+import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 
 from ..distributed.ddp import Replicas
 from ..least_squares.moments import Moments
 from ..utils.errors import and_more, located, warn
-from .activations import OriginalModel, Targets, collect_calls
+from .activations import OriginalModel, collect_inputs
 from .allocation import allocate_, global_pools
 from .backup import Backup
-from .batch_runner import BatchRunner
-from .block_cache import BlockCache, CacheMode
+from .batch import Batch
+from .block_cache import BlockCache, CacheMode, WrongCache
 from .jobs import Job
+from .progress import tracked
 from .sensitivity import Sensitivity
 from .stages import CallOrder, Stage
-
-# Starts a progress bar with a description and a total, and returns the function that advances it.
-StartBar = Callable[[str, int], Callable[[], None]]
 
 _UNREACHED = "no batch reached it, so its weights alone decided; add some that do"
 _RANKS_DIFFER = (
@@ -38,118 +38,118 @@ class Layerwise:
 
     def __init__(
         self,
-        runner: BatchRunner,
+        batches: Sequence[Batch],
         jobs: Sequence[Job],
         backup: Backup,
         is_untrained: bool,
         replicas: Replicas,
     ) -> None:
-        self._runner, self._jobs, self._backup = runner, jobs, backup
-        self._order, self._sensitivity = CallOrder(runner, jobs), Sensitivity()
-        self._original = OriginalModel(runner, self._order, backup, unquantized=is_untrained)
+        self._batches, self._backup, self._is_untrained = batches, backup, is_untrained
+        self._order, self._sensitivity = CallOrder(batches[0], jobs), Sensitivity()
         self._warnings: dict[str, list[str]] = defaultdict(list)  # the layers for each message
         order = [[(job.name, s.is_summed) for job in s.jobs] for s in self._order.stages]
-        self._ranks_differ = replicas and not replicas.agree_on(zlib.crc32(repr(order).encode()))
+        self._ranks_differ = not replicas.agree_on(zlib.crc32(repr(order).encode()))
         self._replicas = Replicas() if self._ranks_differ else replicas
 
-    def run(self, start_bar: StartBar) -> None:
-        self._measure_sensitivity(start_bar)
+    def run(self) -> None:
+        self._measure_sensitivity()
         with self._order.blocks.intercepted():
-            modes = self._order.cache_modes()
-            mode = next(modes)
-            while True:
-                has_failed = not self._try_jobs(mode, start_bar("Calibrating", len(self._jobs)))
-                if not self._replicas.any([has_failed])[0]:
+            for mode in self._order.cache_modes():
+                with suppress(WrongCache):
+                    self._carry_out_jobs(mode)
                     break
                 # The cache suited the first batch but not all, so start again with a safer one.
                 self._backup.restore_()
                 self._warnings.clear()
-                mode = next(modes) if has_failed else mode
         if self._ranks_differ:
-            warn(f"{self._jobs[0].name or 'the model'}: {_RANKS_DIFFER}.")
+            warn(f"{self._order.jobs[0].name or 'the model'}: {_RANKS_DIFFER}.")
         for message, names in self._warnings.items():
             warn(f"{names[0] or 'the model'}{and_more(names)}: {message}.")
 
-    def _try_jobs(self, mode: CacheMode | None, advance: Callable[[], None]) -> bool:
-        """Carry out all jobs, and return whether they got the model's true activations."""
-        order, positions = self._order, self._order.blocks.positions
-        cache, original_cache = (BlockCache(self._runner, order.blocks, mode) for _ in range(2))
-        unverified = max(
-            s.finished if s.block is None else positions[s.block] + 1 for s in order.stages
-        )
-        for stages in order.groups:
-            # This cannot wait for the end, since a tied output head changes the embedding.
-            if stages[0].finished == unverified:
-                cache.verify(unverified)
-                unverified = 0
-            targets = self._original.targets(original_cache, stages)
-            for stage in stages:
-                moments = self._moments(cache, stage, targets)
-                for job in stage.jobs:
-                    with located(job.name), _in_float32(job):
-                        self._finish(job, moments)
-                    advance()
-                del moments  # before the next are allocated
-        cache.verify(unverified)
-        return not (cache.has_failed or original_cache.has_failed)
-
-    def _measure_sensitivity(self, start_bar: StartBar) -> None:
+    def _measure_sensitivity(self) -> None:
         """Measure it for the jobs that need it, and divide each global sparsity among layers."""
-        pools = global_pools(self._jobs)
+        pools = global_pools(self._order.jobs)
         pooled = {job for pool in pools for job in pool.values()}
-        measured = [job for job in self._jobs if job in pooled or job.needs_sensitivity]
-        if layers := [layer for job in measured for layer in job.products[:1]]:
-            advance = start_bar("Measuring sensitivity", len(self._runner))
-            self._sensitivity.measure_(self._runner, layers, advance)
-            if self._replicas:
-                self._sensitivity.all_reduce_(layers, self._replicas)
+        measured = [job for job in self._order.jobs if job in pooled or job.needs_sensitivity]
+        if layers := [job.measured_layer for job in measured if job.products]:
+            self._sensitivity.measure_(self._batches, layers)
+            self._sensitivity.all_reduce_(layers, self._replicas)
         for pool in pools:
             allocate_(pool, self._sensitivity)
 
-    def _moments(self, cache: BlockCache, stage: Stage, targets: Targets) -> Moments | None:
-        first = stage.jobs[0]
-        if not first.products:
-            return None
-        matrix, with_gram = first.owner.matrix(), any(job.needs_gram for job in stage.jobs)
-        moments = Moments(matrix.shape[1], matrix.device, with_gram=with_gram)
+    def _carry_out_jobs(self, mode: CacheMode | None) -> None:
+        """Carry out all jobs, and raise WrongCache unless they got the model's true activations."""
+        order, positions = self._order, self._order.blocks.positions
+        caches = self._new_caches(mode)
+        original = OriginalModel(self._new_caches(mode), order, self._backup, self._is_untrained)
+        unverified = max(
+            s.finished if s.block is None else positions[s.block] + 1 for s in order.stages
+        )
+        for stage in tracked("Calibrating", order.stages):
+            with self._failing_together():
+                # This cannot wait for the end, since a tied output head changes the embedding.
+                if stage in order.groups and stage.finished == unverified:
+                    for cache in caches:
+                        cache.verify(unverified)
+                    unverified = 0
+                original.collect_targets_(order.groups.get(stage, []))
+            moments = self._moments(caches, stage, original) if stage.jobs[0].products else None
+            for job in stage.jobs:
+                with located(job.name), _in_float32(job):
+                    self._finish(job, moments)
+            del moments  # before the next are allocated
+        with self._failing_together():
+            for cache in caches:
+                cache.verify(unverified)
+
+    def _new_caches(self, mode: CacheMode | None) -> list[BlockCache]:
+        return [BlockCache(batch, self._order.blocks, mode) for batch in self._batches]
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """Raise WrongCache on all ranks if the enclosed code raises it on any."""
+        has_failed = True
+        with suppress(WrongCache):
+            yield
+            has_failed = False
+        if self._replicas.any([has_failed])[0]:
+            raise WrongCache
+
+    def _moments(self, caches: list[BlockCache], stage: Stage, original: OriginalModel) -> Moments:
+        """Return the statistics of the stage's inputs and targets, over all batches and ranks."""
+        first, with_gram = stage.jobs[0], any(job.needs_gram for job in stage.jobs)
+        widths = {job: len(job.owner.matrix()) for job in stage.jobs if job.needs_targets}
+        moments = Moments(first.owner.matrix(), widths, with_gram=with_gram)
         weights = self._sensitivity.of_tokens([j.owner for j in stage.jobs if j.needs_sensitivity])
-        with_targets = [job for job in stage.jobs if job.needs_targets]
-        for batch in range(len(self._runner)):
-            with_residuals = bool(with_targets) and stage.is_summed
-            calls = collect_calls(self._runner, cache, stage, batch, with_residuals)
-            wanted = {job: targets.pop((job, batch)) for job in with_targets}
-            # Targets and token weights are valid only for the very tokens that they were taken on.
-            sizes = [-1 if call.is_routed else len(call.inputs) for call in calls]
-            with_targets = [job for job in with_targets if sizes == list(map(len, wanted[job]))]
-            weight = weights.get(batch)
-            weight = weight if weight is not None and sizes == [len(weight)] else None
-            for index, call in enumerate(calls):
-                outputs = {
-                    job: wanted[job][index].to(matrix.device).float() - call.residual
-                    for job in with_targets
-                }
-                with _in_float32(first):
-                    moments.add_(call.inputs, outputs, weight)
-        if cache.mode and not moments.is_finite and self._has_finite_inputs(stage):
-            cache.has_failed = True  # unlike the first batch, one has read a dropped output's NaN
-            moments = Moments(matrix.shape[1], matrix.device, with_gram=with_gram)
+        with self._failing_together():
+            for cache in caches:
+                calls = collect_inputs(cache, stage, with_residuals=bool(moments.targets))
+                wanted = {job: original.targets.pop((job.owner, cache.batch), []) for job in widths}
+                # Targets and token weights hold only for the very tokens that they were taken on.
+                sizes = [-1 if call.is_routed else len(call.rows) for call in calls]
+                moments.drop_targets_(job for job in widths if sizes != list(map(len, wanted[job])))
+                weight = weights.get(cache.batch)
+                weight = weight if weight is not None and sizes == [len(weight)] else None
+                for index, call in enumerate(calls):
+                    outputs = {
+                        job: wanted[job][index].to(call.rows.device).float() - call.residual
+                        for job in moments.targets
+                    }
+                    with _in_float32(first):
+                        moments.add_(call.rows, outputs, weight)
+            if caches[0].mode and not moments.is_finite and self._has_finite_inputs(stage):
+                raise WrongCache  # unlike the first batch, one has read a dropped output's NaN
         if self._replicas:
-            lost = self._replicas.any(job not in with_targets for job in stage.jobs)
-            with_targets = [j for j, is_lost in zip(stage.jobs, lost, strict=True) if not is_lost]
-            widths = {job: len(job.owner.matrix()) for job in with_targets}
+            lost = self._replicas.any(job not in moments.targets for job in stage.jobs)
+            moments.drop_targets_(itertools.compress(stage.jobs, lost))
             with _in_float32(first):
-                moments.all_reduce_(widths, self._replicas.sum_)
-        moments.keep_targets_(with_targets)
+                moments.all_reduce_(self._replicas.sum_)
         return moments
 
     def _has_finite_inputs(self, stage: Stage) -> bool:
         """Return whether the stage's inputs are finite when the model runs with no cache."""
-        uncached = BlockCache(self._runner, self._order.blocks, mode=None)
-        return all(
-            call.inputs.isfinite().all()
-            for batch in range(len(self._runner))
-            for call in collect_calls(self._runner, uncached, stage, batch, with_residuals=False)
-        )
+        calls = (call for cache in self._new_caches(None) for call in collect_inputs(cache, stage))
+        return all(call.rows.isfinite().all() for call in calls)
 
     def _finish(self, job: Job, moments: Moments | None) -> None:
         if moments is not None:
@@ -164,8 +164,8 @@ class Layerwise:
             elif moments.tokens < job.owner.matrix().shape[1]:
                 self._warnings[_TOO_FEW_TOKENS].append(job.name)
         self._backup.add(job, job.state())
-        layers = job.products if job.needs_sensitivity else []
-        job.finish_(moments, self._sensitivity.of_outputs(layers[0]) if layers else None)
+        importance = self._sensitivity.of_outputs(job.measured_layer)
+        job.finish_(moments, importance if job.needs_sensitivity else None)
 
 
 def _in_float32(job: Job) -> torch.autocast:

@@ -4,7 +4,7 @@ It is the diagonal of the Gauss-Newton matrix, from one random probe for each ro
 labels are needed, and no weight gets a gradient.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from ..distributed.ddp import Replicas
 from ..model.batches import Padding, first_tensor, logits_in
 from ..nn import SparseLayer
-from .batch_runner import BatchRunner
-from .tokens import input_rows, only_input, output_rows
+from .backup import restoring
+from .batch import Batch, only_input
+from .progress import tracked
 
 _FLOOR = 0.1  # this share of the mean is added, since other data may use what these batches do not
 
@@ -26,35 +27,44 @@ class Sensitivity:
 
     def __init__(self) -> None:
         self._outputs: dict[nn.Module, Tensor] = {}
-        self._tokens: dict[nn.Module, dict[int, Tensor]] = {}  # by batch; of the first call
-        self._variances: dict[nn.Module, Tensor] = {}  # of the inputs, summed over the batches
+        self._tokens: dict[nn.Module, dict[Batch, Tensor]] = {}  # by batch; of the first call
+        self.input_variances: dict[nn.Module, Tensor] = {}  # averaged over the batches
 
-    def measure_(
-        self, runner: BatchRunner, layers: Sequence[nn.Module], advance: Callable[[], None]
-    ) -> None:
-        generator = torch.Generator().manual_seed(0)
-        with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad():
-            for parameter in (p for p in runner.model.parameters() if p.requires_grad):
-                undo.callback(parameter.requires_grad_(False).requires_grad_, True)
-            anchor = torch.zeros((), requires_grad=True)  # added to outputs, to give them gradients
-            for batch in range(len(runner)):
+    def measure_(self, batches: Sequence[Batch], layers: Sequence[nn.Module]) -> None:
+        model, generator = batches[0].model, torch.Generator().manual_seed(0)
+        anchor = torch.zeros((), requires_grad=True)  # added to outputs, to give them gradients
+
+        def watch(batch: Batch, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+            rows = batch.input_rows(layer, only_input(args, kwargs).detach()).float()
+            if len(rows):
+                variance = (rows - rows.mean(0) if len(rows) > 1 else rows).square().mean(0)
+                earlier = self.input_variances.get(layer, 0)
+                self.input_variances[layer] = variance / len(batches) + earlier
+            output = output + anchor
+            if output.requires_grad:
+                output.register_hook(partial(self._add_gradient, batch, layer))
+            return output
+
+        with restoring(model.parameters(), "requires_grad"), torch.enable_grad():
+            model.requires_grad_(False)
+            for batch in tracked("Measuring sensitivity", batches):
                 with ExitStack() as hooks:
-                    hook = partial(self._watch_gradient, runner, batch, anchor)
+                    hook = partial(watch, batch)
                     for layer in layers:
                         hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
-                    probe = _probe(runner(batch), runner.paddings[batch], generator)
+                    probe = _probe(batch.run(), batch.padding, generator)
                 if probe is not None and probe.requires_grad:
                     torch.autograd.grad(probe, anchor, allow_unused=True)
-                advance()
         for layer, outputs in list(self._outputs.items()):
             if not 0 < float(outputs.sum()) < torch.inf:
                 del self._outputs[layer], self._tokens[layer]
 
     def all_reduce_(self, layers: Sequence[SparseLayer], replicas: Replicas) -> None:
         """Average the estimates over the ranks. Token weights stay on their own rank."""
+        estimates = self._outputs, self.input_variances
         for layer in layers:
             matrix = layer.matrix()
-            for found, size in zip((self._outputs, self._variances), matrix.shape, strict=True):
+            for found, size in zip(estimates, matrix.shape, strict=True):
                 known = matrix.new_full((1,), layer in found, dtype=torch.float32)
                 sums = replicas.sum_(torch.cat([known, found.get(layer, known.new_zeros(size))]))
                 if sums[0]:
@@ -68,7 +78,7 @@ class Sensitivity:
         outputs = self._outputs.get(layer)
         return None if outputs is None else outputs / outputs.mean() + _FLOOR
 
-    def of_tokens(self, layers: Sequence[nn.Module]) -> dict[int, Tensor]:
+    def of_tokens(self, layers: Sequence[nn.Module]) -> dict[Batch, Tensor]:
         """Return weights for each batch's tokens. A square root damps the estimate's noise."""
         known = [self._tokens[layer] for layer in layers if layer in self._tokens]
         means = [torch.cat(list(tokens.values())).mean().clamp(min=1e-37) for tokens in known]
@@ -81,34 +91,10 @@ class Sensitivity:
             if all(batch in tokens for tokens in known)
         }
 
-    def input_variance(self, layer: nn.Module) -> Tensor | None:
-        return self._variances.get(layer)
-
-    def _watch_gradient(
-        self,
-        runner: BatchRunner,
-        batch: int,
-        anchor: Tensor,
-        layer: nn.Module,
-        args: Any,
-        kwargs: Any,
-        output: Tensor,
-    ) -> Tensor:
-        name, padding = runner.names[layer], runner.paddings[batch]
-
-        def record(grad: Tensor) -> None:
-            squares = output_rows(name, layer, grad, padding).float().square()
-            self._outputs[layer] = squares.sum(0) + self._outputs.get(layer, 0)
-            self._tokens.setdefault(layer, {})[batch] = squares.sum(1)
-
-        rows = input_rows(name, layer, only_input(args, kwargs).detach(), padding).float()
-        if len(rows):
-            variance = (rows - rows.mean(0) if len(rows) > 1 else rows).square().mean(0)
-            self._variances[layer] = variance / len(runner) + self._variances.get(layer, 0)
-        output = output + anchor
-        if output.requires_grad:
-            output.register_hook(record)
-        return output
+    def _add_gradient(self, batch: Batch, layer: nn.Module, grad: Tensor) -> None:
+        squares = batch.output_rows(layer, grad).float().square()
+        self._outputs[layer] = squares.sum(0) + self._outputs.get(layer, 0)
+        self._tokens.setdefault(layer, {})[batch] = squares.sum(1)
 
 
 def _probe(output: Any, padding: Padding, generator: torch.Generator) -> Tensor | None:

@@ -3,8 +3,8 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +14,14 @@ from torch.utils._pytree import tree_flatten
 
 from ..model.blocks import find_blocks
 from ..model.modules import walk
-from .batch_runner import BatchRunner
-from .block_cache import BlockCache, CacheMode
+from .batch import Batch, only_input
+from .block_cache import BlockCache, CacheMode, WrongCache
 from .block_calls import Blocks, OutputStructure, stop
 from .jobs import Job
 from .residuals import ResidualWatch
-from .tokens import only_input
 
 
-@dataclass
+@dataclass(eq=False)
 class Stage:
     """Weights whose layers read the same input, and so share their statistics."""
 
@@ -36,37 +35,30 @@ class Stage:
 class CallOrder:
     """The stages and the blocks, in the order in which the first batch reaches them."""
 
-    def __init__(self, runner: BatchRunner, jobs: Sequence[Job]) -> None:
-        self._runner, modules = runner, dict(walk(runner.model))
-        names = find_blocks(runner.model, whole_sequentials=True)
+    def __init__(self, batch: Batch, jobs: Sequence[Job]) -> None:
+        self._batch, self.jobs, modules = batch, jobs, dict(walk(batch.model))
+        names = find_blocks(batch.model, whole_sequentials=True)
         self._stacks = {modules[name]: name.rpartition(".")[0] for name in names}
-        residuals, layers = ResidualWatch(), [layer for job in jobs for layer in job.products]
-        self._trace = trace = _Trace(layers, self._stacks, residuals)
-        with trace.hooks, residuals:
-            runner(0)
+        layers = [layer for job in jobs for layer in job.products]
+        self._trace = trace = _Trace(batch.run, layers, self._stacks)
         # These layers cannot be run as blocks of their own: their stages need more than that.
         sharing = [pair for pair in trace.first_readers.items() if pair[0] is not pair[1]]
         excluded = trace.summed.union(*sharing)
-        self.blocks = Blocks(
-            {
-                b: outputs[0]
-                for b, outputs in trace.outputs.items()
-                if len(outputs) == 1 and b not in excluded
-            }
-        )
+        called_once = {b: outputs[0] for b, outputs in trace.outputs.items() if len(outputs) == 1}
+        self.blocks = Blocks({b: output for b, output in called_once.items() if b not in excluded})
         self._homes = {module: block for block in self.blocks.order for module in block.modules()}
-        self.modules_outside = [module for module in runner.names if module not in self._homes]
+        self.modules_outside = [module for module in modules.values() if module not in self._homes]
         self.stages = self._find_stages(jobs)
-        # The consecutive stages of one block, or a single stage outside the blocks.
-        groups = itertools.groupby(self.stages, lambda s: id(s if s.block is None else s.block))
-        self.groups = [list(group) for _, group in groups]
+        # The consecutive stages of one block, or a single stage outside the blocks, by the first.
+        runs = itertools.groupby(self.stages, lambda s: s if s.block is None else s.block)
+        self.groups = {group[0]: group for group in (list(run) for _, run in runs)}
 
     def block_of(self, job: Job) -> nn.Module | None:
         blocks = {self._homes.get(layer) for layer in job.layers}
         return blocks.pop() if len(blocks) == 1 else None
 
     def cache_modes(self) -> Iterator[CacheMode | None]:
-        """Yield the modes that reproduce the first batch, fastest first, and lastly None.
+        """Yield the modes that reproduce the first batch, fastest first, and then None for ever.
 
         Most models need only the latest output of each stack. Skip connections need them all.
         """
@@ -75,7 +67,7 @@ class CallOrder:
         for calls_directly in (True, False) if self.blocks.order else ():
             modes = (CacheMode(calls_directly, replaces) for replaces in (previous, {}))
             yield from itertools.islice(filter(self._reproduces_inputs, modes), 1)
-        yield None
+        yield from itertools.repeat(None)
 
     def _find_stages(self, jobs: Sequence[Job]) -> list[Stage]:
         trace, ends = self._trace, [self._trace.ends[block] for block in self.blocks.order]
@@ -89,9 +81,10 @@ class CallOrder:
 
         stages: dict[Any, Stage] = {}
         for job in sorted(jobs, key=start):
-            first = (job.products or job.layers)[0]
+            first = job.measured_layer
             block = self.block_of(job) if job.products else None
-            runs_once = sum(trace.calls[layer] for layer in job.products) == trace.calls[first] == 1
+            calls = [len(trace.sums[layer]) for layer in job.products]
+            runs_once = sum(calls) == len(trace.sums[first]) == 1
             is_summed = first in trace.summed
             can_share = runs_once and not is_summed and not first.kind.spatial_dims
             key = (trace.first_readers[first], block) if can_share else job
@@ -101,46 +94,48 @@ class CallOrder:
 
     def _reproduces_inputs(self, mode: CacheMode) -> bool:
         """Return whether, with this cache, the stages get the inputs that the model gave them."""
-        cache = BlockCache(self._runner, self.blocks, mode)
-        for stages in self.groups:
-            first, layers = stages[0], [m for stage in stages for m in stage.jobs[0].products]
+        cache = BlockCache(self._batch, self.blocks, mode)
+        for first, stages in self.groups.items():
+            layers = [layer for stage in stages for layer in stage.jobs[0].products]
             if not layers:
                 continue
+            last = layers[0] if first.block is None and first.runs_once else None
             try:
-                run, trace = cache.prepare(0, first.finished, first.block), _Trace(layers)
-                with trace.hooks:
-                    if first.block is None and first.runs_once:
-                        trace.hooks.enter_context(layers[0].register_forward_hook(stop))
-                    run()
-            except Exception:  # such as a block that needs what a skipped one would have left
+                trace = _Trace(cache.prepare(first.finished, first.block), layers, until=last)
+            except (Exception, WrongCache):  # a block may need what a skipped one would have left
                 return False
-            if any(trace.sums.get(layer) != self._trace.sums.get(layer) for layer in layers):
+            if any(set(trace.sums[layer]) != set(self._trace.sums[layer]) for layer in layers):
                 return False
-        return not cache.has_failed
+        return True
 
 
 class _Trace:
-    """What hooks see of some layers and blocks, until `hooks` is closed."""
+    """What hooks see of some layers and blocks during `run`, which stops after `until`."""
 
     def __init__(
         self,
+        run: Callable[[], Any],
         layers: Iterable[nn.Module],
         blocks: Iterable[nn.Module] = (),
-        residuals: ResidualWatch | None = None,
+        until: nn.Module | None = None,
     ) -> None:
-        self.calls: Counter[nn.Module] = Counter()  # of each layer
         self.starts: dict[nn.Module, int] = {}  # the time of each layer's first call
         self.ends: dict[Any, int] = {}  # the time of each block's last return
         self.outputs: dict[nn.Module, list[OutputStructure]] = {}  # of each block's calls
-        self.sums: dict[nn.Module, set[str]] = {}  # checksums of each layer's inputs
+        self.sums: dict[nn.Module, list[str]] = defaultdict(list)  # checksums of a layer's inputs
         self.first_readers: dict[nn.Module, nn.Module] = {}  # of each layer's input
         self.summed: set[nn.Module] = set()
-        self.hooks, self._residuals, self._clock = ExitStack(), residuals, itertools.count()
+        self._residuals, self._clock = ResidualWatch(), itertools.count()
         self._last: tuple[Tensor, str, nn.Module] | None = None
-        for layer in layers:
-            self.hooks.enter_context(layer.register_forward_hook(self._on_layer, with_kwargs=True))
-        for block in blocks:
-            self.hooks.enter_context(block.register_forward_hook(self._on_block))
+        with ExitStack() as hooks, self._residuals:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(self._on_layer, with_kwargs=True))
+            for block in blocks:
+                hooks.enter_context(block.register_forward_hook(self._on_block))
+            if until is not None:
+                hooks.enter_context(until.register_forward_hook(stop))
+            run()
+        del self._residuals  # it may hold outputs, and a reference cycle would keep them
 
     def _on_layer(self, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
         input = only_input(args, kwargs)
@@ -149,10 +144,8 @@ class _Trace:
             self._last = input, total, layer
         self.first_readers[layer] = self._last[2]
         self.starts.setdefault(layer, next(self._clock))
-        self.sums.setdefault(layer, set()).add(total)
-        self.calls[layer] += 1
-        if self._residuals is not None:
-            self._residuals.watch(output, lambda _: self.summed.add(layer))
+        self.sums[layer].append(total)
+        self._residuals.watch(output, lambda _: self.summed.add(layer))
 
     def _on_block(self, block: nn.Module, args: Any, output: Any) -> None:
         self.ends[block] = next(self._clock)

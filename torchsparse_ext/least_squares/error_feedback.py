@@ -54,12 +54,12 @@ def compensation_factors(gram: Tensor) -> tuple[Tensor, Tensor]:
 def compensate_range_(
     weight: Tensor, moves: Tensor, run: range, replace_input: ReplaceInput
 ) -> None:
-    """Replace `weight[i]` by `settle(i, weight[i])` for each i in `run`, and adjust later rows."""
+    """Replace each row i in `run` by `replace_input(i, weight[i])`, and adjust later rows."""
     errors = weight.new_empty(len(run), weight.shape[1])
     for error, i in zip(errors, run, strict=True):
-        settled = replace_input(i, weight[i])
-        torch.sub(settled, weight[i], out=error)
-        weight[i] = settled
+        replaced = replace_input(i, weight[i])
+        torch.sub(replaced, weight[i], out=error)
+        weight[i] = replaced
         weight[i + 1 : run.stop].addr_(moves[i, i + 1 : run.stop], error)
     weight[run.stop :].addmm_(moves[run.start : run.stop, run.stop :].T, errors)
 

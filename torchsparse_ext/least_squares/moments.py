@@ -1,6 +1,7 @@
 """Statistics of a layer's inputs and target outputs, accumulated during calibration."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,16 +26,16 @@ class Moments:
     """Weighted sums over the tokens of one input, which several layers may share.
 
     Inputs are summed relative to the first batch's mean, so that a large mean costs no precision.
+    `matrix` is a weight that reads them, and `outputs` is the number of features of each target.
     """
 
-    def __init__(self, features: int, device: torch.device, *, with_gram: bool) -> None:
-        def zeros(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.float32, device=device)
-
-        self.tokens, self._weight = 0, zeros()
+    def __init__(self, matrix: Tensor, outputs: Mapping[Any, int], *, with_gram: bool) -> None:
+        features, zeros = matrix.shape[1], partial(matrix.new_zeros, dtype=torch.float32)
+        self.tokens, self._weight = 0, zeros(())
         self._origin, self._sum, self._squares = zeros(features), zeros(features), zeros(features)
         self._gram = zeros(features, features) if with_gram else None
-        self._targets: dict[Hashable, tuple[Tensor, Tensor]] = {}  # sums of t, and of t' x
+        # The sums of t, and of t' x.
+        self.targets = {key: (zeros(n), zeros(n, features)) for key, n in outputs.items()}
 
     def add_(self, x: Tensor, targets: Mapping[Any, Tensor], weights: Tensor | None) -> None:
         """Add a batch. `x` and each of `targets` have one row per token."""
@@ -54,17 +55,16 @@ class Moments:
                 band = slice(start, start + _BAND)
                 self._gram[band, start:].addmm_(weighted[:, band].T, x[:, start:])
         for key, t in targets.items():
-            if key not in self._targets:
-                self._targets[key] = x.new_zeros(t.shape[1]), x.new_zeros(t.shape[1], x.shape[1])
-            total, cross = self._targets[key]
+            total, cross = self.targets[key]
             total.addmv_(t.T, weights)
             cross.addmm_(t.T, weighted)
 
-    def all_reduce_(self, outputs: Mapping[Any, int], sum_: Callable[[Tensor], Tensor]) -> None:
-        """Combine the statistics of all ranks. `sum_` is an in-place all-reduce.
+    def drop_targets_(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self.targets.pop(key, None)
 
-        `outputs` gives the number of features of each target, and is the same on all ranks.
-        """
+    def all_reduce_(self, sum_: Callable[[Tensor], Tensor]) -> None:
+        """Combine the statistics of ranks with the same targets, by the in-place all-reduce."""
         self.tokens = int(sum_(self._sum.new_tensor([self.tokens], dtype=torch.int64)))
         weight, origin = self._weight.clone(), self._origin
         if not self.tokens:
@@ -76,41 +76,30 @@ class Moments:
         if self._gram is not None:
             sum_(self._gram.addr_(shift, moved).addr_(self._sum, shift))
         self._sum = sum_(moved)
-        for key, width in outputs.items():
-            none = shift.new_zeros(width), shift.new_zeros(width, len(shift))
-            total, cross = self._targets.get(key, none)
-            cross = sum_(cross.addr_(total, shift))
-            self._targets[key] = sum_(total), cross
+        for total, cross in self.targets.values():
+            sum_(cross.addr_(total, shift))
+            sum_(total)
 
     @property
     def is_finite(self) -> bool:
-        sums = [self._squares, *(total for total, _ in self._targets.values())]
+        sums = [self._squares, *(total for total, _ in self.targets.values())]
         return all(bool(tensor.isfinite().all()) for tensor in sums)
 
-    def keep_targets_(self, keys: Collection[Hashable]) -> None:
-        """Drop the statistics of all targets except `keys`."""
-        self._targets = {key: sums for key, sums in self._targets.items() if key in keys}
-
-    def has_targets(self, key: Hashable) -> bool:
-        return key in self._targets
-
-    def regression(self, key: Hashable, *, centred: bool) -> Regression:
+    def regression(self, key: Hashable, importance: Tensor | None, *, centred: bool) -> Regression:
         """Return the least-squares problem for target `key`. An unknown key gives no `cross`."""
         offset = self._sum / self._weight
         mean = torch.zeros_like(offset) if centred else self._origin + offset
-        mean_squares = (self._squares / self._weight - offset.square()).clamp_(
-            min=0
-        ) + mean.square()
+        variances = (self._squares / self._weight - offset.square()).clamp_(min=0)
         gram = cross = None
         if self._gram is not None:
             gram = self._gram.triu().add_(self._gram.triu(1).T).div_(self._weight)
             gram.addr_(offset, offset, alpha=-1).addr_(mean, mean)
-        if key in self._targets:
-            total, cross = self._targets[key]
+        if key in self.targets:
+            total, cross = self.targets[key]
             cross = cross.addr(total, mean - offset).div_(self._weight)
-        return Regression(mean_squares, gram, cross)
+        return Regression(variances + mean.square(), gram, cross, importance)
 
     def best_bias(self, key: Hashable, weight: Tensor) -> Tensor:
         """Return the bias that minimizes the error of `weight` on the target `key`."""
         mean = self._origin + self._sum / self._weight
-        return self._targets[key][0] / self._weight - weight @ mean
+        return self.targets[key][0] / self._weight - weight @ mean
