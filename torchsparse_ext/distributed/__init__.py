@@ -5,14 +5,3 @@ it import it themselves.
 """
 
 from .sharding import Axes, Sharding, are_finite, assign_, count_nonzero, is_sharded, local, whole
-
-__all__ = [
-    "Axes",
-    "Sharding",
-    "are_finite",
-    "assign_",
-    "count_nonzero",
-    "is_sharded",
-    "local",
-    "whole",
-]

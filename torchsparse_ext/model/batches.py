@@ -19,14 +19,7 @@ _IN_ENCODER = re.compile(r"(^|\.)encoder\.")
 
 def call_with_batch(model: nn.Module, batch: Any) -> Any:
     """Call the model with a dict as keywords, or with a tuple as arguments, less its labels."""
-    args: list[Any]
-    if isinstance(batch, Mapping):
-        args, kwargs = [], dict(batch)
-    else:
-        args, kwargs = _arguments(
-            model, list(batch) if isinstance(batch, tuple | list) else [batch]
-        )
-    args, kwargs = to_device_of(model, (args, kwargs))
+    args, kwargs = to_device_of(model, _arguments(model, batch))
     return model(*args, **kwargs)
 
 
@@ -35,7 +28,10 @@ def to_device_of(model: nn.Module, inputs: Any) -> Any:
     return inputs if first is None else tree_map_only(Tensor, lambda t: t.to(first.device), inputs)
 
 
-def _arguments(model: nn.Module, items: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+def _arguments(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, Any]]:
+    if isinstance(batch, Mapping):
+        return [], dict(batch)
+    items = list(batch) if isinstance(batch, tuple | list) else [batch]
     parameters = inspect.signature(unwrap(model).forward).parameters
     if items and isinstance(items[0], Mapping) and _names_arguments(items[0], parameters):
         return [], dict(items[0])

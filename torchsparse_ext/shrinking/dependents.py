@@ -87,9 +87,7 @@ class DependentFinder:
             remedy = f"use {other}()" if other else "exclude it"
             raise ValueError(f"pattern '{pattern}' needs {needed}; {remedy}")
         if isinstance(layer, Projection):
-            raise ValueError(
-                "its rows make up attention heads; use Heads() on the output projection"
-            )
+            raise ValueError(transformer_layers.ROWS_ARE_HEADS)
         if shrinks and getattr(layer, "groups", 1) != 1:
             raise ValueError(
                 "its channels are grouped, so they cannot be removed one by one; exclude it, or "
@@ -190,16 +188,10 @@ class DependentFinder:
 
     def _check_named(self, named: list[nn.Module], found: list[nn.Module]) -> None:
         """Raise unless the dependents that the user named are exactly those that were found."""
-        for module in found:
-            if module not in named:
-                raise ValueError(
-                    f"{self.names[module]} depends on it too; add it to the dependents"
-                )
-        for module in named:
-            if module not in found:
-                raise ValueError(
-                    f"{self.names[module]} does not depend on it; remove it from the dependents"
-                )
+        if missing := [self.names[module] for module in found if module not in named]:
+            raise ValueError(f"{missing[0]} depends on it too; add it to the dependents")
+        if extra := [self.names[module] for module in named if module not in found]:
+            raise ValueError(f"{extra[0]} does not depend on it; remove it from the dependents")
 
     def _claim(self, module: nn.Module, side: Side, layer_name: str, shrinks: bool) -> None:
         """Record that this side of `module` is pruned with a layer. Raise if it cannot be."""

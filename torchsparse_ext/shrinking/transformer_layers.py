@@ -32,6 +32,8 @@ _QKV_NAMES = {path.rpartition(".")[2] for _, paths in _ATTENTION for path in pat
 _HEAD_WIDTHS = ("head_dim", "attention_head_size")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 
+ROWS_ARE_HEADS = "its rows make up attention heads; use Heads() on the output projection"
+
 Modules = dict[str, nn.Module]
 
 
@@ -68,8 +70,7 @@ def check_rows_are_removable(name: str) -> None:
             "of the feed-forward block, or pass dependents=[] to mask only"
         ) from None
     if name.rpartition(".")[2] in (*_QKV_NAMES, "in_proj"):
-        message = "its rows make up attention heads; use Heads() on the output projection"
-        raise ValueError(message) from None
+        raise ValueError(ROWS_ARE_HEADS) from None
 
 
 def find_attention(modules: Modules, name: str) -> Attention | None:
