@@ -184,9 +184,8 @@ class Distillation:
         for name, outputs in hidden.items():  # a block skipped by LayerDrop has no outputs
             for pair in zip(outputs, targets.get(self._pairs[name], []), strict=False):
                 student, teacher = _aligned(name, *pair, padding)
-                errors.append(
-                    F.mse_loss(student, teacher) / teacher.square().mean().clamp(min=1e-12)
-                )
+                mean_square = teacher.square().mean().clamp(min=1e-12)
+                errors.append(F.mse_loss(student, teacher) / mean_square)
         return errors
 
 

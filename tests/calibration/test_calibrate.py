@@ -1,6 +1,7 @@
 """`Compressor.calibrate`: its batches, and what it survives."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -191,3 +192,13 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     calibrated(dense, rule, [inputs()])
     assert "Calibrating" in capsys.readouterr().err
+
+
+def test_an_error_closes_the_progress_bar(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    rule, stdout = Prune(nn.Linear, 0.5, criterion="wanda"), sys.stdout
+    with pytest.raises(ValueError, match="calibration met NaN") as raised:
+        calibrated(models.mlp(), rule, [inputs() * torch.nan])
+    # An open bar redirects stdout, and the traceback still holds the frame that started it.
+    assert raised.tb is not None and sys.stdout is stdout

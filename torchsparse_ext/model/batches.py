@@ -80,9 +80,8 @@ class Padding(NamedTuple):
 
     def tokens(self, name: str, x: Tensor) -> Tensor:
         """Return the rows that are not padding of `x`, the [..., features] at module `name`."""
-        mask = (
-            self.source if _IN_ENCODER.search(name) or _READS_ENCODER.search(name) else self.target
-        )
+        is_source = _IN_ENCODER.search(name) or _READS_ENCODER.search(name)
+        mask = self.source if is_source else self.target
         if mask is not None:
             if x.shape[:2] != mask.shape and x.shape[:2] == mask.shape[::-1]:
                 mask = mask.T
@@ -106,6 +105,5 @@ def first_tensor(output: Any) -> Tensor | None:
     if isinstance(output, Mapping):
         output = list(output.values())
     items = output if isinstance(output, tuple | list) else [output]
-    return next(
-        (t for t in items if isinstance(t, Tensor) and t.is_floating_point() and t.dim()), None
-    )
+    floats = (item for item in items if isinstance(item, Tensor) and item.is_floating_point())
+    return next((tensor for tensor in floats if tensor.dim()), None)

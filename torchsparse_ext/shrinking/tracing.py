@@ -3,6 +3,7 @@
 import heapq
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -77,10 +78,8 @@ def trace_dependents(
         if (calls := trace(ancestor)) is None or layer not in calls:
             problem = "cannot be traced" if calls is None else "does not call it"
             raise TraceError(f"{type(ancestor).__name__}.forward {problem}")
-        try:
+        with suppress(_ReachesOutput):
             return _DependentSearch(layer, name).run(calls)
-        except _ReachesOutput:
-            continue
     raise ValueError(
         "its outputs are the model's, so they cannot be removed; exclude it, or pass "
         "dependents=[] to mask them only"
