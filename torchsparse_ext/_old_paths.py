@@ -31,6 +31,7 @@ MOVED = {
     ".compressor.watching:FirstStepWatch": ".compressor.warnings:FirstStepChecks",
     ".compressor.watching:GradientWatch": ".compressor.gradient_hooks:GradientHooks",
     ".formats.matrix:Rounding": ".formats.matrix:GridParams",
+    ".integrations._following:Following": ".integrations._training_run:TrainingRun",
     ".nn.attention": ".nn.kinds.attention",
     ".nn.conv": ".nn.kinds.conv",
     ".nn.embedding": ".nn.kinds.embedding",
@@ -50,6 +51,20 @@ MOVED = {
     ".schedule": ".rules.schedule",
     ".survey": ".model.ties",
 }
+
+# From old to new, for the attributes of compressors and callbacks.
+RENAMED = {
+    "_deferral": "_meta_start",
+    "_first_step_watch": "_first_step_checks",
+    "_followed": "_optimizer",
+    "_following": "_run",
+    "_gradient_watch": "_gradient_hooks",
+}
+
+
+def set_renamed_state(self: object, state: dict[str, Any]) -> None:
+    """Unpickle an object whose attributes may have old names. Assign this to `__setstate__`."""
+    vars(self).update({RENAMED.get(name, name): value for name, value in state.items()})
 
 
 def install() -> None:

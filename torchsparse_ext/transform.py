@@ -157,8 +157,8 @@ class Transform(Replicated):
             if _has_invalid_bools(value):
                 raise ValueError(f"its {name} holds bytes other than true and false; it is damaged")
         saved = json_from_tensor(state["_extra_state"]) if "_extra_state" in state else {}
-        own = self.settings()
-        for name in [*own, *saved] if saved else []:
+        own = json.loads(json.dumps(self.settings())) if saved else {}  # tuples become lists
+        for name in (*own, *saved):
             if saved.get(name) != own.get(name):
                 raise ValueError(
                     f"the checkpoint was made with {name}={saved.get(name)!r}, and this layer has "

@@ -82,7 +82,8 @@ def test_it_is_chosen_and_survives_saving_and_copying(register, tmp_path, kind, 
         report = tsx.report(model)
         assert report["0"].kernel == f"{backend} {kind.name}"
         assert report["2"].kernel.endswith("slices")
-        assert ("decoded on every call" in report["0"].note) == (kind is Columns)
+        note = report["0"].note  # nothing is claimed of the speed of a layout's own product
+        assert "decoded on every call" in note if kind is Columns else note is None
         assert_outputs_close(model(x), expected)
         with torch.no_grad():
             assert_outputs_close(model(x), expected)

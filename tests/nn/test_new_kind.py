@@ -43,12 +43,30 @@ class Conv1dKind(Kind):
         return input.unfold(2, layer.kernel_size[0], 1).movedim(2, 1).flatten(2)
 
 
+class Gated(nn.Module):
+    """A layer whose `forward` takes more than its input, and keeps a running mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.calls = nn.Parameter(torch.randn(4, 8)), 0
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, input, gate, *, shift=0):
+        output = F.linear(input, self.weight) * gate + shift
+        self.mean, self.calls = output.detach().mean(0), self.calls + 1
+        return output
+
+
+class GatedKind(Kind):
+    name, module_class = "gated", Gated
+
+
 @pytest.fixture(autouse=True)
 def registered():
-    for kind in (ScaledKind, Conv1dKind):
+    for kind in (ScaledKind, Conv1dKind, GatedKind):
         KINDS.register(kind)
     yield
-    for kind in (ScaledKind, Conv1dKind):
+    for kind in (ScaledKind, Conv1dKind, GatedKind):
         KINDS.pop(kind.name, None)
 
 
@@ -83,7 +101,7 @@ def test_it_trains_packs_saves_and_loads(tmp_path):
 def test_it_compiles_and_finalizes():
     model, x = build(), torch.randn(2, 4, 16)
     compressor, expected = tsx.compress(model, tsx.Prune(".", 0.5)), model(x)
-    assert_outputs_close(torch.compile(model, backend="eager")(x), expected)
+    assert_outputs_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
     assert_outputs_close(compressor.finalize()(x), expected)
     assert [(type(m), vars(m).keys()) for m in model] == [
         (type(m), vars(m).keys()) for m in build()
@@ -131,3 +149,33 @@ def test_a_file_with_an_unknown_kind_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"3: .*'scaled'"):
         tsx.load(model, tmp_path / "model.safetensors")
     before.assert_unchanged()
+
+
+def test_its_forward_keeps_its_arguments_and_its_state():
+    layer, x = Gated(), torch.randn(3, 8)
+    compressor = tsx.compress(layer, tsx.Prune("", 0.5))
+    expected = F.linear(x, layer.effective_weight()) * 2 + 1
+    for calls in (1, 2):
+        assert_outputs_close(layer(x, 2, shift=1), expected)
+        assert_outputs_close(layer.mean, expected.mean(0))
+        assert layer.calls == calls
+        compressor.pack()
+
+
+@pytest.mark.parametrize("name", ["kind", "mask"])
+def test_an_attribute_that_conversion_would_hide_is_refused_by_name(name):
+    setattr((model := build())[3], name, "its own")
+    with pytest.raises(ValueError, match=f"3: it has an attribute '{name}'.*rename"):
+        tsx.compress(model, tsx.Prune("3", 0.5))
+
+
+def test_a_kind_registered_again_replaces_the_first():
+    class Bare(Kind):
+        name, module_class = "toy_conv1d", nn.Conv1d
+
+    assert tsx.compress(build(), tsx.Prune("0", 0.5)).model[0].kind == Conv1dKind()
+    del KINDS[Bare.name]
+    KINDS.register(Bare)
+    compressor = tsx.compress(build(), tsx.Prune("0", 0.5, criterion="wanda"))
+    with pytest.raises(ValueError, match="toy_conv1d layers cannot be calibrated"):
+        compressor.calibrate([torch.randn(2, 4, 16)])

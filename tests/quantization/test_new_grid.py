@@ -1,6 +1,6 @@
 """A grid from outside the package, for weights and activations, from a recipe to a file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -135,10 +135,89 @@ def test_codes_that_differ_from_what_was_trained_are_not_packed():
         assert_identical(compressor.pack().weight, weight)
 
 
+def spoiled(spoil):
+    """Return a grid that passes each of `FixedStep`'s results through `spoil`."""
+
+    class Spoiled(FixedStep):
+        def encode(self, weight, bits, mask, noise):
+            return spoil(super().encode(weight, bits, mask, noise))
+
+    return Spoiled()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "part"),
+    [
+        (lambda m: replace(m, scales=m.scales.float()), "scales"),
+        (lambda m: replace(m, values=m.values.long()), "codes"),
+    ],
+)
+def test_codes_or_scales_of_the_wrong_dtype_are_refused(spoil, part):
+    compressor = tsx.compress(model := models.mlp(), tsx.Quantize(".", 4, grid=spoiled(spoil)))
+    before = models.Snapshot(model)
+    with pytest.raises(ValueError, match=rf"0: the result of Spoiled.encode: its tensor '{part}'"):
+        compressor.pack()
+    before.assert_unchanged()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "bits", "packed_bits"),
+    [
+        (lambda m: replace(m, values=m.values.T.contiguous().T), 4, 4),
+        (lambda m: replace(m, values=m.values + 16), 4, None),
+        (lambda m: m, 1, None),
+    ],
+    ids=["not contiguous", "codes past the bit width", "1 bit that is no sign"],
+)
+@pytest.mark.filterwarnings("ignore:.*packed as floats")
+def test_codes_that_a_kernel_would_misread_keep_their_values(spoil, bits, packed_bits):
+    layer, x = nn.Linear(32, 16), torch.randn(3, 32)
+    compressor = tsx.compress(layer, tsx.Quantize("", bits, grid=spoiled(spoil)))
+    expected = layer(x)
+    assert_outputs_close(compressor.pack()(x), expected)
+    assert tsx.report(layer).layers[0].bits == packed_bits
+
+
+def test_an_embedding_quantizes_all_rows_if_its_grid_may_look_at_them_all():
+    class Centred(FixedStep):
+        def encode(self, weight, bits, mask, noise):
+            return super().encode(weight - weight.max() / 2, bits, mask, noise)
+
+    layer, ids = nn.Embedding(99, 8), torch.tensor([1, 5])
+    tsx.compress(layer, tsx.Quantize("", 8, grid=Centred()))
+    assert_identical(layer(ids), layer.effective_weight()[ids])
+
+
+def test_options_are_saved_whole_or_refused(tmp_path, monkeypatch):
+    @dataclass(frozen=True)
+    class Listed(FixedStep):
+        name = "listed"
+        table: tuple = (1, 2)
+
+    class Hidden(FixedStep):
+        name = "hidden"
+
+        def __init__(self, clip=1.0, **options):
+            super().__init__(**options)
+            self.clip = clip
+
+    monkeypatch.setitem(GRIDS, "listed", Listed)
+    monkeypatch.setitem(GRIDS, "hidden", Hidden)
+    path = tmp_path / "layer.safetensors"
+    layer = tsx.compress(nn.Linear(8, 4), tsx.Quantize("", 4, grid=Listed(table=(3, 4)))).model
+    layer.load_state_dict(layer.state_dict())
+    tsx.save(layer, path)
+    assert [*tsx.load(nn.Linear(8, 4), path).quantization.grid.table] == [3, 4]
+    layer = tsx.compress(nn.Linear(8, 4), tsx.Quantize("", 4, grid=Hidden(0.5))).model
+    with pytest.raises(ValueError, match="its grid Hidden has options that a file would lose"):
+        tsx.save(layer, path)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: tsx.Quantize(".", 4, grid="fixed_step", rounding="gptq"), "default grid only"),
+        (lambda: tsx.Quantize(".", 4, grid=FixedStep(), rounding="stochastic"), "only rounds to"),
         (lambda: tsx.Quantize(".", 4, grid={"type": "fixed_step", "x": 1}), "does not take"),
         (lambda: tsx.Quantize(".", 4, grid="deepspeed"), "use compat.deepspeed"),
         (lambda: tsx.QuantizeActivations(".", grid="fixed_step", static=True), "no static range"),

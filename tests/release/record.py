@@ -142,6 +142,15 @@ def holding_its_compressor():
     return model
 
 
+def callbacks():
+    """Return each trainer's callback. Importing the first changes Transformers, so this is last."""
+    from torchsparse_ext.integrations import lightning, transformers
+
+    rule = tsx.Prune("1", 0.5, schedule=tsx.Schedule(end=1.0))
+    libraries = {"transformers": transformers, "lightning": lightning}
+    return {k: v.CompressionCallback(tsx.compress(small(), rule)) for k, v in libraries.items()}
+
+
 def names_in(value):
     """Return the classes and functions of this package that a pickle of `value` refers to."""
     names = set()
@@ -207,6 +216,7 @@ def main(folder):
     }
     sections = [f"{json.dumps(key)}: {one_entry_a_line(value)}" for key, value in recorded.items()]
     (folder / "interface.json").write_text("{\n" + ",\n".join(sections) + "\n}\n")
+    torch.save(callbacks(), pickles / "callbacks.pt")
 
 
 def one_entry_a_line(value):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,6 +111,23 @@ def test_pickled_runs_of_other_libraries_go_on(folder):
 
     modelscope.generate_sparse_model(model := unpickle(folder, "modelscope"))
     assert_gives(model, folder, "modelscope")
+
+
+def test_pickled_callbacks_still_drive_their_compressors(folder):
+    callbacks = unpickle(folder, "callbacks")
+    state = SimpleNamespace(global_step=0, max_steps=1, estimated_stepping_batches=1)
+    for library, callback in callbacks.items():
+        model = callback._run.compressor.model
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if library == "transformers":
+            callback.on_train_begin(None, state, None, model=model, optimizer=optimizer)
+        else:
+            assert callback._optimizer is None
+            callback._optimizer = optimizer
+            callback.on_train_start(state, model)
+        model(record.IDS).sum().backward()
+        optimizer.step()
+        assert model[1].mask.sum() == 32
 
 
 def test_a_pickled_report_prints(folder):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .batch import Batch
-from .block_calls import Blocks, Handler, Recorder, Stored, fetch_arguments, stop
+from .block_calls import BlockInterceptor, Handler, Recorder, Stored, fetch_arguments, stop
 
 
 class CacheMode(NamedTuple):
@@ -34,7 +34,7 @@ class WrongCache(BaseException):
 class BlockCache:
     """The outputs of the finished blocks on one batch. With no `mode`, nothing is cached."""
 
-    def __init__(self, batch: Batch, blocks: Blocks, mode: CacheMode | None) -> None:
+    def __init__(self, batch: Batch, blocks: BlockInterceptor, mode: CacheMode | None) -> None:
         self.batch, self._blocks, self.mode = batch, blocks, mode
         self.outputs: dict[nn.Module, Any] = {}
         self._arguments: dict[nn.Module, Any] = {}
@@ -62,7 +62,7 @@ class BlockCache:
         return partial(self._run_model, partial(self._cached_forward, count), block)
 
     def blocks_to_run(self, finished: int, block: nn.Module | None) -> list[nn.Module]:
-        """Return the blocks that `prepare` and its function may call."""
+        """Return the blocks that may run to reach `block`, once the first `finished` are done."""
         is_direct = block in self._arguments and self._blocks.positions[block] == finished
         return self._blocks.order[self._next : finished + 1] if is_direct else self._blocks.order
 

@@ -29,7 +29,7 @@ def stop(*_: Any, **__: Any) -> None:
     raise Stop
 
 
-class Blocks:
+class BlockInterceptor:
     """The blocks that a batch calls exactly once, in the order in which they return."""
 
     def __init__(self, outputs: Mapping[nn.Module, OutputStructure]) -> None:
@@ -106,7 +106,7 @@ class Recorder:
     outputs but pass them on. The blocks before `first` go to `handler`.
     """
 
-    def __init__(self, blocks: Blocks, first: nn.Module, handler: Handler) -> None:
+    def __init__(self, blocks: BlockInterceptor, first: nn.Module, handler: Handler) -> None:
         self._blocks, self._first, self._handler = blocks, first, handler
         self.arguments: dict[nn.Module, Any] = {}
         self._placeholders: list[Tensor] = []

@@ -11,13 +11,13 @@ import torch
 from ..distributed.ddp import Replicas
 from ..least_squares.moments import Moments
 from ..utils.errors import and_more, located, warn
+from ..utils.progress import tracked
 from .activations import OriginalModel, collect_inputs
 from .allocation import allocate_, global_pools
 from .backup import Backup
 from .batch import Batch
 from .block_cache import BlockCache, CacheMode, WrongCache
 from .jobs import Job
-from .progress import tracked
 from .sensitivity import Sensitivity
 from .stages import CallOrder, Stage
 

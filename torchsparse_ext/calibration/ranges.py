@@ -8,9 +8,9 @@ from torch import Tensor
 from ..distributed.ddp import Replicas
 from ..distributed.fsdp import has_shards
 from ..quantization.activations import ActivationQuantizer, share_extremes_
+from ..utils.progress import tracked
 from .backup import restoring
 from .batch import Batch
-from .progress import tracked
 
 
 def calibrate_ranges(

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from ..distributed.ddp import Replicas
 from ..model.batches import Padding, first_tensor, logits_in
 from ..nn import SparseLayer
+from ..utils.progress import tracked
 from .backup import restoring
 from .batch import Batch, only_input
-from .progress import tracked
 
 _FLOOR = 0.1  # this share of the mean is added, since other data may use what these batches do not
 

@@ -16,7 +16,7 @@ from ..model.blocks import find_blocks
 from ..model.modules import walk
 from .batch import Batch, only_input
 from .block_cache import BlockCache, CacheMode, WrongCache
-from .block_calls import Blocks, OutputStructure, stop
+from .block_calls import BlockInterceptor, OutputStructure, stop
 from .jobs import Job
 from .residuals import ResidualWatch
 
@@ -45,7 +45,9 @@ class CallOrder:
         sharing = [pair for pair in trace.first_readers.items() if pair[0] is not pair[1]]
         excluded = trace.summed.union(*sharing)
         called_once = {b: outputs[0] for b, outputs in trace.outputs.items() if len(outputs) == 1}
-        self.blocks = Blocks({b: output for b, output in called_once.items() if b not in excluded})
+        self.blocks = BlockInterceptor(
+            {b: output for b, output in called_once.items() if b not in excluded}
+        )
         self._homes = {module: block for block in self.blocks.order for module in block.modules()}
         self.modules_outside = [module for module in modules.values() if module not in self._homes]
         self.stages = self._find_stages(jobs)

@@ -86,7 +86,7 @@ def _packed_entry(tie: Tie, state: dict[str, Any]) -> dict[str, Any]:
         for key in (DESCRIPTION_KEY, INPUT_KEY):
             state.pop(prefix_of(name) + key, None)
         if (input_grid := cast(PackedLayer, layer).activation_quantizer) is not None:
-            GRIDS.check_registered(input_grid.grid)
+            GRIDS.check_saveable(input_grid.grid)
             inputs[name] = input_grid.to_json()
     return {"packed": first.description.to_json(), "inputs": inputs}
 

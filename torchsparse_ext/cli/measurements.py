@@ -15,8 +15,9 @@ from ..model.batches import first_tensor
 from ..reporting import report
 from ..reporting.table import Table
 from ..utils.errors import warn
+from ..utils.progress import tracked
 from .calibration_text import Batch, as_batch
-from .terminal import tracked, working
+from .terminal import working
 
 Figures = dict[str, float | None]
 

@@ -5,17 +5,15 @@ The bars show only on a terminal, and disappear when the work is done.
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
 from ..reporting.table import Table
-
-Item = TypeVar("Item")
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 
@@ -32,12 +30,6 @@ def working(description: str) -> Iterator[None]:
     with _progress() as progress:
         progress.add_task(description, total=None)
         yield
-
-
-def tracked(description: str, items: Sequence[Item]) -> Iterator[Item]:
-    """Yield `items` while showing how many are done."""
-    with _progress() as progress:
-        yield from progress.track(items, description=description)
 
 
 def is_terminal() -> bool:

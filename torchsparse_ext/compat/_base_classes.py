@@ -33,7 +33,7 @@ class CompatTransform(Transform):
 
 
 class KeylessTransform(CompatTransform):
-    """Adds none of this library's keys to a state dict, so that it matches the original's."""
+    """Adds no keys to a state dict, which so has only DeepSpeed's or ModelScope's own."""
 
     get_extra_state = nn.Module.get_extra_state
     set_extra_state = nn.Module.set_extra_state

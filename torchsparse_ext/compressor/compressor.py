@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
+from .._old_paths import set_renamed_state
 from ..calibration import calibrate
 from ..calibration.jobs import Jobs
 from ..distributed.fsdp import reshard_, resharded
@@ -33,13 +34,6 @@ from .warnings import FirstStepChecks, finishing_warnings, warn_of_lost_zeros
 
 Model = TypeVar("Model", bound=nn.Module)
 Rules = Rule | Sequence[Rule | Mapping[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
-
-# What a compressor's attributes are called in pickles of version 0.1.0.
-_OLD_ATTRIBUTES = {
-    "_first_step_watch": "_first_step_checks",
-    "_gradient_watch": "_gradient_hooks",
-    "_deferral": "_meta_start",
-}
 
 
 def compress(model: nn.Module, rules: Rules, *, total_steps: int | None = None) -> "Compressor":
@@ -72,6 +66,8 @@ def pack(model: Model) -> Model:
 
 class Compressor:
     """Advances the schedules of a model's rules. `compress` makes one."""
+
+    __setstate__ = set_renamed_state
 
     def __init__(self, model: nn.Module, rules: Rules, *, total_steps: int | None = None) -> None:
         self.model, self._root = model, unwrap(model)
@@ -121,9 +117,6 @@ class Compressor:
         ]
         self._apply(due, step, total_steps)
         join_ranks(model, needs_exchange=self.needs_calibration or bool(self._scores()))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({_OLD_ATTRIBUTES.get(name, name): value for name, value in state.items()})
 
     @property
     def steps(self) -> int:

@@ -92,19 +92,17 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
     for tie in ties:
         if tie.name not in dense:
             layers = _layers(tie)
-            with located(tie.name):
+            with located(tie.name), torch.no_grad():
                 inputs = [input_grid(layer) for layer in layers]
-            with torch.no_grad():
                 packed = pack_weight(gathered(layers[0]), inputs, shrinking.kept(layers[0]))
             packing.append((layers, packed, inputs))
             if layers[0].current_bits and not packed.description.encoding.bits:
                 as_floats.append(tie.name)
     if as_floats:
-        more = and_more(as_floats)
         warn(
-            f"{as_floats[0] or 'the model'}{more}: packed as floats, as no codes match its weight "
-            "exactly: it is still blended, or is on DeepSpeed's grid with several scales to a row, "
-            "over 8 bits, or training since it was cleaned."
+            f"{as_floats[0] or 'the model'}{and_more(as_floats)}: packed as floats, as no codes "
+            "match its weight exactly: it is still blended, or codes cannot hold its grid, such as "
+            "DeepSpeed's with several scales to a row, over 8 bits, or trained since cleaning."
         )
     for tie in ties:
         write_back_(_layers(tie), weight=tie.name in dense)

@@ -142,17 +142,10 @@ def _add_transforms(assignment: Assignment, index: int, finder: DependentFinder)
     for tie, cut in zip(ties, cuts, strict=True):
         layer = tie.layers[0]
         with located(tie.name):
-            previous = getattr(layer, rule.slot, None)
+            check_finite(cast(Tensor, layer.weight))
+            matrix = placeholder_matrix(layer) if is_sharded(layer.weight) else matrix_of(layer)
+            transform = rule.new_transform(matrix, getattr(layer, rule.slot, None), index, *cut)
             if is_sharded(layer.weight):
-                check_finite(cast(Tensor, layer.weight))
-                transform = rule.new_transform(placeholder_matrix(layer), previous, index, *cut)
                 transform.match_sharding_(matrix_sharding(layer), from_first_rank=True)
-            else:
-                transform = rule.new_transform(_matrix(layer), previous, index, *cut)
         assignment.transforms.append(transform)
     rule.check_transforms({t.name: new for t, new in zip(ties, assignment.transforms, strict=True)})
-
-
-def _matrix(layer: nn.Module) -> Tensor:
-    check_finite(cast(Tensor, layer.weight))
-    return matrix_of(layer)

@@ -154,9 +154,9 @@ class Sharding:
         return part
 
     def operand(self, tensor: Any, axes: Axes) -> Tensor:
-        """Return the part of `tensor`, which has `axes`, that this rank's shard computes with.
+        """Return the slice of `tensor` that lines up with this rank's shard, with its gradient.
 
-        Gradients flow back through it.
+        `axes` says which of our dimensions each of its own runs along.
         """
         sharding = self.along(axes, tensor.shape)
         if not (is_sharded(tensor) and _needs_gradient(tensor)):

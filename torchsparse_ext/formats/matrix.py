@@ -1,4 +1,4 @@
-"""A compressed weight in its plainest form: a float or a byte for each number."""
+"""`Matrix`: a compressed weight as ordinary tensors of codes and scales, or of floats."""
 
 from dataclasses import dataclass, replace
 from functools import reduce

@@ -17,8 +17,8 @@ PARTS = ("bitmask", "values", "codes", "scales", "zero_points", "row_factors")
 
 def uses_bitmask(e: Encoding, nonzeros: int) -> bool:
     """Return whether to leave zeros out: if that saves more than a bitmask costs, or at 1 bit."""
-    zeros, width = e.rows * e.cols - nonzeros, e.bits or 8 * e.dtype.itemsize
-    return zeros > 0 if e.bits == 1 else zeros * width > e.rows * ceil_div(e.cols, 8) * 8
+    zeros, bits = e.rows * e.cols - nonzeros, e.bits or 8 * e.dtype.itemsize
+    return zeros > 0 if e.bits == 1 else zeros * bits > e.rows * ceil_div(e.cols, 8) * 8
 
 
 def to_stored(matrix: Matrix) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
+from .._old_paths import set_renamed_state
 from ..compressor import Compressor
 from ..compressor.attachment import add_parameters
 from ..distillation import Distillation
@@ -22,6 +23,8 @@ class CompressionCallback(Callback):
     replaces the `loss` in the student's output in training. Call `pack()` or `finalize()` yourself
     after `fit()`.
     """
+
+    __setstate__ = set_renamed_state
 
     def __init__(self, compressor: Compressor, *, distillation: Distillation | None = None) -> None:
         self._run = TrainingRun(compressor, distillation)

@@ -12,15 +12,10 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
     """Return a function that restores every module's class, attributes, children and tensors."""
     owners: list[object] = [*model.modules()]
     owners += [v for module in owners for v in vars(module).values() if isinstance(v, StepState)]
-    saved = [
-        (
-            owner,
-            type(owner),
-            dict(vars(owner)),
-            {k: v.copy() for k, v in vars(owner).items() if isinstance(v, dict | set)},
-        )
-        for owner in owners
-    ]
+    saved = []
+    for owner in owners:
+        containers = {k: v.copy() for k, v in vars(owner).items() if isinstance(v, dict | set)}
+        saved.append((owner, type(owner), dict(vars(owner)), containers))
 
     def restore() -> None:
         for owner, cls, attributes, contents in saved:

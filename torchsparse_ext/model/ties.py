@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from ..nn import PackedLayer, SparseLayer
+from ..nn.convert import why_not_mixable
 from ..nn.kind import Kind, kind_of, weight_of, why_unsupported
 from ..nn.kinds.attention import is_attention, projection_layers, why_out_proj_is_bypassed
 from ..nn.projection import PROJECTIONS
@@ -106,7 +107,11 @@ def find_ties(model: nn.Module) -> list[Tie]:
 
     for key, tie in ties.items():
         for name, layer in tie.members.items():
-            if reason := why_unsupported(layer) or bypassed.get(id(layer)):
+            if (
+                reason := why_unsupported(layer)
+                or why_not_mixable(layer)
+                or bypassed.get(id(layer))
+            ):
                 tie.obstacle = reason if name == tie.name else f"it is tied to {name}, and {reason}"
                 break
         else:

@@ -20,14 +20,24 @@ from .kind import CompressedLayer, Kind, kind_of, mixed_class
 from .kinds.attention import UnfusedAttention, is_attention
 from .packed import PackedLayer
 from .projection import Projection
-from .sparse import SparseLayer
+from .sparse import TRANSFORMS, SparseLayer
 
 # The attribute of each parent that, when false, keeps it from reading its children's weights.
 _FUSED_SWITCHES = {
     nn.TransformerEncoderLayer: "activation_relu_or_gelu",
     nn.TransformerEncoder: "use_nested_tensor",
 }
+_MIXED_IN_NAMES = {*dir(SparseLayer), *dir(PackedLayer), *TRANSFORMS, "kind", "weight_shape"}
+_MIXED_IN_NAMES -= {*dir(nn.Linear(1, 1, device="meta"))}
 _SAVED_SWITCH = "_fused_switch_when_dense"
+
+
+def why_not_mixable(layer: nn.Module) -> str | None:
+    """Return which attribute of a layer `SparseLayer` or `PackedLayer` would hide, if mixed in."""
+    if isinstance(layer, CompressedLayer) or cast(Kind, kind_of(layer)).training_class(layer):
+        return None
+    name = min(_MIXED_IN_NAMES.intersection(dir(layer)), default=None)
+    return name and f"it has an attribute {name!r}, which a compressed layer needs; rename that"
 
 
 def make_sparse(layer: nn.Module) -> SparseLayer:

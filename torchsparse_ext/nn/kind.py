@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ..distributed import is_sharded
 from ..formats import DTYPES, MAX_SIDE, dtype_name
 from ..pruning.patterns import Side
-from ..utils.module_attributes import shallow_copy
 from ..utils.registry import Registry
 from .projection import Projection
 
@@ -27,7 +26,7 @@ class Kind:
     """Describes one class of module whose `weight` can be seen as an [outputs, inputs] matrix.
 
     `name` and `module_class` are enough to prune, quantize, pack, save and load it. The methods add
-    calibration, shrinking and faster layers.
+    calibration, shrinking and faster layers. The first argument of its `forward` is the input.
     """
 
     name: ClassVar[str]  # as files have it
@@ -38,7 +37,7 @@ class Kind:
     structured_patterns: ClassVar[tuple[str, ...]] = ()  # those that can prune it, by name
 
     @classmethod
-    def matches(cls, base: type, module: nn.Module) -> bool:
+    def matches(cls, base: type, module: Any) -> bool:
         """Return whether `base`, one of the classes of `module`, makes it a layer of this kind."""
         return base is cls.module_class
 
@@ -48,12 +47,13 @@ class Kind:
     def packed_class(self) -> Any:
         """Return the class of a packed layer, or None to mix `PackedLayer` into its own."""
 
-    def compute(self, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Return what the plain layer would, with `weight` and `bias` in place of its own."""
-        plain: Any = shallow_copy(layer)
-        plain.__class__ = layer.plain_class
-        plain._parameters.update(weight=weight, bias=bias)
-        return type(plain).forward(plain, input)
+    def compute(self, layer: Any, weight: Tensor, bias: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the plain class's `forward`, with `weight` and `bias` in place of the layer's own."""
+        plain = object.__new__(layer.plain_class)  # a twin, as other threads may run the layer
+        vars(plain).update(before := dict(vars(layer), weight=weight, bias=bias))
+        output = layer.plain_class.forward(plain, *args, **kwargs)
+        vars(layer).update({k: v for k, v in vars(plain).items() if before.get(k, plain) is not v})
+        return output
 
     def to_matrix(self, weight: Tensor) -> Tensor:
         return weight.T if self.transposed else weight.flatten(1)
@@ -65,9 +65,9 @@ class Kind:
         """Return the sides of `layer` that shrinking may cut."""
         return {}
 
-    def input_rows(self, layer: nn.Module, input: Tensor) -> Tensor:
+    def input_rows(self, layer: Any, input: Tensor) -> Tensor:
         """Return the vectors that the matrix multiplies, as [..., inputs], for calibration."""
-        if self.spatial_dims:
+        if self.spatial_dims or layer.weight.ndim > 2:
             raise ValueError(f"{self.name} layers cannot be calibrated; exclude them")
         return input
 
@@ -114,25 +114,24 @@ def mixed_class(ours: Any, layer: nn.Module) -> Any:
 
     Other libraries, such as PEFT, recognize a layer by that class.
     """
-    base, _ = _base_and_kind(layer)
-    return ours if issubclass(ours, base) else _mix(ours, base)
+    base, kind = _base_and_kind(layer)
+    return ours if issubclass(ours, base) else _mix(ours, base, kind)
 
 
 @functools.cache
-def _mix(ours: type, theirs: type) -> type:
+def _mix(ours: type, theirs: type, kind: Kind) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return new_mixed_layer, (ours, theirs), self.__getstate__()  # pickle cannot find the class
+        return new_mixed_layer, (ours, theirs, kind), self.__getstate__()  # the class has no name
 
     members = {"__module__": ours.__module__, "__reduce_ex__": reduce, "plain_class": theirs}
-    kinds = (kind() for kind in KINDS.values() if kind.module_class is theirs)
-    members["kind"] = next(kinds, getattr(ours, "kind", None))
+    members["kind"] = kind
     members["__repr__"] = nn.Module.__repr__  # Transformers' Conv1D has one that hides children
     return type(ours.__name__.replace("Layer", theirs.__name__), (ours, theirs), members)
 
 
-def new_mixed_layer(ours: type, theirs: type) -> Any:
+def new_mixed_layer(ours: type, theirs: type, kind: Kind | None = None) -> Any:
     """Make the empty layer that unpickling fills in."""
-    return object.__new__(_mix(ours, theirs))
+    return object.__new__(_mix(ours, theirs, kind or getattr(ours, "kind", None)))
 
 
 def _base_and_kind(module: nn.Module) -> tuple[type, Kind | None]:
@@ -192,6 +191,8 @@ def why_unsupported(module: nn.Module) -> str | None:
         return "its bias is a buffer, or computed by a hook; make it a plain Parameter first"
     if getattr(module, "max_norm", None) is not None:
         return "max_norm rewrites its weight inside forward"
+    if "kind" in vars(module) and not isinstance(module, CompressedLayer):
+        return "it has an attribute 'kind', which a compressed layer needs; rename that"
     if "forward" in vars(module):
         return "its forward has been replaced"
     if not isinstance(module, CompressedLayer | Projection) and (method := _own_method(module)):

@@ -18,13 +18,7 @@ from ..utils.module_attributes import remove_attributes, set_child, shallow_copy
 from .encoding import Packed, any_in_integers, input_grid, pack_weight
 from .kind import KINDS, CompressedLayer, Kind, bias_of, kind_of
 from .lazy_tensor import LazyTensor
-from .packed_state import (
-    DESCRIPTION_KEY,
-    INPUT_KEY,
-    STATE_KEYS,
-    Description,
-    read_weight,
-)
+from .packed_state import DESCRIPTION_KEY, INPUT_KEY, STATE_KEYS, Description, read_weight
 from .projection import Projection
 from .sparse import SparseLayer, check_finite
 
@@ -101,10 +95,10 @@ class PackedLayer(CompressedLayer):
         vars(layer).update(_description=packed.description, activation_quantizer=inputs)
         return cast(Self, layer)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (grid := self.activation_quantizer) is not None:
             input = self.kind.by_token(grid, input)
-        return self.kind.compute(self, input, self._decoded(), bias_of(self))
+        return self.kind.compute(self, self._decoded(), bias_of(self), input, *args, **kwargs)
 
     def _linear(self, x: Tensor, grid: InputGrid | None) -> Tensor:
         """Return `F.linear` of `x`, quantized on `grid`, straight from the packed weight."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..distributed import are_finite
 from ..formats import Matrix
+from ..formats.stored import from_stored, to_stored
 from ..ops._apply_mask import apply_mask
 from ..ops._straight_through import straight_through
 from ..pruning import (
@@ -24,7 +25,7 @@ from ..utils.errors import located
 from ..utils.module_attributes import remove_attributes, set_child, shallow_copy
 from . import sharded
 from .compilations import count_compilation
-from .kind import bias_of, kind_of, mixed_class
+from .kind import bias_of, mixed_class
 
 Self = TypeVar("Self", bound="SparseLayer")
 Slot = TypeVar("Slot", bound=Transform)
@@ -76,7 +77,7 @@ class SparseLayer(sharded.Shardable):
         super().__init__(*args, **kwargs)
         self._configure(sparsity=sparsity, pattern=pattern, bits=bits, group_size=group_size)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.is_sharded:
             raise RuntimeError(
                 f"{self!r} was called with a sharded weight, which only linear layers and "
@@ -84,7 +85,7 @@ class SparseLayer(sharded.Shardable):
             )
         input = self._effective_input(input)
         weight = self.kind.from_matrix(self._effective_matrix(), self.weight.shape)
-        return self.kind.compute(self, input, weight, self.effective_bias())
+        return self.kind.compute(self, weight, self.effective_bias(), input, *args, **kwargs)
 
     @classmethod
     def from_dense(cls: type[Self], layer: nn.Module, **options: Any) -> Self:
@@ -99,7 +100,7 @@ class SparseLayer(sharded.Shardable):
         """Turn a plain layer into a training layer with no transforms yet."""
         if not isinstance(layer, SparseLayer):
             vars(layer).update(dict.fromkeys(TRANSFORMS), plain_class=type(layer))
-            vars(layer)["kind"], layer.__class__ = kind_of(layer), mixed_class(cls, layer)
+            layer.__class__ = mixed_class(cls, layer)
             cast(Self, layer).on_new_weight_(None)
         return cast(Self, layer)
 
@@ -242,6 +243,8 @@ class SparseLayer(sharded.Shardable):
             )
             if type(quantizer.grid) is DefaultGrid and self.group_order() is None:
                 return codes  # exact by construction
+            with located(f"the result of {type(quantizer.grid).__name__}.encode"):
+                codes = from_stored(codes.encoding, to_stored(codes))  # checked, as a file's are
         floats = remaining.of(self.kind.to_matrix(self.effective_weight()).detach())
         is_exact = codes is not None and torch.equal(codes.decode(), floats)
         return cast(Matrix, codes) if is_exact else Matrix.of_floats(floats)
@@ -285,7 +288,7 @@ class SparseLayer(sharded.Shardable):
             getattr(self, name).requires_grad = True
         plain_class = self.plain_class
         flags = ("was_called", "is_bypassed", "was_reranked", "frozen_by_criterion")
-        remove_attributes(self, "kind", "plain_class", *TRANSFORMS, *flags)
+        remove_attributes(self, "plain_class", *TRANSFORMS, *flags)
         self.forget_sharding_()
         self.__class__ = plain_class  # type: ignore[assignment]
 

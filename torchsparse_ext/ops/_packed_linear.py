@@ -52,14 +52,14 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
 
 
 def try_rounded_linear(
-    x: Tensor, weight: PackedWeight, bias: Tensor | None, rounding: GridParams
+    x: Tensor, weight: PackedWeight, bias: Tensor | None, grid: GridParams
 ) -> Tensor | None:
     """Quantize each token of `x` and run `packed_linear`, in one op that may use integer kernels.
 
     That op is for inference on the CPU; anywhere else this returns None.
     """
     data = weight._buffers["data"]
-    if (y := try_linear(weight.layout, data, x, bias, rounding)) is not None:
+    if (y := try_linear(weight.layout, data, x, bias, grid)) is not None:
         return y
     check_tensors("packed_linear", x=x)
     needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
@@ -70,7 +70,7 @@ def try_rounded_linear(
         return None
     if x.dtype != weight.dtype or x.dtype is torch.float64:
         return None
-    return _rounded_op(x, data, weight.layout, bias, *rounding)
+    return _rounded_op(x, data, weight.layout, bias, *grid)
 
 
 def _fake(x: Tensor, data: Tensor, layout: str, *_: Any) -> Tensor:
@@ -92,9 +92,9 @@ def _compute(x: Tensor, data: Tensor, key: str, bias: Tensor | None) -> Tensor:
 
 
 def _compute_rounded(x: Tensor, data: Tensor, key: str, bias: Tensor | None, *grid: Any) -> Tensor:
-    layout, rounding = _checked_layout(x, data, key, bias), GridParams(*grid)
-    check_grid_params("packed_linear", rounding)
-    return backends.run(f"{layout.name}.rounded_linear", x.device, layout, data, x, bias, rounding)
+    layout, grid = _checked_layout(x, data, key, bias), GridParams(*grid)
+    check_grid_params("packed_linear", grid)
+    return backends.run(f"{layout.name}.rounded_linear", x.device, layout, data, x, bias, grid)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

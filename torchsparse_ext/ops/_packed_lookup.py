@@ -9,14 +9,9 @@ from ._checks import check_buffer, check_dtype
 from ._library import define
 
 
-def packed_lookup(indices: Tensor, data: Tensor, layout: str) -> Tensor:
-    """Return `F.embedding(indices, weight)` for the packed weight in `data`."""
-    return _op(indices, data, layout)
-
-
 def decode(data: Tensor, layout: str, rows: int) -> Tensor:
     """Decode the whole packed weight into a new dense tensor."""
-    return _op(torch.arange(rows, device=data.device), data, layout)
+    return packed_lookup(torch.arange(rows, device=data.device), data, layout)
 
 
 def _fake(indices: Tensor, data: Tensor, layout: str) -> Tensor:
@@ -42,4 +37,5 @@ def _compute(indices: Tensor, data: Tensor, key: str) -> Tensor:
     return found_rows.view(*indices.shape, layout.encoding.cols)
 
 
-_op = define("packed_lookup(Tensor indices, Tensor data, str layout) -> Tensor", _compute, _fake)
+_SCHEMA = "packed_lookup(Tensor indices, Tensor data, str layout) -> Tensor"
+packed_lookup = define(_SCHEMA, _compute, _fake)  # `F.embedding` of a packed weight

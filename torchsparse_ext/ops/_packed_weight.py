@@ -96,13 +96,8 @@ class PackedWeight(nn.Module):
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (
-            vars(self.encoding),
-            to_stored(self.matrix()),
-            self.training,
-            self.rounds_input,
-            self.dtype,
-        )
+        encoding, parts = vars(self.encoding), to_stored(self.matrix())
+        return _unpickle, (encoding, parts, self.training, self.rounds_input, self.dtype)
 
 
 def _unpickle(

@@ -48,7 +48,7 @@ class Pruning(Transform):
         return {"criterion": criterion, "pattern": str(self.pattern), "scope": self.scope}
 
     def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
-        CRITERIA.check_registered(self.criterion)
+        CRITERIA.check_saveable(self.criterion)
         check_saveable(self.pattern)
         return self.settings() | {"pool": self.pool}, self.state_dict()
 

@@ -103,7 +103,7 @@ class ActivationQuantizer(Transform):
         return settings | {k: v for k, v in self.grid.settings().items() if k == "grid"}
 
     def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
-        GRIDS.check_registered(self.grid)
+        GRIDS.check_saveable(self.grid)
         return super().serialize(names)
 
     def quantize(self, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..formats import Matrix
 from ..ops._apply_mask import apply_mask
 from ..transform import Serialized, Transform, count_from_tensor
 from ..utils.errors import check_number
-from .grids import GRIDS, Grid
+from .grids import GRIDS, DefaultGrid, Grid
 from .roundings import ROUNDINGS, NoiseRounding
 
 
@@ -72,15 +72,15 @@ class WeightQuantizer(Transform):
         return settings if self.float_share is None else settings | {"blends": True}
 
     def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
-        GRIDS.check_registered(self.grid)
+        GRIDS.check_saveable(self.grid)
         if self.noise is not None:
-            ROUNDINGS.check_registered(self.rounding)
+            ROUNDINGS.check_saveable(self.rounding)
         return super().serialize(names)
 
     @property
     def is_rowwise(self) -> bool:
-        """Whether any selection of rows can be quantized without the rest."""
-        return self.noise is None
+        """Whether any selection of rows is known to quantize the same without the rest."""
+        return self.noise is None and type(self.grid) is DefaultGrid
 
     @property
     def is_blending(self) -> bool:

@@ -141,7 +141,7 @@ def _speed_note(layer: PackedLayer, is_timed: bool) -> str | None:
     has_no_kernel = layer.kernel_op == "lookup" and not layer.kind.takes_indices
     if has_no_kernel or packed.kernel(layer.kernel_op).startswith("reference"):
         return "decoded on every call: smaller, but slower than dense"
-    if is_timed or layer.kind.takes_indices:
+    if is_timed or layer.kind.takes_indices or not parse_layout(packed.layout).cpu_kernels:
         return None
     if weights < _SMALL_LAYER:
         return "so small that it is slower than dense on a few tokens"

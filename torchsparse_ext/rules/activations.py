@@ -22,7 +22,7 @@ class QuantizeActivations(BitsRule):
     With `static`, a layer has one range instead: a moving average of its inputs' extremes.
     """
 
-    acts_on_inputs = True
+    slot, acts_on_inputs = "activation_quantizer", True
     targets: Targets
     bits: int = 8
     _: KW_ONLY
@@ -38,10 +38,6 @@ class QuantizeActivations(BitsRule):
             check_flag("static", self.static)
             self._parse_grid()
         self._check_initial()
-
-    @property
-    def slot(self) -> str:
-        return "activation_quantizer"
 
     def new_transform(
         self, matrix: Tensor, previous: ActivationQuantizer | None, index: int
@@ -59,4 +55,5 @@ class QuantizeActivations(BitsRule):
             quantizer.bits.fill_(value)
 
     def _parse_grid(self) -> Grid:
-        return activation_grid(self.grid or "default", self.bits, self.symmetric, self.static)
+        grid = "default" if self.grid is None else self.grid
+        return activation_grid(grid, self.bits, self.symmetric, self.static)

@@ -33,6 +33,8 @@ class Quantize(BitsRule):
     "nearest", "stochastic", or "gptq", which takes effect only in `Compressor.calibrate`.
     """
 
+    slot = "quantization"
+
     targets: Targets
     bits: int
     _: KW_ONLY
@@ -58,10 +60,6 @@ class Quantize(BitsRule):
                     f"rounding {rounding.name!r} moves the weights onto the grid at once; leave "
                     "out blend, or use rounding='nearest'"
                 )
-
-    @property
-    def slot(self) -> str:
-        return "quantization"
 
     @property
     def needs_total_steps(self) -> bool:
@@ -118,5 +116,7 @@ class Quantize(BitsRule):
     @property
     def _grid(self) -> Grid:
         return GRIDS.parse(
-            self.grid or "default", group_size=self.group_size, symmetric=self.symmetric
+            "default" if self.grid is None else self.grid,
+            group_size=self.group_size,
+            symmetric=self.symmetric,
         )

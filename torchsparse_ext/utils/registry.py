@@ -67,3 +67,12 @@ class Registry(dict[str, type[Item]]):
                 f"its {self.concept} {type(item).__name__} is not registered, so no file can name "
                 "it; give the class a `name` of its own, and register it"
             )
+
+    def check_saveable(self, item: Any) -> None:
+        """Raise a ValueError unless `parse` rebuilds `item`, options included, from `describe`."""
+        self.check_registered(item)
+        if repr(vars(self.parse(self.describe(item)))) != repr(vars(item)):
+            raise ValueError(
+                f"its {self.concept} {type(item).__name__} has options that a file would lose; "
+                "make each of them a dataclass field"
+            )

@@ -61,7 +61,7 @@ class QuantizeThenMask(WeightQuantizer):
 
     @property
     def is_rowwise(self) -> bool:
-        return super().is_rowwise and self.grid.groups is None
+        return self.noise is None and self.grid.groups is None
 
     def quantize_layer(
         self, weight: Tensor, mask: Tensor | None, columns: Tensor | None, order: Tensor | None

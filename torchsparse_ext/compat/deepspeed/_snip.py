@@ -60,7 +60,8 @@ class _SnipPruning(CompatTransform, Pruning):
 class _Units:
     """The scores of one layer's units: the R x C blocks of a block pattern, or the runs of N:M.
 
-    In a convolution, units run along the input channels. `candidates` is the N of N:M, else 0.
+    In a convolution, units run along the input channels.
+    Under N:M, `candidates` is N, how many weights of each run may be pruned; otherwise it is 0.
     """
 
     def __init__(self, layer: Any, block: Sequence[int], candidates: int, learned: bool) -> None:

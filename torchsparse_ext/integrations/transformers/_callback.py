@@ -1,4 +1,4 @@
-"""Scheduled compression in an unmodified `Trainer`."""
+"""Scheduled compression in Transformers' `Trainer`, with no subclass of it."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 from torch import nn
 
+from ..._old_paths import set_renamed_state
 from ...compressor import Compressor
 from ...distillation import Distillation
 from ...distributed.fsdp import reshard_
@@ -21,6 +22,8 @@ class CompressionCallback(transformers.TrainerCallback):
     `total_steps` is the trainer's, unless `compress` was given one. With `distillation`, its loss
     replaces the model's in training. Call `pack()` or `finalize()` yourself after `train()`.
     """
+
+    __setstate__ = set_renamed_state
 
     def __init__(self, compressor: Compressor, *, distillation: Distillation | None = None) -> None:
         self._run = TrainingRun(compressor, distillation)

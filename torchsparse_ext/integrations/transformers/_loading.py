@@ -61,7 +61,7 @@ class _Reader(Quantizer):
             self._loader.before_dense_tensors()
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
-        """Leave the model as `pack` does, since Transformers will not cast a quantized one."""
+        """Pack the layers, and remove the quantizer, or Transformers would refuse `.half()`."""
         with located(self._folder):
             self._loader.after_dense_tensors()
         del self._loader

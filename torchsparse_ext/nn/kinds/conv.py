@@ -23,8 +23,8 @@ class Conv2dKind(Kind):
     def packed_class(self) -> Any:
         return PackedConv2d
 
-    def compute(self, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return layer._conv_forward(input, weight, bias)
+    def compute(self, layer: Any, weight: Tensor, bias: Any, *args: Any, **kwargs: Any) -> Any:
+        return layer._conv_forward(*args, weight, bias, **kwargs)
 
     def axes(self, layer: nn.Module) -> dict[Side, Axis]:
         filters = {"weight": 0, "bias": 0}

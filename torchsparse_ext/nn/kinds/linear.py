@@ -60,7 +60,7 @@ class TransposedLinearKind(LinearKind):
     name, module_class, transposed = "transposed_linear", Conv1D, True
 
     @classmethod
-    def matches(cls, base: type, module: nn.Module) -> bool:
+    def matches(cls, base: type, module: Any) -> bool:
         return base.__name__ == "Conv1D" and hasattr(module, "nf")  # without importing Transformers
 
     def training_class(self, layer: nn.Module) -> Any:

@@ -46,7 +46,7 @@ class Calibrated(Criterion):
         return False
 
     def scores(self, state: MaskState, weight: Tensor) -> Tensor:
-        """Return `weight` unchanged, since `Choice.rank` passes the scores in its place."""
+        """Return `weight` unchanged, since `PruningRequest.rank` passes the scores in its place."""
         return weight
 
     @abstractmethod

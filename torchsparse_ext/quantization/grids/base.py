@@ -23,6 +23,7 @@ class Grid:
 
     name: ClassVar[str]
     has_static_range: ClassVar[bool] = False  # whether `quantize_activations` takes `bounds`
+    takes_noise: ClassVar[bool] = False  # whether `encode` does, as stochastic rounding needs
 
     group_size: int | None = None
     symmetric: bool = True
@@ -32,8 +33,8 @@ class Grid:
     ) -> Matrix:
         """Return the codes and scales of a [rows, cols] weight.
 
-        Where `mask` is false, a weight must decode to zero and must not affect its group. `noise`
-        comes from the rounding, if that has any: add `dither(noise)` to the levels before rounding.
+        Where `mask` is false, a weight must decode to zero and must not affect its group. With
+        `takes_noise`, add any `(noise - 127.5) / 256` to the levels before rounding them.
         """
         raise NotImplementedError
 

@@ -19,7 +19,7 @@ class DefaultGrid(Grid):
     A subclass may round differently, so it does not get the kernels.
     """
 
-    name, has_static_range = "default", True
+    name, has_static_range, takes_noise = "default", True, True
 
     def encode(
         self, weight: Tensor, bits: int, mask: Tensor | None, noise: Tensor | None

@@ -40,6 +40,8 @@ class NoiseRounding(Rounding, ABC):
         """Fill the uint8 `noise` for one optimizer step, and return it. 0 to 255 is -0.5 to 0.5."""
 
     def check(self, grid: Grid, bits: int) -> None:
+        if not grid.takes_noise:
+            raise ValueError(f"grid {grid.name!r} only rounds to nearest; use rounding='nearest'")
         if grid.symmetric and bits < 3:
             raise ValueError(
                 "ternary and binary weights are chosen by sign, not rounded; use "

@@ -75,9 +75,8 @@ def round_with_compensation(
     else:
         gram = damped(gram, DAMPING)
         mean_squares = gram.diagonal()
-        order = mean_squares.argsort(
-            descending=True, stable=True
-        )  # the last errors are not corrected
+        # The strongest inputs go first, as the last errors are not corrected.
+        order = mean_squares.argsort(descending=True, stable=True)
         gram = gram[order][:, order]
         moves, _ = compensation_factors(gram)
 

@@ -1,4 +1,4 @@
-"""Calibration's progress bars."""
+"""Progress bars on stderr."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
