@@ -5,10 +5,11 @@ that gives correct results. It is then timed against cuBLAS, to decide when it i
 """
 
 import argparse
+import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,11 @@ class Tuner:
         return math.prod(times) ** (1 / len(times))
 
 
+def write_table(rows: Iterable[Config], tuned_on: str | None, path: Path) -> None:
+    lines = ",\n".join(f"    {json.dumps(asdict(row))}" for row in rows)
+    path.write_text(f'{{\n  "tuned_on": {json.dumps(tuned_on)},\n  "rows": [\n{lines}\n  ]\n}}\n')
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu_tune", description=__doc__)
     parser.add_argument("--kernel", choices=KERNELS, help="leave the other kernels' rows alone")
@@ -136,7 +142,7 @@ def main() -> None:
         if options.kernel in (None, row.kernel):
             rows[index] = Tuner().tune(row)
             print(rows[index], flush=True)
-            configs.write_table(rows, torch.cuda.get_device_name(), options.output)
+            write_table(rows, torch.cuda.get_device_name(), options.output)
 
 
 if __name__ == "__main__":

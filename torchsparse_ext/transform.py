@@ -34,11 +34,9 @@ def json_from_tensor(tensor: Tensor) -> dict[str, Any]:
 
 
 def _view_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (
-        Sharding.of(tensor).wrap(local(tensor).view(dtype))
-        if is_sharded(tensor)
-        else tensor.view(dtype)
-    )
+    if is_sharded(tensor):
+        return Sharding.of(tensor).wrap(local(tensor).view(dtype))
+    return tensor.view(dtype)
 
 
 def _keeping_integers(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -126,9 +124,8 @@ class Transform(Replicated):
         vars(local_part).update(vars(self), _parameters=dict(self._parameters))
         vars(local_part).update(_buffers=dict(self._buffers))
         for name, axes in self.axes().items():
-            holder: Any = (
-                local_part._parameters if name in local_part._parameters else local_part._buffers
-            )
+            is_parameter = name in local_part._parameters
+            holder: Any = local_part._parameters if is_parameter else local_part._buffers
             holder[name] = sharding.operand(holder[name], axes)
         return local_part
 

@@ -68,7 +68,7 @@ def test_tuning_refuses_a_fast_wrong_answer(monkeypatch):
 
 def test_the_table_is_as_the_tuner_writes_it(tmp_path):
     shipped = configs.PATH.read_text()
-    configs.write_table(configs.table(), json.loads(shipped)["tuned_on"], tmp_path / "table.json")
+    gpu_tune.write_table(configs.table(), json.loads(shipped)["tuned_on"], tmp_path / "table.json")
     assert (tmp_path / "table.json").read_text() == shipped
 
 

@@ -82,14 +82,12 @@ class Sensitivity:
         """Return weights for each batch's tokens. A square root damps the estimate's noise."""
         known = [self._tokens[layer] for layer in layers if layer in self._tokens]
         means = [torch.cat(list(tokens.values())).mean().clamp(min=1e-37) for tokens in known]
-        return {
-            batch: torch.stack([t[batch] / mean for t, mean in zip(known, means, strict=True)])
-            .mean(0)
-            .add_(_FLOOR)
-            .sqrt_()
-            for batch in (known[0] if known else ())
-            if all(batch in tokens for tokens in known)
-        }
+        weights = {}
+        for batch in known[0] if known else ():
+            if all(batch in tokens for tokens in known):
+                relative = [tokens[batch] / mean for tokens, mean in zip(known, means, strict=True)]
+                weights[batch] = torch.stack(relative).mean(0).add_(_FLOOR).sqrt_()
+        return weights
 
     def _add_gradient(self, batch: Batch, layer: nn.Module, grad: Tensor) -> None:
         squares = batch.output_rows(layer, grad).float().square()

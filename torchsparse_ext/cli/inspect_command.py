@@ -82,9 +82,8 @@ def _training(
     """
     prefix = prefix_of(entry.name)
     # The projections of nn.MultiheadAttention keep their weights in their parent.
-    keys = (
-        contents.manifest.aliases.get(k, k) for k in (f"{prefix}weight", f"{entry.name}_weight")
-    )
+    aliases = contents.manifest.aliases
+    keys = (aliases.get(key, key) for key in (f"{prefix}weight", f"{entry.name}_weight"))
     if (weight := next(filter(None, map(contents.tensors.get, keys)), None)) is None:
         raise ValueError("its weight is missing; save or copy the checkpoint again")
     shape = [*weight.shape[:1], math.prod(weight.shape[1:])]

@@ -97,11 +97,9 @@ def _milliseconds(call: Callable[[], Any]) -> float:
 
 def _perplexity(model: Any, batches: Sequence[Batch], label: str) -> float | None:
     """Return the perplexity, or None if it is not finite, which JSON cannot represent."""
-    losses = [
-        F.cross_entropy(
-            model(**batch).logits[0, :-1].float(), batch["input_ids"][0, 1:], reduction="none"
-        )
-        for batch in tracked(f"Scoring the {label} model", batches)
-    ]
+    losses = []
+    for batch in tracked(f"Scoring the {label} model", batches):
+        logits, labels = model(**batch).logits[0, :-1], batch["input_ids"][0, 1:]
+        losses.append(F.cross_entropy(logits.float(), labels, reduction="none"))
     perplexity = float(torch.cat(losses).mean().exp())
     return perplexity if math.isfinite(perplexity) else None

@@ -27,22 +27,14 @@ def show(data: dict[str, Any], table: Table, as_json: bool) -> None:
 @contextmanager
 def working(description: str) -> Iterator[None]:
     """Show a progress bar of unknown length while the body runs."""
-    with _progress() as progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    console, hidden = Console(stderr=True), not is_terminal()
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=hidden
+    ) as progress:
         progress.add_task(description, total=None)
         yield
 
 
 def is_terminal() -> bool:
     return Console(stderr=True).is_terminal
-
-
-def _progress() -> Progress:
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        disable=not is_terminal(),
-    )

@@ -26,9 +26,7 @@ class GradientHooks:
 
     def __init__(self, layers: Iterable[SparseLayer]) -> None:
         self._layers = [
-            layer
-            for layer in layers
-            if any(p.criterion.observes_gradients for p in layer.prunings())
+            m for m in layers if any(p.criterion.observes_gradients for p in m.prunings())
         ]
         self._caught: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._applied: dict[int, Tensor] = {}

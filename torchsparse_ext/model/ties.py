@@ -107,11 +107,8 @@ def find_ties(model: nn.Module) -> list[Tie]:
 
     for key, tie in ties.items():
         for name, layer in tie.members.items():
-            if (
-                reason := why_unsupported(layer)
-                or why_not_mixable(layer)
-                or bypassed.get(id(layer))
-            ):
+            reason = why_unsupported(layer) or why_not_mixable(layer) or bypassed.get(id(layer))
+            if reason:
                 tie.obstacle = reason if name == tie.name else f"it is tied to {name}, and {reason}"
                 break
         else:

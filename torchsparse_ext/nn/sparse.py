@@ -11,14 +11,8 @@ from ..formats import Matrix
 from ..formats.stored import from_stored, to_stored
 from ..ops._apply_mask import apply_mask
 from ..ops._straight_through import straight_through
-from ..pruning import (
-    Magnitude,
-    Pruning,
-    StructuredPruning,
-    check_sparsity,
-    parse_pattern,
-    update_masks,
-)
+from ..pruning import Magnitude, Pruning, StructuredPruning, update_masks
+from ..pruning.patterns import check_sparsity, parse_pattern
 from ..quantization import ActivationQuantizer, DefaultGrid, Submatrix, WeightQuantizer
 from ..transform import Transform
 from ..utils.errors import located
@@ -144,9 +138,8 @@ class SparseLayer(sharded.Shardable):
     def effective_weight(self) -> Tensor:
         """Return the weight that the layer computes with: quantized, then masked."""
         if self.is_sharded:
-            return sharded.like_weight(
-                self, SparseLayer.effective_weight, self.quantization_period()
-            )
+            period = self.quantization_period()
+            return sharded.like_weight(self, SparseLayer.effective_weight, period)
         matrix = self._effective_matrix()
         if (source := self._pruned_source) is not None:
             matrix = apply_mask(matrix, source.kept(matrix.shape[1]).expand(matrix.shape))
@@ -204,9 +197,8 @@ class SparseLayer(sharded.Shardable):
     def prunings(self) -> list[Pruning]:
         """Return the enabled masks that are chosen by scoring this layer's own weight."""
         heads = self.input_pruning if self._pruned_source is None else None
-        return [
-            p for p in (self.pruning, self.output_pruning, heads) if p is not None and p.enabled
-        ]
+        own = (self.pruning, self.output_pruning, heads)
+        return [pruning for pruning in own if pruning is not None and pruning.enabled]
 
     def combined_mask(self) -> Tensor | None:
         """Return all masks in one, as [outputs, inputs]."""
@@ -238,9 +230,8 @@ class SparseLayer(sharded.Shardable):
         """Return what shrinking leaves of the effective weight: as codes if exact, else floats."""
         quantizer, codes = if_enabled(self.quantization), None
         if quantizer is not None and self.current_bits and not quantizer.is_blending:
-            codes = quantizer.encode(
-                self.updated_matrix().detach(), self.combined_mask(), remaining
-            )
+            weight = self.updated_matrix().detach()
+            codes = quantizer.encode(weight, self.combined_mask(), remaining)
             if type(quantizer.grid) is DefaultGrid and self.group_order() is None:
                 return codes  # exact by construction
             with located(f"the result of {type(quantizer.grid).__name__}.encode"):
@@ -324,9 +315,8 @@ class SparseLayer(sharded.Shardable):
                 return input if quantizer is None else quantizer.quantize_heads(input, kept)
             # A pruned row is zero, but what BatchNorm or a sigmoid makes of it is not.
             zeroed = torch.where(kept, input, 0)
-            input = (
-                straight_through(zeroed, input) if cut.criterion.needs_dense_gradient else zeroed
-            )
+            passes_gradient = cut.criterion.needs_dense_gradient
+            input = straight_through(zeroed, input) if passes_gradient else zeroed
         return input if quantizer is None else self.kind.by_token(quantizer.quantize, input)
 
     def _note_call(self) -> None:

@@ -1,6 +1,5 @@
 """Argument checks that several ops share."""
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import DTYPES, KernelLayout, dtype_name
+from ..formats import DTYPES, dtype_name
 
 KERNEL_DTYPES = tuple(DTYPES.values())
 ANY_FLOAT = (*KERNEL_DTYPES, torch.float64)
@@ -64,31 +63,3 @@ def check_features(op: str, x: Tensor, in_features: int) -> None:
             f"{op}: the input's last dimension must be in_features = {in_features}, "
             f"found shape {list(x.shape)}."
         )
-
-
-def check_buffer(op: str, data: Tensor, layout: KernelLayout, x: Tensor) -> None:
-    """Raise unless `data` has the device, dtype and size of a packed weight in `layout`.
-
-    Its contents are trusted: only `PackedWeight` makes such a buffer, and no checkpoint has one.
-    """
-    check_device(op, "the packed weight", data, x)
-    if (
-        data.dtype != torch.uint8
-        or not data.is_contiguous()
-        or data.numel() < layout.offsets["end"]
-    ):
-        raise ValueError(f"{op}: the buffer does not hold a weight laid out as '{layout.key}'.")
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """Return the dtype that autocast would cast `x` to for `F.linear`, or None if it would not."""
-    kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in KERNEL_DTYPES:
-        return torch.get_autocast_dtype(kind)
-    return None
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """Reshape [..., K] to [M, K]. Unlike `reshape(-1, K)`, this also works when K is 0."""
-    # `Size.numel` would specialize a traced M, and each batch size would then recompile.
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

@@ -47,10 +47,8 @@ def round_groups(
         lowest = (low / scale).round()
         levels = (values - lowest * scale) / scale
     levels = (levels if noise is None else levels + dither(noise).reshape(levels.shape)).round()
-    levels = (levels if scheme == "symmetric" else levels + lowest).clamp(
-        lowest, lowest + steps - 1
-    )
-    rounded = torch.where(scale == 0, values, levels * scale)
+    levels = levels if scheme == "symmetric" else levels + lowest
+    rounded = torch.where(scale == 0, values, levels.clamp(lowest, lowest + steps - 1) * scale)
     return saturate(rounded, x.dtype).view(x.shape), scale
 
 

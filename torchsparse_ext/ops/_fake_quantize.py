@@ -8,15 +8,8 @@ from torch import Tensor
 from .. import backends
 from ..formats import MAX_SIDE, Encoding, GridParams, Matrix
 from ._apply_mask import apply_mask, define_masking
-from ._checks import (
-    KERNEL_DTYPES,
-    as_rows,
-    check_companion,
-    check_dtype,
-    check_tensors,
-    whole_number,
-)
-from ._library import needs_torch_ops
+from ._checks import KERNEL_DTYPES, check_companion, check_dtype, check_tensors, whole_number
+from ._library import as_rows, needs_torch_ops
 
 
 def fake_quantize(

@@ -1,11 +1,14 @@
-"""Declares ops in the `torchsparse_ext` namespace."""
+"""Declares ops in the `torchsparse_ext` namespace, and holds what their wrappers share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from ._checks import KERNEL_DTYPES
 
 # `Library.define` and `impl` cost half as much per call as `torch.library.custom_op`.
 _LIBRARY = torch.library.Library("torchsparse_ext", "DEF")
@@ -54,3 +57,17 @@ def needs_torch_ops() -> bool:
     op then computes its differentiable part with torch's own ops.
     """
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Return the dtype that autocast would cast `x` to for `F.linear`, or None if it would not."""
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in KERNEL_DTYPES:
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """Reshape [..., K] to [M, K]. Unlike `reshape(-1, K)`, this also works when K is 0."""
+    # `Size.numel` would specialize a traced M, and each batch size would then recompile.
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

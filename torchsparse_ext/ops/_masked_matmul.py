@@ -8,16 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backends
-from ._checks import (
-    ANY_FLOAT,
-    as_rows,
-    autocast_dtype,
-    check_companion,
-    check_dtype,
-    check_features,
-    check_tensors,
-)
-from ._library import define, needs_torch_ops
+from ._checks import ANY_FLOAT, check_companion, check_dtype, check_features, check_tensors
+from ._library import as_rows, autocast_dtype, define, needs_torch_ops
 
 
 def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None = None) -> Tensor:

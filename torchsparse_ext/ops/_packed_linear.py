@@ -10,18 +10,10 @@ from torch.compiler import is_exporting
 from .. import backends
 from ..backends.native.cpu.fast_path import try_linear
 from ..formats import GridParams, KernelLayout, parse_layout
-from ._checks import (
-    KERNEL_DTYPES,
-    autocast_dtype,
-    check_buffer,
-    check_companion,
-    check_dtype,
-    check_features,
-    check_tensors,
-)
+from ._checks import KERNEL_DTYPES, check_companion, check_dtype, check_features, check_tensors
 from ._fake_quantize import check_grid_params
-from ._library import define, needs_torch_ops
-from ._packed_lookup import decode
+from ._library import autocast_dtype, define, needs_torch_ops
+from ._packed_lookup import check_buffer, decode
 from ._packed_weight import PackedWeight
 
 

@@ -4,14 +4,25 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..formats import parse_layout
-from ._checks import check_buffer, check_dtype
+from ..formats import KernelLayout, parse_layout
+from ._checks import check_device, check_dtype
 from ._library import define
 
 
 def decode(data: Tensor, layout: str, rows: int) -> Tensor:
     """Decode the whole packed weight into a new dense tensor."""
     return packed_lookup(torch.arange(rows, device=data.device), data, layout)
+
+
+def check_buffer(op: str, data: Tensor, layout: KernelLayout, x: Tensor) -> None:
+    """Raise unless `data` has the device, dtype and size of a packed weight in `layout`.
+
+    Its contents are trusted: only `PackedWeight` makes such a buffer, and no checkpoint has one.
+    """
+    check_device(op, "the packed weight", data, x)
+    is_bytes = data.dtype == torch.uint8 and data.is_contiguous()
+    if not is_bytes or data.numel() < layout.offsets["end"]:
+        raise ValueError(f"{op}: the buffer does not hold a weight laid out as '{layout.key}'.")
 
 
 def _fake(indices: Tensor, data: Tensor, layout: str) -> Tensor:

@@ -1,6 +1,7 @@
 """A compressed weight, held in the kernel layout that is fastest on its device."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -88,11 +89,7 @@ class PackedWeight(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         copy = memo[id(self)] = PackedWeight.__new__(PackedWeight)
-        nn.Module.__init__(copy)
-        for name, buffer in self._buffers.items():
-            copy.register_buffer(name, buffer if buffer is None else buffer.clone(), False)
-        for name in ("layout", "dtype", "nonzeros", "shape", "rounds_input", "training"):
-            setattr(copy, name, getattr(self, name))
+        vars(copy).update(deepcopy(vars(self), memo))  # `__reduce__` would lay the weight out again
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:

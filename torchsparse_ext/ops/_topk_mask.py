@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ._checks import ANY_FLOAT, as_rows, check_companion, check_dtype, check_tensors, whole_number
-from ._library import define
+from ._checks import ANY_FLOAT, check_companion, check_dtype, check_tensors, whole_number
+from ._library import as_rows, define
 
 
 def topk_mask(scores: Tensor, k: int, *, dim: int | None = None, absolute: bool = False) -> Tensor:

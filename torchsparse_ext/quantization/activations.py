@@ -95,12 +95,13 @@ class ActivationQuantizer(Transform):
         super().__setstate__(state | {"grid": grid})
 
     def settings(self) -> dict[str, Any]:
-        settings = {
+        grid = self.grid
+        named = {key: value for key, value in grid.settings().items() if key == "grid"}
+        return {
             "bits": self.target_bits,
-            "symmetric": self.grid.symmetric,
+            "symmetric": grid.symmetric,
             "static": self.static,
-        }
-        return settings | {k: v for k, v in self.grid.settings().items() if k == "grid"}
+        } | named
 
     def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
         GRIDS.check_saveable(self.grid)

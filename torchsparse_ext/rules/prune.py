@@ -7,22 +7,9 @@ from torch import Tensor, nn
 
 from ..calibration.jobs import Jobs
 from ..nn import SparseLayer
-from ..pruning import (
-    CRITERIA,
-    SCOPES,
-    STRUCTURED,
-    Calibrated,
-    Criterion,
-    Member,
-    Pattern,
-    Pruning,
-    StructuredPattern,
-    StructuredPruning,
-    check_sparsity,
-    count_to_prune,
-    parse_pattern,
-    update_masks,
-)
+from ..pruning import SCOPES, Member, Pruning, StructuredPruning, count_to_prune, update_masks
+from ..pruning.criteria import CRITERIA, Calibrated, Criterion
+from ..pruning.patterns import STRUCTURED, Pattern, StructuredPattern, check_sparsity, parse_pattern
 from ..utils.errors import located
 from ..utils.targets import Targets
 from .base import LayerRule
@@ -67,9 +54,8 @@ class Prune(LayerRule):
             full = pattern.full_sparsity
             if self.sparsity is None and full is None:
                 raise ValueError(f"pattern '{pattern}' needs a sparsity, such as 0.9")
-            target = check_sparsity(
-                "sparsity", full if self.sparsity is None else self.sparsity, pattern
-            )
+            given = full if self.sparsity is None else self.sparsity
+            target = check_sparsity("sparsity", given, pattern)
             if full not in (None, target):
                 raise ValueError(
                     f"pattern '{pattern}' has sparsity {full:g}, found {target:g}; leave it out"
@@ -112,10 +98,9 @@ class Prune(LayerRule):
     ) -> Pruning:
         """For a structured pattern, `units` and `dependents` come from analysing the model."""
         criterion, pattern = CRITERIA.parse(self.criterion), parse_pattern(self.pattern)
+        pruning: Pruning
         if isinstance(pattern, StructuredPattern):
-            pruning: Pruning = StructuredPruning(
-                matrix, criterion, pattern, self.scope, units, dependents
-            )
+            pruning = StructuredPruning(matrix, criterion, pattern, self.scope, units, dependents)
         else:
             pruning = Pruning(matrix, criterion, pattern, self.scope)
         pruning.pool = index

@@ -96,9 +96,8 @@ class Quantize(BitsRule):
         early, late = timeline.start, step
         while early < late:
             middle = (early + late) // 2
-            early, late = (
-                (early, middle) if self._bits_at(timeline, middle) == bits else (middle + 1, late)
-            )
+            is_reached = self._bits_at(timeline, middle) == bits
+            early, late = (early, middle) if is_reached else (middle + 1, late)
         return BitWidth(bits, max(0.0, 1 - (step - late) / fade), step)
 
     def apply(self, layers: Sequence[SparseLayer], value: BitWidth) -> None:
@@ -115,8 +114,5 @@ class Quantize(BitsRule):
 
     @property
     def _grid(self) -> Grid:
-        return GRIDS.parse(
-            "default" if self.grid is None else self.grid,
-            group_size=self.group_size,
-            symmetric=self.symmetric,
-        )
+        grid = "default" if self.grid is None else self.grid
+        return GRIDS.parse(grid, group_size=self.group_size, symmetric=self.symmetric)

@@ -7,19 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..model.modules import first_names, walk
-from ..nn import SparseLayer
+from ..nn import SparseLayer, resizing
 from ..nn.kind import CompressedLayer
 from ..nn.projection import Projection
-from ..nn.resizing import (
-    HEAD_SIZES,
-    WIDTH_SIZES,
-    axes,
-    narrow_,
-    original_sizes,
-    scaled,
-    set_sizes_,
-    size_of,
-)
+from ..nn.resizing import HEAD_SIZES, WIDTH_SIZES
 from ..pruning import Member, StructuredPruning
 from ..pruning.patterns import Side
 from ..quantization import Submatrix
@@ -44,7 +35,7 @@ class ShrinkPlan:
                         f"{names[layer]}: a layer that shrinks with it is no longer in the model; "
                         "use finalize() without shrink."
                     )
-                self._plan(module, side, structure.kept(size_of(module, side) or 0, parts))
+                self._plan(module, side, structure.kept(resizing.size_of(module, side) or 0, parts))
                 parent = modules[names[module].rpartition(".")[0]]
                 if not isinstance(parent, nn.MultiheadAttention):
                     self._attributes[parent] |= _parent_sizes(parent, structure)
@@ -63,9 +54,9 @@ class ShrinkPlan:
         """Shrink the modules. Call this after the training layers have become plain ones."""
         for module, sides in self._sides.items():
             for side, kept in sides.items():
-                narrow_(module, side, kept)
+                resizing.narrow_(module, side, kept)
         for module, sizes in self._attributes.items():
-            set_sizes_(module, sizes)
+            resizing.set_sizes_(module, sizes)
 
     def _plan(self, module: nn.Module, side: Side, kept: Tensor) -> None:
         """Record what stays of a module, and of its projections if it is a MultiheadAttention."""
@@ -80,9 +71,9 @@ class ShrinkPlan:
 def _parent_sizes(parent: nn.Module, structure: StructuredPruning) -> dict[str, int]:
     """Return the new head counts or widths for the attributes of a shrinking layer's parent."""
     if structure.side == "inputs":
-        return scaled(parent, HEAD_SIZES, structure.mask)
+        return resizing.scaled(parent, HEAD_SIZES, structure.mask)
     widths = tuple(name for name in WIDTH_SIZES if vars(parent).get(name) == structure.units)
-    return scaled(parent, widths, structure.mask)
+    return resizing.scaled(parent, widths, structure.mask)
 
 
 def resized_modules(model: nn.Module) -> dict[str, dict[str, list[int]]]:
@@ -90,7 +81,7 @@ def resized_modules(model: nn.Module) -> dict[str, dict[str, list[int]]]:
     return {
         name: {key: [before, getattr(module, key)] for key, before in sizes.items()}
         for module, name in first_names(model).items()
-        if (sizes := original_sizes(module))
+        if (sizes := resizing.original_sizes(module))
     }
 
 
@@ -105,7 +96,7 @@ def resize_(model: nn.Module, resized: Mapping[str, Mapping[str, Sequence[int]]]
 
 
 def _resize_module(module: nn.Module, sizes: Mapping[str, Sequence[int]]) -> None:
-    sides = axes(module)
+    sides = resizing.axes(module)
     own = [name for attributes, _ in sides.values() for name in attributes]
     for name, (before, after) in sizes.items():
         found = vars(module).get(name)
@@ -123,6 +114,6 @@ def _resize_module(module: nn.Module, sizes: Mapping[str, Sequence[int]]) -> Non
         if (after := sizes.get(attributes[0], [size])[-1]) != size:
             if any(isinstance(part, CompressedLayer) for part in module.modules()):
                 raise ValueError("it is shrunk in the file and compressed here; load a fresh model")
-            narrow_(module, side, torch.arange(size) < after)
+            resizing.narrow_(module, side, torch.arange(size) < after)
     if not sides:
-        set_sizes_(module, {name: after for name, (_, after) in sizes.items()})
+        resizing.set_sizes_(module, {name: after for name, (_, after) in sizes.items()})

@@ -1,8 +1,7 @@
 """The table of tile sizes and routes in configs.json, which `make gpu-tune` rewrites."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -32,11 +31,6 @@ class Config:
 @cache
 def table() -> tuple[Config, ...]:
     return tuple(Config(**row) for row in json.loads(PATH.read_text())["rows"])
-
-
-def write_table(rows: Iterable[Config], tuned_on: str | None, path: Path = PATH) -> None:
-    lines = ",\n".join(f"    {json.dumps(asdict(row))}" for row in rows)
-    path.write_text(f'{{\n  "tuned_on": {json.dumps(tuned_on)},\n  "rows": [\n{lines}\n  ]\n}}\n')
 
 
 @lru_cache(maxsize=4096)

@@ -94,10 +94,8 @@ class ColumnParallelLinear_Compress(_Parallel):
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         self.refresh_masks_()
-        input_, bias = (
-            self._exchange(input_, self._identity, self._all_reduce),
-            self.effective_bias(),
-        )
+        input_ = self._exchange(input_, self._identity, self._all_reduce)
+        bias = self.effective_bias()
         output = self._product(input_, None if self.skip_bias_add else bias)
         if self.gather_output:
             output = self._exchange(output, self._all_gather, self._own_slice)

@@ -15,17 +15,9 @@ from ...compressor.attachment import add_parameters, remove_parameters, unwrap_o
 from ...model.modules import first_names, unwrap, walk
 from ...utils.errors import check_count, check_number, located
 from .._checks import warn_of_unknown_keys
+from . import _pst
 from ._hook import Hook, Priority
-from ._pst import (
-    FACTORS,
-    LAYER_OPTIONS,
-    check_method,
-    generate_sparse_model,
-    schedule_sparsity_ratio,
-    sparse_layers,
-    update_network_sparsity,
-    wrap_layers,
-)
+from ._pst import FACTORS, LAYER_OPTIONS
 
 _RAMP = {"initial_warmup": 0.1, "final_warmup": 0.3, "initial_sparsity": 0.0, "final_sparsity": 0.0}
 
@@ -47,7 +39,7 @@ class SparsityHook(Hook):
         config: Mapping[str, Any] | None = None,
         save_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        check_method(pruning_method)
+        _pst.check_method(pruning_method)
         defaults = {"compress_module": [], "frequency": 1, **LAYER_OPTIONS, **_RAMP}
         warn_of_unknown_keys("SparsityHook", config or {}, defaults)
         vars(self).update({key: (config or {}).get(key, value) for key, value in defaults.items()})
@@ -75,15 +67,15 @@ class SparsityHook(Hook):
         save_dir = trainer.work_dir if self.save_dir is None else self.save_dir
 
         options = {key: getattr(self, key) for key in ("pruning_method", *LAYER_OPTIONS)}
-        wrap_layers(model, roots, getattr(trainer, "logger", None), **options)
+        _pst.wrap_layers(model, roots, getattr(trainer, "logger", None), **options)
         self.total_step, self.save_dir = total_step, save_dir
         add_parameters(optimizer, _factors(model))
-        remove_parameters(optimizer, [layer.weight for layer in sparse_layers(model)])
+        remove_parameters(optimizer, [layer.weight for layer in _pst.sparse_layers(model)])
 
     def before_train_iter(self, trainer: Any) -> None:
         ramp = [getattr(self, key) for key in _RAMP]
-        sparsity = schedule_sparsity_ratio(self.step, self.total_step, self.frequency, *ramp)
-        update_network_sparsity(trainer.model, sparsity)
+        sparsity = _pst.schedule_sparsity_ratio(self.step, self.total_step, self.frequency, *ramp)
+        _pst.update_network_sparsity(trainer.model, sparsity)
         if (logger := getattr(trainer, "logger", None)) is not None and _is_first_rank():
             logger.info(f"Step {self.step} of {self.total_step}: sparsity {sparsity:.4g}")
         self.step += 1
@@ -91,8 +83,8 @@ class SparsityHook(Hook):
     def after_run(self, trainer: Any) -> None:
         model, optimizer = trainer.model, unwrap_optimizer(trainer.optimizer)
         factors = _factors(model)
-        update_network_sparsity(model, self.final_sparsity)
-        generate_sparse_model(model, getattr(trainer, "logger", None))
+        _pst.update_network_sparsity(model, self.final_sparsity)
+        _pst.generate_sparse_model(model, getattr(trainer, "logger", None))
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         unfrozen = [(names[id(w)], w, factor) for _, factor, w in factors if w.requires_grad]
         add_parameters(optimizer, unfrozen)
@@ -125,7 +117,7 @@ def _factors(model: Any) -> list[tuple[str, Tensor, Tensor]]:
     names = first_names(model)
     return [
         (f"{names[layer]}.{name}", getattr(layer, name), layer.weight)
-        for layer in sparse_layers(model)
+        for layer in _pst.sparse_layers(model)
         for name in FACTORS.values()
     ]
 

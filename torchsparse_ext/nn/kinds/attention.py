@@ -146,6 +146,5 @@ def why_out_proj_is_bypassed(module: nn.Module) -> str | None:
     reason = f"{type(module).__name__} uses its weight without calling it"
     if type(module) is nn.MultiheadAttention and isinstance(module.out_proj, Shardable):
         return f"{reason}; select it with a rule instead of swapping it by hand"
-    return (
-        reason if isinstance(module, nn.MultiheadAttention) and not is_attention(module) else None
-    )
+    is_subclass = isinstance(module, nn.MultiheadAttention) and not is_attention(module)
+    return reason if is_subclass else None

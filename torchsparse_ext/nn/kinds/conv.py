@@ -32,10 +32,8 @@ class Conv2dKind(Kind):
             return {"outputs": (("out_channels", "in_channels", "groups"), filters)}
         if layer.groups != 1:
             return {}
-        return {
-            "outputs": (("out_channels",), filters),
-            "inputs": (("in_channels",), {"weight": 1}),
-        }
+        inputs = ("in_channels",), {"weight": 1}
+        return {"outputs": (("out_channels",), filters), "inputs": inputs}
 
     def input_rows(self, layer: Any, input: Tensor) -> Tensor:
         """Return each patch of the image as a row; with groups, a row for each group's channels."""
@@ -48,11 +46,9 @@ class Conv2dKind(Kind):
 CONV2D = Conv2dKind()
 
 
-def is_depthwise(module: nn.Module) -> bool:
-    return (
-        isinstance(module, nn.Conv2d)
-        and 1 < module.groups == len(module.weight) == module.in_channels
-    )
+def is_depthwise(module: Any) -> bool:
+    groups = module.groups if isinstance(module, nn.Conv2d) else 1
+    return groups > 1 and groups == len(module.weight) == module.in_channels
 
 
 class SparseConv2d(SparseLayer, nn.Conv2d):
@@ -76,9 +72,8 @@ class PackedConv2d(PackedLayer, nn.Conv2d):  # type: ignore[override]
         return "linear" if self.is_pointwise else "lookup"
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (
-            self.is_pointwise and input.dim() in (3, 4) and input.shape[-3] == self.in_channels
-        ):
+        fits = input.dim() in (3, 4) and input.shape[-3] == self.in_channels
+        if not (fits and self.is_pointwise):
             return super().forward(input)  # which also leaves a wrong shape to torch's own message
         grid = self.activation_quantizer
         if grid is not None and grid.range is None:  # the range is a whole image's, not a pixel's

@@ -35,11 +35,10 @@ class SparseEmbedding(SparseLayer, nn.Embedding):
         self._note_call()
         quantizer = if_enabled(self.quantization)
         if self.is_sharded or self.needs_dense_gradient or (quantizer and not quantizer.is_rowwise):
-            weight = (
-                tensor_parallel.effective_weight(self)
-                if self.is_sharded
-                else self._effective_matrix()
-            )
+            if self.is_sharded:
+                weight = tensor_parallel.effective_weight(self)
+            else:
+                weight = self._effective_matrix()
             options = (self.padding_idx, None, self.norm_type, self.scale_grad_by_freq)
             return F.embedding(input, weight, *options)
         # No group spans two entries, so only those looked up need masking and quantizing.

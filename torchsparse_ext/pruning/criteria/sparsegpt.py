@@ -6,13 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...least_squares.error_feedback import (
-    INPUTS_PER_UPDATE,
-    compensate_range_,
-    compensation_factors,
-    damped,
-    input_ranges,
-)
+from ...least_squares import error_feedback
 from ...least_squares.moments import Regression
 from ...ops import nm_mask
 from ...utils.errors import check_number, located
@@ -47,7 +41,9 @@ class SparseGPT(Calibrated):
 
     def solve(self, weight: Tensor, data: Regression, request: PruningRequest) -> Tensor:
         assert data.gram is not None
-        moves, costs = compensation_factors(damped(data.gram, self.damping))
+        moves, costs = error_feedback.compensation_factors(
+            error_feedback.damped(data.gram, self.damping)
+        )
         pattern, columns, costs = request.pattern, weight.T.contiguous(), costs[:, None]
         scores, kept = torch.empty_like(columns), request.kept.T.contiguous()
         # At its full sparsity, N:M fixes the count in each M columns, so no ranking is needed.
@@ -61,14 +57,15 @@ class SparseGPT(Calibrated):
             return column * kept[i]
 
         width = pattern.period[1]
-        for run in input_ranges(len(columns), math.ceil(INPUTS_PER_UPDATE / width) * width):
+        for run in error_feedback.input_ranges(
+            len(columns), math.ceil(error_feedback.INPUTS_PER_UPDATE / width) * width
+        ):
             remaining, span = slice(run.start, None), slice(run.start, run.stop)
             if not is_full_nm:
-                scores[remaining] = (
-                    columns[remaining].square().mul_(costs[remaining]).clamp_(min=1e-37)
-                )
+                errors = columns[remaining].square().mul_(costs[remaining])
+                scores[remaining] = errors.clamp_(min=1e-37)
                 kept = request.rank(scores.T, request.sparsity).T.contiguous()
-            compensate_range_(columns, moves, run, prune_column)
+            error_feedback.compensate_range_(columns, moves, run, prune_column)
             scores[span] = torch.where(kept[span], torch.inf, 0)  # later rankings must agree
         request.rank(scores.T, request.sparsity)
         return columns.T

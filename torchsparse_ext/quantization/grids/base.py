@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...formats import GridParams, Matrix
 from ...ops._apply_mask import apply_mask
-from ...ops._checks import as_rows
 from ...ops._fake_quantize import check_grid
+from ...ops._library import as_rows
 from ...ops._straight_through import straight_through
 from ...utils.registry import Registry
 

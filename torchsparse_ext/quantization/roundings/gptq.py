@@ -12,12 +12,7 @@ from torch import Tensor
 
 from ...backends.reference.fake_quantize import divide, round_groups
 from ...formats.bits import pad_last
-from ...least_squares.error_feedback import (
-    compensate_range_,
-    compensation_factors,
-    damped,
-    input_ranges,
-)
+from ...least_squares import error_feedback
 from ...least_squares.moments import Regression
 from ...ops import fake_quantize
 from ..grids import DefaultGrid, Grid
@@ -38,11 +33,9 @@ class _Levels(NamedTuple):
     is_binary: bool
 
     def nearest(self, i: int | slice, weight: Tensor) -> Tensor:
-        scale = self.scale[i]
-        levels = (
-            scale.new_ones(()).copysign(weight) if self.is_binary else (weight / scale).round_()
-        )
-        return levels.clamp_(self.low[i], self.high[i]).mul_(scale)
+        step = self.scale[i]
+        levels = step.new_ones(()).copysign(weight) if self.is_binary else (weight / step).round_()
+        return levels.clamp_(self.low[i], self.high[i]).mul_(step)
 
 
 @ROUNDINGS.register
@@ -73,12 +66,12 @@ def round_with_compensation(
         mean_squares = weight.new_ones(weight.shape[1])
         order = torch.arange(len(mean_squares), device=weight.device)
     else:
-        gram = damped(gram, DAMPING)
+        gram = error_feedback.damped(gram, DAMPING)
         mean_squares = gram.diagonal()
         # The strongest inputs go first, as the last errors are not corrected.
         order = mean_squares.argsort(descending=True, stable=True)
         gram = gram[order][:, order]
-        moves, _ = compensation_factors(gram)
+        moves, _ = error_feedback.compensation_factors(gram)
 
     def cost(error: Tensor) -> Tensor:
         return (error.square() if gram is None else (gram @ error).mul_(error)).sum(0)
@@ -93,8 +86,8 @@ def round_with_compensation(
         rounded = levels.nearest(slice(None), wanted)
         if gram is not None:
             swept = wanted.clone()
-            for run in input_ranges(len(swept)):
-                compensate_range_(swept, moves, run, levels.nearest)
+            for run in error_feedback.input_ranges(len(swept)):
+                error_feedback.compensate_range_(swept, moves, run, levels.nearest)
             # Errors passed to pruned weights come straight back, so a sparse row can lose by it.
             rounded = torch.where(cost(swept - wanted) < cost(rounded - wanted), swept, rounded)
             for _ in range(_REFINEMENTS):
@@ -108,7 +101,7 @@ def round_with_compensation(
 
 def _descend_(rounded: Tensor, wanted: Tensor, gram: Tensor, levels: _Levels) -> None:
     """Run one pass of coordinate descent over the inputs. The error cannot rise."""
-    for run in input_ranges(len(rounded)):
+    for run in error_feedback.input_ranges(len(rounded)):
         span = slice(run.start, run.stop)
         relative = gram[span] / gram.diagonal()[span, None]
         best = rounded[span] - relative @ (rounded - wanted)
