@@ -57,14 +57,14 @@ TSX_INLINE void write_outputs(Activations sums, const Activations y, int64_t tok
   if (sums.is_feature_major) return to_token_major(sums, y, tokens, rows, bias);
   with_dtype(y.dtype, [&](auto type) TSX_LAMBDA {
     using T = decltype(type);
-    for_each_vector(rows, [&](int64_t at, int64_t count) TSX_LAMBDA {
-      const Floats shift = bias ? load_floats(static_cast<const T*>(bias) + at, count) : Floats{};
-      for (int64_t token = 0; token < tokens; ++token) {
-        const Floats sum =
-            load_floats(static_cast<float*>(sums.data) + token * sums.stride + at, count);
-        store_floats(static_cast<T*>(y.data) + token * y.stride + at, sum + shift, count);
-      }
-    });
+    for (int64_t token = 0; token < tokens; ++token) {
+      const float* const source = static_cast<float*>(sums.data) + token * sums.stride;
+      T* const target = static_cast<T*>(y.data) + token * y.stride;
+      for_each_vector(rows, [&](int64_t at, int64_t count) TSX_LAMBDA {
+        const Floats shift = bias ? load_floats(static_cast<const T*>(bias) + at, count) : Floats{};
+        store_floats(target + at, load_floats(source + at, count) + shift, count);
+      });
+    }
   });
 }
 
