@@ -188,9 +188,13 @@ def test_quantization_switched_off_for_a_while_leaves_no_stale_scale(back_on):
     assert [tsx.report(model)[name].bits for name in ("fc1", "fc2")] == [4 if back_on else None, 4]
 
 
-def test_groups_that_split_a_row_pack_as_floats_and_say_so():
+@pytest.mark.parametrize(
+    ("groups", "factor"), [(32, 1), (1, 1e-38)], ids=["groups split a row", "subnormal scale"]
+)
+def test_what_codes_cannot_hold_packs_as_floats_and_says_so(groups, factor):
     model, x = MLP(), torch.randn(3, 8)
-    start(model, config(weights("fc1", quantize_groups=32)))
+    model.fc1.weight.data *= factor
+    start(model, config(weights("fc1", quantize_groups=groups)))
     expected = model(x)
     with pytest.warns(UserWarning, match="fc1: packed as floats"):
         assert_outputs_close(tsx.pack(model)(x), expected)

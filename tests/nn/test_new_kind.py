@@ -52,6 +52,7 @@ class Gated(nn.Module):
         self.register_buffer("mean", torch.zeros(4))
 
     def forward(self, input, gate, *, shift=0):
+        assert not hasattr(self, "bias")
         output = F.linear(input, self.weight) * gate + shift
         self.mean, self.calls = output.detach().mean(0), self.calls + 1
         return output

@@ -1,6 +1,7 @@
 """A grid from outside the package, for weights and activations, from a recipe to a file."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pytest
 import torch
@@ -146,16 +147,20 @@ def spoiled(spoil):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "part"),
+    ("spoil", "message"),
     [
-        (lambda m: replace(m, scales=m.scales.float()), "scales"),
-        (lambda m: replace(m, values=m.values.long()), "codes"),
+        (lambda m: replace(m, scales=m.scales.float()), "its tensor 'scales'"),
+        (lambda m: replace(m, values=m.values.long()), "its tensor 'codes'"),
+        (lambda m: replace(m, scales=None), "must return"),
+        (lambda m: replace(m, encoding=replace(m.encoding, dtype=torch.half)), "must return"),
+        (lambda m: replace(m, encoding=replace(m.encoding, bits=12)), "must return"),
+        (lambda m: m.decode(), "must return"),
     ],
 )
-def test_codes_or_scales_of_the_wrong_dtype_are_refused(spoil, part):
+def test_a_malformed_result_of_encode_is_refused(spoil, message):
     compressor = tsx.compress(model := models.mlp(), tsx.Quantize(".", 4, grid=spoiled(spoil)))
     before = models.Snapshot(model)
-    with pytest.raises(ValueError, match=rf"0: the result of Spoiled.encode: its tensor '{part}'"):
+    with pytest.raises(ValueError, match=rf"0: .*Spoiled.encode:? {message}"):
         compressor.pack()
     before.assert_unchanged()
 
@@ -166,8 +171,9 @@ def test_codes_or_scales_of_the_wrong_dtype_are_refused(spoil, part):
         (lambda m: replace(m, values=m.values.T.contiguous().T), 4, 4),
         (lambda m: replace(m, values=m.values + 16), 4, None),
         (lambda m: m, 1, None),
+        (lambda m: Matrix.of_floats(m.decode()), 4, None),
     ],
-    ids=["not contiguous", "codes past the bit width", "1 bit that is no sign"],
+    ids=["not contiguous", "codes past the bit width", "1 bit that is no sign", "floats"],
 )
 @pytest.mark.filterwarnings("ignore:.*packed as floats")
 def test_codes_that_a_kernel_would_misread_keep_their_values(spoil, bits, packed_bits):
@@ -194,6 +200,10 @@ def test_options_are_saved_whole_or_refused(tmp_path, monkeypatch):
         name = "listed"
         table: tuple = (1, 2)
 
+        @cached_property
+        def levels(self):
+            return torch.tensor(self.table)
+
     class Hidden(FixedStep):
         name = "hidden"
 
@@ -205,6 +215,7 @@ def test_options_are_saved_whole_or_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(GRIDS, "hidden", Hidden)
     path = tmp_path / "layer.safetensors"
     layer = tsx.compress(nn.Linear(8, 4), tsx.Quantize("", 4, grid=Listed(table=(3, 4)))).model
+    assert layer.quantization.grid.levels.sum() == 7  # what it caches is no option
     layer.load_state_dict(layer.state_dict())
     tsx.save(layer, path)
     assert [*tsx.load(nn.Linear(8, 4), path).quantization.grid.table] == [3, 4]

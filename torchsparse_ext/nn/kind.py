@@ -26,7 +26,7 @@ class Kind:
     """Describes one class of module whose `weight` can be seen as an [outputs, inputs] matrix.
 
     `name` and `module_class` are enough to prune, quantize, pack, save and load it. The methods add
-    calibration, shrinking and faster layers. The first argument of its `forward` is the input.
+    calibration, shrinking and faster layers. Callers must pass its input first, by position.
     """
 
     name: ClassVar[str]  # as files have it
@@ -50,7 +50,8 @@ class Kind:
     def compute(self, layer: Any, weight: Tensor, bias: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the plain class's `forward`, with `weight` and `bias` in place of the layer's own."""
         plain = object.__new__(layer.plain_class)  # a twin, as other threads may run the layer
-        vars(plain).update(before := dict(vars(layer), weight=weight, bias=bias))
+        before = vars(layer) | {"weight": weight} | ({} if bias is None else {"bias": bias})
+        vars(plain).update(before)
         output = layer.plain_class.forward(plain, *args, **kwargs)
         vars(layer).update({k: v for k, v in vars(plain).items() if before.get(k, plain) is not v})
         return output

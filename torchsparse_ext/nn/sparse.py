@@ -234,11 +234,13 @@ class SparseLayer(sharded.Shardable):
             codes = quantizer.encode(weight, self.combined_mask(), remaining)
             if type(quantizer.grid) is DefaultGrid and self.group_order() is None:
                 return codes  # exact by construction
-            with located(f"the result of {type(quantizer.grid).__name__}.encode"):
-                codes = from_stored(codes.encoding, to_stored(codes))  # checked, as a file's are
         floats = remaining.of(self.kind.to_matrix(self.effective_weight()).detach())
-        is_exact = codes is not None and torch.equal(codes.decode(), floats)
-        return cast(Matrix, codes) if is_exact else Matrix.of_floats(floats)
+        if quantizer is not None and codes is not None and torch.equal(codes.decode(), floats):
+            with located(f"the result of {type(quantizer.grid).__name__}.encode"):
+                stored = from_stored(codes.encoding, to_stored(codes))  # checked, as a file's are
+            if torch.equal(stored.decode(), floats):  # not so if a code is past the bit width
+                return stored
+        return Matrix.of_floats(floats)
 
     def group_order(self) -> Tensor | None:
         """Return the column order in which quantization groups are formed, or None if it is plain.

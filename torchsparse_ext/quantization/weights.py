@@ -132,7 +132,14 @@ class WeightQuantizer(Transform):
     def encode(self, weight: Tensor, mask: Tensor | None, remaining: Submatrix) -> Matrix:
         """Return the codes and scales of the part of `weight` that shrinking leaves."""
         weight, mask, noise = map(remaining.of, (weight, mask, self.noise))
-        return self.grid.encode(weight, int(self.bits), mask, noise)
+        codes = self.grid.encode(weight, bits := int(self.bits), mask, noise)
+        e = codes.encoding if isinstance(codes, Matrix) else None
+        if not e or (e.dtype, e.bits) != (weight.dtype, None if codes.scales is None else bits):
+            raise ValueError(
+                f"{type(self.grid).__name__}.encode must return a Matrix of the weight's dtype, "
+                f"with {bits}-bit codes and their scales, or with floats"
+            )
+        return codes
 
     def reset_(self) -> None:
         if self.noise is not None:

@@ -71,7 +71,8 @@ class Registry(dict[str, type[Item]]):
     def check_saveable(self, item: Any) -> None:
         """Raise a ValueError unless `parse` rebuilds `item`, options included, from `describe`."""
         self.check_registered(item)
-        if repr(vars(self.parse(self.describe(item)))) != repr(vars(item)):
+        rebuilt = vars(self.parse(self.describe(item)))
+        if repr(rebuilt) != repr({name: vars(item).get(name) for name in rebuilt}):
             raise ValueError(
                 f"its {self.concept} {type(item).__name__} has options that a file would lose; "
                 "make each of them a dataclass field"
