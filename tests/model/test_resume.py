@@ -25,6 +25,20 @@ def through_pickle(value, weights_only=True):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
 
 
+def resumed_from_a_file(build, rules, steps, folder):
+    """Save after `steps`, check that as many more repeat exactly, and return the new compressor."""
+    model, optimizer, _ = start_run(build, rules)
+    train(model, optimizer, range(steps))
+    tsx.save(model, folder / "run")
+    saved, later = through_pickle(optimizer.state_dict()), range(steps, 2 * steps)
+    expected = train(model, optimizer, later)
+
+    model, optimizer, compressor = start_run(lambda: tsx.load(build(), folder / "run"), rules)
+    optimizer.load_state_dict(saved)
+    assert train(model, optimizer, later) == expected
+    return compressor
+
+
 @every_model
 @pytest.mark.parametrize("scope", ["layer", "global"])
 def test_a_resumed_run_equals_an_unbroken_one(build, scope):

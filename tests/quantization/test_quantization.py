@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torchsparse_ext as tsx
 from tests import models
-from tests.model.test_resume import through_pickle
-from tests.models import Snapshot, logits, reloaded, start_run, train
+from tests.model.test_resume import resumed_from_a_file, through_pickle
+from tests.models import Snapshot, logits, reloaded
 from tests.numerics import assert_identical, assert_outputs_close
 from torchsparse_ext import Quantize, QuantizeActivations, Schedule
 from torchsparse_ext.ops import fake_quantize
@@ -90,14 +90,8 @@ def test_a_static_range_needs_data_before_it_is_packed():
 def test_activations_resume_pack_and_reload(build, static, tmp_path):
     rules = [QuantizeActivations(".*", 6, static=static, schedule=Schedule(1, 4))]
     rules += [Quantize(models.LAYERS, 4, rounding="stochastic", blend=2, schedule=Schedule(0, 3))]
-    model, optimizer, _ = start_run(build, rules)
-    train(model, optimizer, range(3))
-    tsx.save(model, tmp_path / "run")
-    saved, expected = through_pickle(optimizer.state_dict()), train(model, optimizer, range(3, 6))
-
-    model, optimizer, compressor = start_run(lambda: tsx.load(build(), tmp_path / "run"), rules)
-    optimizer.load_state_dict(saved)
-    assert train(model, optimizer, range(3, 6)) == expected
+    compressor = resumed_from_a_file(build, rules, 3, tmp_path)
+    model = compressor.model
     expected = logits(model.eval())
     loaded = reloaded(compressor.pack(), build, tmp_path)
     assert_outputs_close(logits(loaded), expected)

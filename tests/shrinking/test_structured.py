@@ -11,8 +11,8 @@ from torch import nn
 
 import torchsparse_ext as tsx
 from tests import models
-from tests.model.test_resume import through_pickle
-from tests.models import Snapshot, logits, reloaded, start_run, train, training_layers
+from tests.model.test_resume import resumed_from_a_file, through_pickle
+from tests.models import Snapshot, logits, reloaded, training_layers
 from tests.numerics import assert_outputs_close
 from torchsparse_ext import Channels, Heads, Prune, Rows
 
@@ -92,14 +92,8 @@ def test_a_quantized_run_resumes_and_packs_what_it_trained(block, criterion, tmp
     (build, rows, heads), layers = BLOCKS[block], r"\.(layers?|h)\."
     rules = halves(rows, heads, criterion=criterion, scope="global", schedule=tsx.Schedule(end=3))
     rules += [Prune(layers, 0.3), tsx.Quantize(layers, 4, group_size=12)]
-    model, optimizer, _ = start_run(build, rules)
-    train(model, optimizer, range(2))
-    tsx.save(model, tmp_path / "run")
-    saved, expected = through_pickle(optimizer.state_dict()), train(model, optimizer, range(2, 4))
-
-    model, optimizer, compressor = start_run(lambda: tsx.load(build(), tmp_path / "run"), rules)
-    optimizer.load_state_dict(saved)
-    assert train(model, optimizer, range(2, 4)) == expected
+    compressor = resumed_from_a_file(build, rules, 2, tmp_path)
+    model = compressor.model
     plain = tsx.compress(through_pickle(model, weights_only=False), rules).finalize(shrink=True)
     expected = logits(model.eval())
     loaded = reloaded(compressor.pack(), build, tmp_path)

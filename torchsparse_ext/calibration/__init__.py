@@ -10,8 +10,9 @@ from torch import nn
 
 from ..distributed.fsdp import has_shards, ranks_of
 from ..model.batches import Forward
+from ..model.rollback import restoring
 from ..quantization import ActivationQuantizer
-from .backup import Backup, restoring
+from .backup import Backup
 from .batch import read_batches
 from .jobs import Job
 from .layerwise import Layerwise

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..model.batches import only_input
+from ..model.rollback import restoring
 from ..nn import SparseLayer
-from .backup import Backup, restoring
-from .batch import Batch, only_input
+from .backup import Backup
+from .batch import Batch
 from .block_cache import BlockCache
 from .block_calls import Stop
 from .jobs import Job

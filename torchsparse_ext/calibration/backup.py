@@ -1,7 +1,7 @@
-"""Undoes what calibration changes: tensors, for "refit" and after errors, and attributes."""
+"""Undoes what calibration changes in tensors, for "refit" and after errors."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -27,11 +27,3 @@ class Backup(dict[Hashable, list[tuple[Tensor, Tensor]]]):
         self.restore_(present.keys())
         yield
         present.restore_()
-
-
-def restoring(owners: Iterable[object], attribute: str) -> ExitStack:
-    """Return a context that, at its end, gives this attribute of each owner its present value."""
-    undo = ExitStack()
-    for owner in owners:
-        undo.callback(setattr, owner, attribute, getattr(owner, attribute))
-    return undo

@@ -1,7 +1,7 @@
 """Runs the model on a calibration batch, and turns activations into a row for each token."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -63,11 +63,6 @@ def read_batches(model: nn.Module, data: Iterable[Any], forward: Forward | None)
     if not batches:
         raise ValueError("calibrate() got no batches; pass a list or a DataLoader with some.")
     return batches
-
-
-def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Return the input of a call to a layer, whether it was passed by position or by name."""
-    return cast(Tensor, args[0] if args else kwargs["input"])
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_leaves, tree_map, tree_unflatten
 
-from .backup import restoring
+from ..model.rollback import restoring
 from .batch import version_of
 
 # Runs in place of a block's `forward`. It gets the block, the real call, and (args, kwargs).

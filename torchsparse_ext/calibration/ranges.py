@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..distributed.ddp import Replicas
 from ..distributed.fsdp import has_shards
+from ..model.rollback import restoring
 from ..quantization.activations import ActivationQuantizer, share_extremes_
 from ..utils.progress import tracked
-from .backup import restoring
 from .batch import Batch
 
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.ddp import Replicas
-from ..model.batches import Padding, first_tensor, logits_in
+from ..model.batches import Padding, first_tensor, logits_in, only_input
+from ..model.rollback import restoring
 from ..nn import SparseLayer
 from ..utils.progress import tracked
-from .backup import restoring
-from .batch import Batch, only_input
+from .batch import Batch
 
 _FLOOR = 0.1  # this share of the mean is added, since other data may use what these batches do not
 

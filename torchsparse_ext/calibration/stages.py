@@ -12,9 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
+from ..model.batches import only_input
 from ..model.blocks import find_blocks
 from ..model.modules import walk
-from .batch import Batch, only_input
+from .batch import Batch
 from .block_cache import BlockCache, CacheMode, WrongCache
 from .block_calls import BlockInterceptor, OutputStructure, stop
 from .jobs import Job

@@ -92,6 +92,11 @@ class Padding(NamedTuple):
         return x.reshape(-1, x.shape[-1])
 
 
+def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Return the input of a call to a layer, whether it was passed by position or by name."""
+    return args[0] if args else kwargs["input"]
+
+
 def logits_in(output: Any) -> list[Tensor]:
     """Return the output's entries named logits, or else its first tensor that is not a loss."""
     if isinstance(output, Mapping):

@@ -1,7 +1,7 @@
 """Undoes changes to how a model is put together, but not to the values in its tensors."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
@@ -37,3 +37,11 @@ def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
     except BaseException:
         restore()
         raise
+
+
+def restoring(owners: Iterable[object], attribute: str) -> ExitStack:
+    """Return a context that, at its end, gives this attribute of each owner its present value."""
+    undo = ExitStack()
+    for owner in owners:
+        undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+    return undo

@@ -28,7 +28,7 @@ _FUSED_SWITCHES = {
     nn.TransformerEncoder: "use_nested_tensor",
 }
 _MIXED_IN_NAMES = {*dir(SparseLayer), *dir(PackedLayer), *TRANSFORMS, "kind", "weight_shape"}
-_MIXED_IN_NAMES -= {*dir(nn.Linear(1, 1, device="meta"))}
+_MIXED_IN_NAMES -= {*dir(nn.Linear), "weight"}
 _SAVED_SWITCH = "_fused_switch_when_dense"
 
 

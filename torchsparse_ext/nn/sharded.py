@@ -115,13 +115,9 @@ def local_layer(layer: Self, sharding: Sharding) -> Self:
         vars(local_part)["attention"] = SimpleNamespace(**{f"{local_part.name}_weight": weight})
     else:
         local_part._parameters.update(weight=cast(nn.Parameter, weight), bias=None)
-    for holder in (
-        local_part._modules,
-        vars(local_part),
-    ):  # `vars` has those that a tied layer owns
-        holder.update(
-            {n: t.local_part(sharding) for n, t in holder.items() if isinstance(t, Transform)}
-        )
+    for holder in (local_part._modules, vars(local_part)):  # `vars` has those of a tied layer
+        transforms = {name: t for name, t in holder.items() if isinstance(t, Transform)}
+        holder.update({name: t.local_part(sharding) for name, t in transforms.items()})
     vars(local_part)["is_sharded"] = False
     return local_part
 

@@ -228,19 +228,23 @@ class SparseLayer(sharded.Shardable):
     @torch.no_grad()
     def encode(self, remaining: Submatrix) -> Matrix:
         """Return what shrinking leaves of the effective weight: as codes if exact, else floats."""
-        quantizer, codes = if_enabled(self.quantization), None
-        if quantizer is not None and self.current_bits and not quantizer.is_blending:
-            weight = self.updated_matrix().detach()
-            codes = quantizer.encode(weight, self.combined_mask(), remaining)
-            if type(quantizer.grid) is DefaultGrid and self.group_order() is None:
-                return codes  # exact by construction
-        floats = remaining.of(self.kind.to_matrix(self.effective_weight()).detach())
-        if quantizer is not None and codes is not None and torch.equal(codes.decode(), floats):
+        quantizer = if_enabled(self.quantization)
+        if quantizer is None or not self.current_bits or quantizer.is_blending:
+            return Matrix.of_floats(self._remaining_floats(remaining))
+        codes = quantizer.encode(self.updated_matrix().detach(), self.combined_mask(), remaining)
+        is_default = type(quantizer.grid) is DefaultGrid
+        if is_default and self.group_order() is None:
+            return codes  # exact by construction
+        floats = self._remaining_floats(remaining)
+        is_exact = torch.equal(codes.decode(), floats)
+        if is_exact and not is_default:
             with located(f"the result of {type(quantizer.grid).__name__}.encode"):
-                stored = from_stored(codes.encoding, to_stored(codes))  # checked, as a file's are
-            if torch.equal(stored.decode(), floats):  # not so if a code is past the bit width
-                return stored
-        return Matrix.of_floats(floats)
+                codes = from_stored(codes.encoding, to_stored(codes))  # checked, as a file's are
+            is_exact = torch.equal(codes.decode(), floats)  # not so if a code is past the bit width
+        return codes if is_exact else Matrix.of_floats(floats)
+
+    def _remaining_floats(self, remaining: Submatrix) -> Tensor:
+        return remaining.of(self.kind.to_matrix(self.effective_weight()).detach())
 
     def group_order(self) -> Tensor | None:
         """Return the column order in which quantization groups are formed, or None if it is plain.

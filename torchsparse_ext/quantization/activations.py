@@ -95,13 +95,8 @@ class ActivationQuantizer(Transform):
         super().__setstate__(state | {"grid": grid})
 
     def settings(self) -> dict[str, Any]:
-        grid = self.grid
-        named = {key: value for key, value in grid.settings().items() if key == "grid"}
-        return {
-            "bits": self.target_bits,
-            "symmetric": grid.symmetric,
-            "static": self.static,
-        } | named
+        own = {"bits": self.target_bits, "symmetric": self.grid.symmetric, "static": self.static}
+        return own | {key: value for key, value in self.grid.settings().items() if key == "grid"}
 
     def serialize(self, names: Mapping[nn.Module, str]) -> Serialized:
         GRIDS.check_saveable(self.grid)

@@ -4,15 +4,15 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..model.batches import call_with_batch
+from ..model.batches import call_with_batch, only_input
 from ..model.modules import unwrap
+from ..model.rollback import restoring
 from ..nn import PackedLayer
 
 # A layer timed alone would find its weight in the cache, which does not happen inside a model. So
@@ -51,13 +51,11 @@ def _inputs_of(
     inputs = defaultdict(list)
 
     def keep(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        inputs[layer].append(args[0] if args else kwargs["input"])
+        inputs[layer].append(only_input(args, kwargs))
 
-    with ExitStack() as undo:
+    with restoring(model.modules(), "training") as undo:
         for layer in layers:
             undo.enter_context(layer.register_forward_pre_hook(keep, with_kwargs=True))
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
         call_with_batch(model.eval(), example)
     return inputs
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...least_squares import error_feedback
+from ...least_squares.error_feedback import compensation_factors, damped
 from ...least_squares.moments import Regression
 from ...ops import nm_mask
 from ...utils.errors import check_number, located
@@ -41,9 +42,7 @@ class SparseGPT(Calibrated):
 
     def solve(self, weight: Tensor, data: Regression, request: PruningRequest) -> Tensor:
         assert data.gram is not None
-        moves, costs = error_feedback.compensation_factors(
-            error_feedback.damped(data.gram, self.damping)
-        )
+        moves, costs = compensation_factors(damped(data.gram, self.damping))
         pattern, columns, costs = request.pattern, weight.T.contiguous(), costs[:, None]
         scores, kept = torch.empty_like(columns), request.kept.T.contiguous()
         # At its full sparsity, N:M fixes the count in each M columns, so no ranking is needed.
@@ -57,9 +56,8 @@ class SparseGPT(Calibrated):
             return column * kept[i]
 
         width = pattern.period[1]
-        for run in error_feedback.input_ranges(
-            len(columns), math.ceil(error_feedback.INPUTS_PER_UPDATE / width) * width
-        ):
+        stride = math.ceil(error_feedback.INPUTS_PER_UPDATE / width) * width
+        for run in error_feedback.input_ranges(len(columns), stride):
             remaining, span = slice(run.start, None), slice(run.start, run.stop)
             if not is_full_nm:
                 errors = columns[remaining].square().mul_(costs[remaining])
