@@ -112,7 +112,7 @@ def cpu_objects(compiler: list[str]) -> dict[str, tuple[Path, list[str]]]:
         vectors = base or name
         defines = [f"-DTSX_ISA={name}", f"-DTSX_BASE={vectors}", f"-DTSX_{vectors.upper()}"]
         for source in sorted(CSRC.glob("cpu/*.cpp")):
-            if base is None or source.name.startswith(("integer_", "table.")):
+            if base is None or source.name.startswith(("integer_", "blocks.", "table.")):
                 dot = ["-DTSX_DOT"] * bool(base)
                 objects[f"{name}/{source.stem}.o"] = (source, [*flags, *defines, *dot])
     return objects

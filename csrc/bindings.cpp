@@ -1,5 +1,6 @@
 // The Python module. It links no libtorch: tensors arrive as addresses that Python has checked.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <cstdlib>
 #include <type_traits>
@@ -50,15 +51,15 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  using cpu::Encoding, cpu::GridParams, cpu::Panels, cpu::Slices;
+  using namespace cpu;
   using namespace py::literals;
   using i64 = int64_t;
 
   bind_struct<Encoding>(module, "Encoding")
-      .def(py::init([](i64 rows, i64 cols, i64 group_size, int code_bits, int zero, int dtype) {
-             return Encoding{rows, cols, group_size, code_bits, zero, Dtype{dtype}};
+      .def(py::init([](i64 rows, i64 cols, i64 group, int bits, int stored, int zero, int dtype) {
+             return Encoding{rows, cols, group, bits, stored, zero, Dtype{dtype}};
            }),
-           "rows"_a, "cols"_a, "group_size"_a, "code_bits"_a, "zero_code"_a, "dtype"_a);
+           "rows"_a, "cols"_a, "group_size"_a, "bits"_a, "code_bits"_a, "zero_code"_a, "dtype"_a);
   bind_struct<Slices>(module, "Slices")
       .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64>(),
            "encoding"_a, "bands"_a, "band_rows"_a, "tiles"_a, "tile_groups"_a, "block_height"_a,
@@ -68,6 +69,37 @@ PYBIND11_MODULE(_C, module) {
            "groups"_a, "group_words"_a, "row_words"_a, "words"_a, "scales"_a, "zero_points"_a);
   bind_struct<GridParams>(module, "GridParams")
       .def(py::init<int, bool, float, int>(), "bits"_a, "symmetric"_a, "scale"_a, "zero_point"_a);
+
+  bind_struct<Vector>(module, "Vector").def(py::init([](uintptr_t address, int dtype) {
+    return Vector{reinterpret_cast<const void*>(address), Dtype{dtype}};
+  }));
+  bind_struct<Norm>(module, "Norm")
+      .def(py::init<Vector, Vector, float>(), "gain"_a, "shift"_a, "epsilon"_a);
+  bind_struct<Layer>(module, "Layer")
+      .def(py::init([](const Layer::Layout& layout, uintptr_t data, i64 first_row, i64 rows,
+                       GridParams input_grid, Vector bias, Vector scales) {
+             const auto* const bytes = reinterpret_cast<const uint8_t*>(data);
+             return Layer{layout, bytes, first_row, rows, input_grid, bias, scales};
+           }),
+           "layout"_a, "data"_a, "first_row"_a, "rows"_a, "input_grid"_a, "bias"_a, "scales"_a);
+  py::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("silu", Activation::kSilu);
+  bind_struct<Attention>(module, "Attention")
+      .def(py::init<Norm, Layer, Layer, Layer, Layer, i64, float>(), "norm"_a, "query"_a, "key"_a,
+           "value"_a, "output"_a, "head_size"_a, "scale"_a);
+  bind_struct<FeedForward>(module, "FeedForward")
+      .def(py::init<Norm, Layer, std::optional<Layer>, Layer, Activation>(), "norm"_a, "up"_a,
+           "multiplier"_a, "down"_a, "activation"_a);
+  bind_struct<Block>(module, "Block")
+      .def(py::init<Attention, FeedForward, bool>(), "attention"_a, "feed_forward"_a,
+           "norms_first"_a);
+  bind_struct<Sequences>(module, "Sequences")
+      .def(py::init<i64, i64, bool>(), "count"_a, "length"_a, "is_causal"_a);
 
   // Returns {name: a namespace of that build's kernels}, slowest first.
   module.def("supported_kernels", [] {

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .checkpoint import load, save
     from .compressor import Compressor, compress, pack
     from .distillation import Distillation
+    from .fusion import use_fusion
     from .nn import (
         PackedEmbedding,
         PackedLinear,
@@ -58,11 +59,21 @@ __all__ = [
     "report",
     "save",
     "use_backend",
+    "use_fusion",
 ]
 
 # Importing the package registers the ops, which is all that an exported program needs. Any other
 # name is fetched on its first use, from the first of these that has it.
-_HOMES = ("pruning", "nn", "rules", "compressor", "distillation", "checkpoint", "reporting")
+_HOMES = (
+    "pruning",
+    "nn",
+    "fusion",
+    "rules",
+    "compressor",
+    "distillation",
+    "checkpoint",
+    "reporting",
+)
 
 if not TYPE_CHECKING:  # or a misspelt name would pass
 

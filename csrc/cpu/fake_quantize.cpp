@@ -29,19 +29,11 @@ struct Group {
   }
 };
 
-// Half to even, for |value| < 2^22: the sum has no bits left for a fraction. Turns -0 into +0.
-template <class V>
-TSX_INLINE V round_even(V value) {
-  return value + 0x1.8p23f - 0x1.8p23f;
-}
-
 // The next bfloat16 at or above a scale, short of infinity.
 TSX_INLINE float round_scale_up(float scale) {
   const uint32_t bits = (bit_cast<uint32_t>(scale) + 0xffff) & 0xffff0000;
   return bit_cast<float>(std::min(bits, bit_cast<uint32_t>(largest(BFloat16{}))));
 }
-
-TSX_INLINE Floats magnitude(Floats value) { return Floats(Ints(value) & kMagnitudeBits); }
 
 // A grid maps weights to whole `levels`; level * scale is the result and level + zero the code.
 // Ranges are taken on the bits, where NaN is larger than infinity and cannot get lost.

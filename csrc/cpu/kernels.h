@@ -14,40 +14,10 @@
 #include <utility>
 #include <vector>
 
-#include "../dtype.h"
+#include "blocks.h"
+#include "layouts.h"
 
 namespace tsx::cpu {
-
-// How a packed [rows, cols] weight stores its numbers: weight = (code - zero point) * scale.
-struct Encoding {
-  int64_t rows, cols;
-  int64_t group_size;
-  int code_bits;  // 4 or 8; 0 when the values are floats of `dtype`
-  int zero_code;  // every group's zero point, or -1 when each group stores its own
-  Dtype dtype;
-};
-
-// The layout in torchsparse_ext/formats/layouts/slices.py. `*_at` are byte offsets in the buffer.
-struct Slices {
-  Encoding encoding;
-  int64_t bands, band_rows, tiles, tile_groups, block_height;
-  int64_t edges_at, offsets_at, lengths_at, rows_at, scales_at, zero_points_at, columns_at;
-};
-
-// Dense codes in panels of 16 rows, drawn in torchsparse_ext/formats/layouts/panels.py.
-struct Panels {
-  Encoding encoding;
-  int64_t panels, groups, group_words, row_words;
-  int64_t words_at, scales_at, zero_points_at;
-};
-
-// The parameters of the default grid. Activations may have a fixed range, with a bfloat16 scale.
-struct GridParams {
-  int bits;
-  bool symmetric;
-  float scale;     // of a fixed range; 0 when each group has its own
-  int zero_point;  // of a fixed range
-};
 
 namespace TSX_BASE {
 
@@ -118,15 +88,25 @@ Lookup<Panels> panels_lookup;
 
 }  // namespace TSX_BASE
 
-// The integer kernels, which are defined in integer_*.cpp and compiled for every build.
+// The kernels that multiply integers, or call those that do. They are compiled for every build.
 namespace TSX_ISA {
 
 using namespace TSX_BASE;
 
-// Linear with each token quantized first, in integers. Groups have at most 32,768 columns.
-void integer_linear(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
-                    const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
-                    int threads);
+// Linear with each token quantized first, in integers. A group of panels has at most 32,768
+// columns.
+template <class Layout>
+using IntegerLinear = void(const Layout& layout, const GridParams& input_grid, const uint8_t* data,
+                           const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
+                           int threads);
+IntegerLinear<Slices> integer_slices_linear;
+IntegerLinear<Panels> integer_panels_linear;
+
+// y = x after each of the blocks in turn, where both are [sequences, length, features]. `spans` has
+// a TokenSpan for each sequence, or is null if all tokens count. `score_bias` is null, or float
+// [sequences, heads, length, length] to add to every block's attention scores.
+void run_blocks(const std::vector<Block>& blocks, const Sequences& sequences, const int64_t* spans,
+                const float* score_bias, const void* x, Dtype dtype, void* y, int threads);
 
 }  // namespace TSX_ISA
 
@@ -137,7 +117,8 @@ void integer_linear(const Panels& layout, const GridParams& input_grid, const ui
   ENTRY(pack_mask) ENTRY(transpose_bitmask) ENTRY(transpose_matrices)            \
   ENTRY(plan_slices) ENTRY(fill_slices) ENTRY(slices_linear) ENTRY(slices_lookup) \
   ENTRY(gather_slices) ENTRY(slices_outer)                                       \
-  ENTRY(fill_panels) ENTRY(panels_linear) ENTRY(integer_linear) ENTRY(panels_lookup)
+  ENTRY(fill_panels) ENTRY(panels_linear) ENTRY(panels_lookup)                   \
+  ENTRY(integer_slices_linear) ENTRY(integer_panels_linear) ENTRY(run_blocks)
 // clang-format on
 
 struct Kernels {

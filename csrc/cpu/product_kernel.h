@@ -8,15 +8,19 @@
 namespace tsx::cpu::TSX_ISA {
 
 // The base of a kernel, which is made anew for each call. A kernel takes its arrays from `arena` in
-// its members' initializers, without touching them, and has two methods:
+// its members' initializers, those of its input first, without touching them. It has two methods:
 //
 //     load_input()      copies x into its arrays, in the form that its inner loops read
 //     multiply(block)   returns a view of the float sums of that block of `row_step` rows
+//
+// A kernel whose feature-major sums still lack a factor for each token defines `token_scales`.
 template <class Layout>
 struct Kernel : Operands {
+  static constexpr const float* token_scales = nullptr;
+
   const Product& product;
   const Layout& layout = *reinterpret_cast<const Layout*>(product.encoding);
-  const int64_t cols = layout.encoding.cols, max_tokens = product.max_tokens;
+  const int64_t cols = product.encoding->cols, max_tokens = product.max_tokens;
   Arena arena{reinterpret_cast<uintptr_t>(scratch)};
   float* const staged = arena.take<float>(std::min<int64_t>(max_tokens, kLanes) * cols);
 
@@ -39,22 +43,9 @@ TSX_INLINE void copy_as_floats(const Activations x, int64_t size, float* target)
   });
 }
 
-// y[tokens, rows] = sums + bias, where `sums` is float32 and either view may have either order.
-TSX_INLINE void write_outputs(Activations sums, const Activations y, int64_t tokens, int64_t rows,
-                              const void* bias) {
-  if (y.is_feature_major) {
-    if (!sums.is_feature_major) to_feature_major(std::exchange(sums, y), y, tokens, rows);
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* const source = static_cast<const float*>(sums.data) + row * sums.stride;
-      float* const target = static_cast<float*>(y.data) + row * y.stride;
-      const float shift = bias ? static_cast<const float*>(bias)[row] : 0;
-      for (int64_t at = 0; at < tokens; at += kLanes) {
-        store(target + at, load_floats(source + at) + shift);
-      }
-    }
-    return;
-  }
-  if (sums.is_feature_major) return to_token_major(sums, y, tokens, rows, bias);
+// y[tokens, rows] = sums + bias, where both are token-major and `sums` is float32.
+TSX_INLINE void add_bias(const Activations sums, const Activations y, int64_t tokens, int64_t rows,
+                         const void* bias) {
   with_dtype(y.dtype, [&](auto type) TSX_LAMBDA {
     using T = decltype(type);
     for (int64_t token = 0; token < tokens; ++token) {
@@ -68,17 +59,39 @@ TSX_INLINE void write_outputs(Activations sums, const Activations y, int64_t tok
   });
 }
 
+// Takes the sums of some rows through the epilogue to y, whatever the order of either. `spare` has
+// room for them in the other order.
+TSX_INLINE void write_outputs(const Epilogue& epilogue, Activations sums, const float* token_scales,
+                              const Activations y, int64_t tokens, int64_t first_row, int64_t rows,
+                              float* spare) {
+  if (sums.is_feature_major && !y.is_feature_major && token_scales) {
+    apply_epilogue({}, sums, std::exchange(token_scales, nullptr), sums, tokens, 0, rows);
+  }
+  if (!y.is_feature_major && epilogue.only_adds_bias(y.dtype)) {
+    const void* const bias = epilogue.bias.from(first_row).data;
+    return sums.is_feature_major ? to_token_major(sums, y, tokens, rows, bias)
+                                 : add_bias(sums, y, tokens, rows, bias);
+  }
+  if (sums.is_feature_major != y.is_feature_major) {
+    const Activations turned{spare, round_up(y.is_feature_major ? tokens : rows, kLanes),
+                             y.is_feature_major};
+    y.is_feature_major ? to_feature_major(sums, turned, tokens, rows)
+                       : to_token_major(sums, turned, tokens, rows, nullptr);
+    sums = turned;
+  }
+  apply_epilogue(epilogue, sums, token_scales, y, tokens, first_row, rows);
+}
+
 template <class Derived>
 void run_kernel(const Product& product, const Operands& operands, int64_t first, int64_t end) {
   const Derived kernel{{operands, product}};
   if (!kernel.reuses_input) kernel.load_input();
-  const Activations y = kernel.y;
-  const char* const bias = static_cast<const char*>(kernel.bias);
+  float* const spare = reinterpret_cast<float*>(kernel.arena.next);
   const int64_t step = product.row_step;
   for (int64_t block = first / step, row = first; row < end; row = ++block * step) {
-    write_outputs(kernel.multiply(block).from(0, row - block * step), y.from(0, row - first),
-                  kernel.tokens, std::min(end, (block + 1) * step) - row,
-                  bias ? bias + row * itemsize(y.dtype) : nullptr);
+    write_outputs(kernel.epilogue, kernel.multiply(block).from(0, row - block * step),
+                  kernel.token_scales, kernel.y.from(0, row - first), kernel.tokens, row,
+                  std::min(end, (block + 1) * step) - row, spare);
   }
 }
 
@@ -91,7 +104,8 @@ Product make_product(Product product, int64_t tokens, int64_t most, int64_t toke
   product.max_tokens = round_up(std::max<int64_t>(per_batch, 1), token_step);
   product.token_step = token_step;
   product.row_step = row_step;
-  product.scratch_bytes = Derived{{Operands{}, product}}.arena.next;
+  const int64_t spare = round_up(product.max_tokens, kLanes) * round_up(row_step, kLanes);
+  product.scratch_bytes = Derived{{Operands{}, product}}.arena.next + spare * sizeof(float);
   product.kernel = run_kernel<Derived>;
   return product;
 }
@@ -124,8 +138,9 @@ inline void run_on_threads(const Product& product, const void* x, const void* bi
     for (int64_t batch = begin / blocks; batch * blocks < end; ++batch) {
       const auto [first, count] = TokenBatch(tokens, product.max_tokens, product.token_step, batch);
       const int64_t row = std::max<int64_t>(begin - batch * blocks, 0) * step;
-      product.run({input.from(first, 0), output.from(first, row), bias, count, scratch.data()}, row,
-                  std::min(rows, (end - batch * blocks) * step));
+      const Operands operands{
+          input.from(first, 0), output.from(first, row), {{bias, dtype}}, count, scratch.data()};
+      product.run(operands, row, std::min(rows, (end - batch * blocks) * step));
     }
   });
 }

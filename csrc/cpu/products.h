@@ -3,11 +3,13 @@
 //
 //     const Product product = slices_product(layout, data, tokens);
 //     const Scratch scratch(product.scratch_bytes);  // or any other memory, one for each thread
-//     product.run({x, y, bias, tokens_now, scratch.data()}, first_row, end_row);
+//     product.run({x, y, {bias}, tokens_now, scratch.data()}, first_row, end_row);
 //
 // Every product reads and writes both orders of activations. Slices compute feature-major (past two
 // tokens) and panels token-major; the other order costs a transposition.
 #pragma once
+
+#include <tuple>
 
 #include "kernels.h"
 
@@ -32,23 +34,53 @@ struct Activations {
   }
 };
 
+// What a product does with each sum, while that is still in cache:
+//
+//     y  =, += or *=  activation(sum + bias[row]) * scales[row]
+//
+// The vectors have an entry for each row of the whole weight. Unless y is float32, there is only a
+// bias, and it has y's dtype.
+struct Epilogue {
+  enum Store { kAssign, kAdd, kMultiply };
+
+  Vector bias, scales;
+  Activation activation = Activation::kNone;
+  Store store = kAssign;
+
+  bool only_adds_bias(Dtype dtype) const {
+    return !scales.data && activation == Activation::kNone && store == kAssign &&
+           (!bias.data || bias.dtype == dtype);
+  }
+};
+
 // What one call of a product works on. Only `y` and `scratch` are written; `y` may not overlap `x`.
 struct Operands {
   Activations x, y;
-  const void* bias;  // one for each row of the whole weight, of y's dtype; or null
-  int64_t tokens;    // from 1 to the product's max_tokens
-  void* scratch;     // the product's scratch_bytes, starting on a cache line
-  // Set this to skip transposing or quantizing x, if the last use of `scratch` was a call of the
-  // same product with the same x and tokens.
+  Epilogue epilogue;
+  int64_t tokens;  // from 1 to the product's max_tokens
+  void* scratch;   // the product's scratch_bytes, starting on a cache line
+  // Set this to skip transposing or quantizing x, if the last use of `scratch` was a call with the
+  // same x and tokens, of a product that `shares_input_with` this one.
   bool reuses_input = false;
 };
 
 // A weight and the kernel chosen for it. It owns nothing, and threads may share it. No result
 // depends on how the caller splits tokens and rows among calls.
 struct Product {
-  // y = x * weight[first_row:end_row]^T + bias[first_row:end_row], accumulated in float.
+  // y = the epilogue of x * weight[first_row:end_row]^T, which is accumulated in float.
   void run(const Operands& operands, int64_t first_row, int64_t end_row) const {
     kernel(*this, operands, first_row, end_row);
+  }
+
+  // A kernel takes the arrays of its input from the scratch first, and sizes them by these alone.
+  bool shares_input_with(const Product& other) const {
+    const auto of = [](const Product& p) {
+      const GridParams& grid = p.input_grid;
+      return std::tuple(p.kernel, p.max_tokens, p.encoding->cols, p.encoding->group_size,
+                        p.encoding->code_bits, grid.bits, grid.symmetric, grid.scale,
+                        grid.zero_point);
+    };
+    return of(*this) == of(other);
   }
 
   const Encoding* encoding;  // the first member of the layout, which must outlive the product
@@ -67,18 +99,37 @@ struct Product {
 namespace TSX_BASE {
 Product slices_product(const Slices& layout, const uint8_t* data, int64_t tokens);
 Product panels_product(const Panels& layout, const uint8_t* data, int64_t tokens);
+Product plain_product(const Encoding& encoding, const uint8_t* data, int64_t tokens);
 
 // Copy x[tokens, features] to y in the other order. The first writes zeros to y's padding; the
 // second adds a bias of y's dtype to each token, unless that is null.
 void to_feature_major(Activations x, Activations y, int64_t tokens, int64_t features);
 void to_token_major(Activations x, Activations y, int64_t tokens, int64_t features,
                     const void* bias);
+
+// Applies an epilogue to sums[tokens, rows], which are those of the weight's rows from `first_row`
+// on. Both views are float32, in the same order. Feature-major sums are first multiplied by
+// `token_scales`, unless that is null.
+void apply_epilogue(const Epilogue& epilogue, Activations sums, const float* token_scales,
+                    Activations y, int64_t tokens, int64_t first_row, int64_t rows);
 }  // namespace TSX_BASE
 
+// These quantize each token of x to `input_grid`, and multiply in integers.
 namespace TSX_ISA {
-// Quantizes each token of x to `input_grid`, and multiplies in integers.
 Product integer_product(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
                         int64_t tokens);
+Product integer_product(const Slices& layout, const GridParams& input_grid, const uint8_t* data,
+                        int64_t tokens);
+
+// Whether there is such a product. A group of panels must be too short to overflow 32 bits. A tile
+// of slices must lie in one group, and its grid be evenly spaced, as a symmetric 2-bit one is not.
+inline bool has_integer_product(const Panels& layout) {
+  return layout.encoding.group_size <= 32768;
+}
+inline bool has_integer_product(const Slices& layout, const GridParams& input_grid) {
+  const bool is_even = input_grid.bits > 2 || !input_grid.symmetric || input_grid.scale > 0;
+  return layout.encoding.code_bits && layout.tile_groups == 1 && is_even;
+}
 }  // namespace TSX_ISA
 
 }  // namespace tsx::cpu

@@ -132,18 +132,36 @@ TSX_INLINE V min(V a, V b) {
   return a < b ? a : b;
 }
 
+TSX_INLINE Floats magnitude(Floats value) { return Floats(Ints(value) & kMagnitudeBits); }
+
+// Half to even, for |value| < 2^22: the sum has no bits left for a fraction. Turns -0 into +0.
+constexpr float kRounder = 0x1.8p23f;
+template <class V>
+TSX_INLINE V round_even(V value) {
+  return value + kRounder - kRounder;
+}
+
+// The same, as integers.
+TSX_INLINE Ints round_to_ints(Floats value) {
+#if defined(TSX_AVX2)
+  return Ints(_mm256_cvtps_epi32(value));
+#else
+  return Ints(value + kRounder) - Ints(splat(kRounder));
+#endif
+}
+
 // Lane i of the result is lane Pick::lane(i) of the concatenation of a and b.
 template <class Pick, class V, int... kLane>
 TSX_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Pick::lane(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{Pick::lane(kLane)...});
+  return __builtin_shuffle(a, b, decltype(a < b){Pick::lane(kLane)...});
 #endif
 }
 template <class Pick, class V>
 TSX_INLINE V shuffle(V a, V b) {
-  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
 template <int kDistance>

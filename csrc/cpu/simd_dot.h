@@ -11,6 +11,44 @@ namespace tsx::cpu::TSX_ISA {
 
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Chars = int8_t __attribute__((vector_size(4 * kLanes)));
+
+// The lower or upper half of each 128 bits of a, alternating with that of b: x86's unpack.
+template <int kElementBytes, bool kUpper>
+struct Zip {
+  static constexpr int kWhole = 4 * kLanes / kElementBytes, kPart = 16 / kElementBytes;
+  static constexpr int lane(int i) {
+    return i % 2 * kWhole + i / kPart * kPart + kUpper * kPart / 2 + i % kPart / 2;
+  }
+};
+template <bool kUpper, class V>
+TSX_INLINE V zip(V a, V b) {
+  return shuffle<Zip<sizeof a[0], kUpper>>(a, b);
+}
+
+// Narrows two vectors into one, in the order that zipping it with another sets right again: lower
+// gives `a` and upper gives `b`. Each lane must fit a signed short, or an unsigned byte.
+struct EvenLanes {
+  static constexpr int lane(int i) { return 2 * i; }
+};
+TSX_INLINE Shorts narrow(Ints a, Ints b) {
+#if defined(TSX_AVX512)
+  return Shorts(_mm512_packs_epi32(__m512i(a), __m512i(b)));
+#elif defined(TSX_AVX2)
+  return Shorts(_mm256_packs_epi32(__m256i(a), __m256i(b)));
+#else
+  return shuffle<EvenLanes>(Shorts(a), Shorts(b));
+#endif
+}
+TSX_INLINE Chars narrow(Shorts a, Shorts b) {
+#if defined(TSX_AVX512)
+  return Chars(_mm512_packus_epi16(__m512i(a), __m512i(b)));
+#elif defined(TSX_AVX2)
+  return Chars(_mm256_packus_epi16(__m256i(a), __m256i(b)));
+#else
+  return shuffle<EvenLanes>(Chars(a), Chars(b));
+#endif
+}
 
 TSX_INLINE Shorts low_bytes(Words value) { return Shorts(value & 0x00ff00ff); }
 TSX_INLINE Shorts high_bytes(Words value) { return Shorts(UnsignedShorts(value) >> 8); }
@@ -33,7 +71,18 @@ TSX_INLINE Ints dot_shorts(Shorts a, Shorts b) {
 #endif
 }
 
-// The same for unsigned bytes times signed ones, where the sums fit in 16 bits.
+// sum + dot_shorts(a, b), which VNNI has as one instruction.
+TSX_INLINE Ints add_dot_shorts(Ints sum, Shorts a, Shorts b) {
+#if defined(TSX_DOT) && defined(TSX_AVX512)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#elif defined(TSX_DOT) && defined(TSX_AVX2)
+  return Ints(_mm256_dpwssd_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+#else
+  return sum + dot_shorts(a, b);
+#endif
+}
+
+// dot_shorts for unsigned bytes times signed ones, where the sums fit in 16 bits.
 TSX_INLINE Shorts dot_byte_pairs(Words codes, Ints x) {
 #if defined(TSX_AVX512)
   return Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(x)));

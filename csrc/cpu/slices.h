@@ -75,6 +75,38 @@ TSX_INLINE void for_each_slice(const SlicesView& weight, int64_t tile, const Bod
 constexpr int kChunk = std::max(kLanes, kSliceRows);
 constexpr int kChunkVectors = kChunk / kLanes, kChunkSteps = kChunk / kSliceRows;
 
+template <class Value>
+constexpr int step_bytes() {
+  return std::is_same_v<Value, Code4> ? 4 : kSliceRows * sizeof(Value);
+}
+
+template <class Code>
+TSX_INLINE Ints load_codes(const uint8_t* at) {
+  if constexpr (std::is_same_v<Code, Code8>) {
+    return load_bytes(at);
+  } else {
+    Ints words = splat(load<int32_t>(at));
+    if constexpr (kLanes > kSliceRows) {
+      words = lane_numbers() < kSliceRows ? words : splat(load<int32_t>(at + 4));
+    }
+    return words >> (lane_numbers() % kSliceRows * 4) & 15;
+  }
+}
+
+// The parameters of a slice's rows from index `at` on, in the lanes of those rows' entries.
+struct RepeatRows {
+  static constexpr int lane(int i) { return i % kSliceRows; }
+};
+TSX_INLINE Floats load_scales(const SlicesView& weight, int64_t at) {
+  const Floats scales = load_floats(weight.scales + at);
+  return shuffle<RepeatRows>(scales, scales);
+}
+TSX_INLINE Ints load_zero_points(const SlicesView& weight, int64_t at) {
+  if (weight.zero_code >= 0) return splat(weight.zero_code);
+  const Ints zero_points = load_bytes(weight.zero_points + at);
+  return shuffle<RepeatRows>(zero_points, zero_points);
+}
+
 // A weight is scaled(unscaled(...)), and the scaling may wait until a row's products are summed.
 // With kSeveralGroups in a tile it cannot, and each entry picks its parameters by its column.
 template <class Value, bool kSeveralGroups>
@@ -107,7 +139,7 @@ class SliceDecoder {
     if constexpr (!kIsCode<Value>) {
       return load_floats(reinterpret_cast<const Value*>(at));
     } else if constexpr (!kSeveralGroups) {
-      return to_floats(codes(at) - first_.zero[part]);
+      return to_floats(load_codes<Value>(at) - first_.zero[part]);
     } else {
       Floats scale = first_.scale[part];
       Ints zero = first_.zero[part];
@@ -117,7 +149,7 @@ class SliceDecoder {
         scale = is_earlier ? scale : others_[group - 1].scale[part];
         zero = is_earlier ? zero : others_[group - 1].zero[part];
       }
-      return to_floats(codes(at) - zero) * scale;
+      return to_floats(load_codes<Value>(at) - zero) * scale;
     }
   }
 
@@ -126,40 +158,21 @@ class SliceDecoder {
   }
 
  private:
-  static constexpr int kStepBytes = std::is_same_v<Value, Code4> ? 4 : kSliceRows * sizeof(Value);
+  static constexpr int kStepBytes = step_bytes<Value>();
 
   struct Parameters {
     Floats scale[kChunkVectors];
     Ints zero[kChunkVectors];
   };
 
-  struct RepeatRows {
-    static constexpr int lane(int i) { return i % kSliceRows; }
-  };
-
   TSX_INLINE Parameters parameters(int64_t group) const {
     Parameters result;
     unroll<kChunkVectors>([&](auto part) TSX_LAMBDA {
       const int64_t at = group * kSliceRows + part * kLanes;
-      const Floats scale = load_floats(weight_.scales + at);
-      const Ints zero =
-          weight_.zero_code < 0 ? load_bytes(weight_.zero_points + at) : splat(weight_.zero_code);
-      result.scale[part] = shuffle<RepeatRows>(scale, scale);
-      result.zero[part] = shuffle<RepeatRows>(zero, zero);
+      result.scale[part] = load_scales(weight_, at);
+      result.zero[part] = load_zero_points(weight_, at);
     });
     return result;
-  }
-
-  TSX_INLINE Ints codes(const uint8_t* at) const {
-    if constexpr (std::is_same_v<Value, Code8>) {
-      return load_bytes(at);
-    } else {
-      Ints words = splat(load<int32_t>(at));
-      if constexpr (kLanes > kSliceRows) {
-        words = lane_numbers() < kSliceRows ? words : splat(load<int32_t>(at + 4));
-      }
-      return words >> (lane_numbers() % kSliceRows * 4) & 15;
-    }
   }
 
   const SlicesView& weight_;

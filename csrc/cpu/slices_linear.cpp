@@ -93,8 +93,8 @@ TSX_NOINLINE void multiply_band(const Slices& layout, const SlicesView& weight, 
 
 struct ManyTokens : Kernel<Slices> {
   const SlicesView weight{layout, product.data};
-  float* const sums = arena.take<float>(layout.band_rows * max_tokens);
   float* const copy = arena.take<float>(cols * max_tokens);
+  float* const sums = arena.take<float>(layout.band_rows * max_tokens);
   // The inner loop's stride is a constant, `width`. A feature-major x with that stride is read
   // where it is, and one with another stride is copied.
   const int64_t width = round_up(tokens, kLanes);
@@ -102,7 +102,7 @@ struct ManyTokens : Kernel<Slices> {
 
   void load_input() const {
     if (!x.is_feature_major) return to_feature_major(x, {copy, width, true}, tokens, cols);
-    if (!reads_in_place) write_outputs(x, {copy, width, true}, tokens, cols, nullptr);
+    if (!reads_in_place) apply_epilogue({}, x, nullptr, {copy, width, true}, tokens, 0, cols);
   }
 
   Activations multiply(int64_t band) const {
@@ -159,9 +159,9 @@ void multiply_band_by_token(const Slices& layout, const SlicesView& shared, int6
 struct FewTokens : Kernel<Slices> {
   const SlicesView weight{layout, product.data};
   const int64_t stride = round_up(cols, kLanes) + kTileColumns;  // a Table128 is always read whole
-  float* const sums = arena.take<float>(max_tokens * layout.band_rows);
   // Lanes that run past the last slice take any byte for a column, before they are dropped.
   float* const activations = arena.take<float>(max_tokens * stride + 256 - kTileColumns);
+  float* const sums = arena.take<float>(max_tokens * layout.band_rows);
 
   void load_input() const {
     for (int64_t token = 0; token < tokens; ++token) {

@@ -58,7 +58,9 @@ def compile_objects(name):
     base, folder = TARGETS[name].base, BUILD / name
     folder.mkdir(parents=True, exist_ok=True)
     sources = sorted(ROOT.glob("csrc/cpu/*.cpp"))
-    sources = [s for s in sources if base is None or s.name.startswith(("integer_", "table."))]
+    sources = [
+        s for s in sources if base is None or s.name.startswith(("integer_", "blocks.", "table."))
+    ]
     headers = [*ROOT.glob("csrc/**/*.h"), *HERE.glob("**/*.h")]
 
     def compile_if_stale(source):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..distributed.fsdp import has_shards
 from ..formats import dtype_name
+from ..fusion import fuse_blocks
 from ..model import step_state
 from ..model.load_hooks import start_counting
 from ..model.modules import plain_key, prefix_of, unwrap, walk
@@ -155,6 +156,7 @@ class Loader:
         for swap in self._swaps:
             swap()
         update_fused_paths(self.model)
+        fuse_blocks(self.model)
         guard_save_pretrained(self.model)
 
     def _prepare_packed(self, entry: "Layer", tie: Tie, read: Read) -> None:

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..distributed import are_finite, count_nonzero
 from ..distributed.fsdp import make_whole_
+from ..fusion import fuse_blocks
 from ..model import step_state
 from ..model.save_guard import guard_save_pretrained
 from ..model.ties import Tie, find_ties
@@ -120,6 +121,7 @@ def _tidy_up(model: nn.Module) -> None:
         step_state.stop_counting(module)
         remove_attributes(module, COMPRESSOR_LINK)
     update_fused_paths(model)
+    fuse_blocks(model)
     guard_save_pretrained(model)
     release_freed_memory()
 

@@ -10,3 +10,6 @@ from .layouts.panels import Panels
 from .layouts.plain import Plain
 from .layouts.slices import BlockSlices, Slices
 from .matrix import DTYPES, MAX_SIDE, Encoding, GridParams, Matrix, dtype_name
+
+# Those that native code can read without being told the names of their kernels.
+BUILT_IN_LAYOUTS = (Plain, Panels, Slices, BlockSlices)

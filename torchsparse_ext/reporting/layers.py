@@ -13,6 +13,7 @@ from ..distributed import count_nonzero
 from ..distributed.fsdp import resharded
 from ..formats import parse_layout
 from ..formats.stored import uses_bitmask
+from ..fusion import describe_fusion
 from ..model import step_state
 from ..model.modules import unwrap
 from ..model.ties import Tie, find_ties, own_matrices
@@ -42,7 +43,9 @@ def report(model: nn.Module, example: Any = None) -> Report:
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
     counters = [b for name, b in model.named_buffers() if name.endswith(step_state.COUNTERS)]
     saved = sum(layer.dense_nbytes - layer.nbytes for layer in layers) - _nbytes(counters)
-    return Report(layers, nbytes, nbytes + saved)
+    reasons = describe_fusion(model).items()
+    blocks = {name: f"not fused: {why}" if why else "fused" for name, why in reasons}
+    return Report(layers, nbytes, nbytes + saved, blocks)
 
 
 def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:

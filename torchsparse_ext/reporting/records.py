@@ -1,6 +1,6 @@
 """The objects that `report` returns, and how they print."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .table import Table, bit_widths, group_across_blocks
 
@@ -40,6 +40,8 @@ class Report:
     layers: tuple[LayerReport, ...]
     nbytes: int
     dense_nbytes: int
+    # For each block that has a packed layer: "fused", or "not fused: " and the reason.
+    blocks: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def sparsity(self) -> float:
@@ -97,6 +99,9 @@ class Report:
             speed = _speed(*map(sum, zip(*timings.values(), strict=True)))
             total, numeric = total | speed, [*numeric, *speed]
             lines.append(f"Slower than dense on this input: {self._slower_names() or 'none'}.")
+        for status in dict.fromkeys(self.blocks.values()):
+            names = group_across_blocks(n for n, own in self.blocks.items() if own == status)
+            lines.append(f"{', '.join(names)}: {status}.")
         lines += [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
         headings = ["layer", "state", *numeric, "kernel", "note"]
         cells = [[row.get(heading, "") for heading in headings] for row in (*rows, total)]

@@ -50,6 +50,7 @@ class Slices(KernelLayout):
     cpu_kernels: ClassVar = {
         "struct": "Slices",
         "linear": "slices_linear",
+        "integer_linear": "integer_slices_linear",
         "lookup": "slices_lookup",
     }
     block_height: ClassVar[int] = 1

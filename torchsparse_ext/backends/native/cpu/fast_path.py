@@ -25,7 +25,6 @@ from .packed import OptionalGrid, Product, linear, product
 def _active_modes() -> tuple[Any, ...]:
     """Return whether each mode is on for which torch has no public test, or only a slower one."""
     return (
-        profiler._is_profiler_enabled,
         forward_ad._current_level >= 0,
         _C._len_torch_dispatch_stack(),
         _C._are_functorch_transforms_active(),
@@ -36,7 +35,7 @@ def _active_modes() -> tuple[Any, ...]:
 
 def _can_read_modes() -> bool:
     try:
-        return bool(_active_modes())
+        return bool(_active_modes()) and hasattr(profiler, "_is_profiler_enabled")
     except (AttributeError, TypeError):
         return False
 
@@ -60,8 +59,9 @@ def _prepare(key: str, grid: OptionalGrid, isa: str) -> tuple[int, int, torch.dt
     return layout.encoding.rows, layout.encoding.cols, layout.encoding.dtype, multiply
 
 
-def _needs_dispatcher(x: Tensor) -> bool:
-    return bool(
+def is_plain_inference(x: Any) -> bool:
+    """Return whether a CPU kernel may be called on `x` with no op around it, profilers aside."""
+    return not (
         is_compiling()
         or type(x) is not Tensor
         or has_torch_function_unary(x)  # for a plain tensor, whether a function mode is on
@@ -76,6 +76,10 @@ def _needs_dispatcher(x: Tensor) -> bool:
         or extension.FAILURE
         or requested() not in (None, "native")
     )
+
+
+def _needs_dispatcher(x: Tensor) -> bool:
+    return not is_plain_inference(x) or profiler._is_profiler_enabled
 
 
 def try_linear(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....formats import GridParams, KernelLayout, Matrix, parse_layout
+from ....formats import Encoding, GridParams, KernelLayout, Matrix, parse_layout
 from ...reference.fake_quantize import round_tokens
 from .. import extension
 from ..extension import DTYPE_CODES, call_kernel, dtype_code
@@ -18,15 +18,18 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # takes the buffer,
 OptionalGrid = GridParams | None
 
 
+def native_encoding(e: Encoding) -> Any:
+    zero, dtype = -1 if e.zero_code is None else e.zero_code, dtype_code(e.dtype)
+    sizes = (e.rows, e.cols, e.group_size, e.bits or 0, e.code_bits)
+    return extension.module.Encoding(*sizes, zero, dtype)
+
+
 @lru_cache(maxsize=1024)
 def native_layout(key: str) -> Any:
     """Return a layout as the C++ struct that its kernels take."""
     layout = parse_layout(key)
-    e = layout.encoding
-    zero, dtype = -1 if e.zero_code is None else e.zero_code, dtype_code(e.dtype)
-    encoding = extension.module.Encoding(e.rows, e.cols, e.group_size, e.code_bits, zero, dtype)
     struct = getattr(extension.module, layout.cpu_kernels["struct"])
-    return struct(encoding, **layout.struct_fields())
+    return struct(native_encoding(layout.encoding), **layout.struct_fields())
 
 
 def call_on(layout: KernelLayout, kernel: str, *args: Any) -> Any:

@@ -7,8 +7,8 @@
 //
 // and only its product with the two scales is float. The lanes are rows of the weight, which is
 // read as it is packed.
-#include "integer_methods.h"
 #include "panels.h"
+#include "panels_methods.h"
 #include "product_kernel.h"
 
 namespace tsx::cpu::TSX_ISA {
@@ -258,9 +258,9 @@ Product integer_product(const Panels& layout, const GridParams& input_grid, cons
   return tokens <= kFewTokens ? make(Octets{}) : make(OctetsForManyTokens{});
 }
 
-void integer_linear(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
-                    const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
-                    int threads) {
+void integer_panels_linear(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
+                           const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
+                           int threads) {
   run_on_threads(integer_product(layout, input_grid, data, tokens), x, bias, dtype, tokens, y,
                  threads);
 }

@@ -1,0 +1,170 @@
+"""Turns a description into the struct that the extension runs, checking all that it will trust."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backends.native import extension
+from ..backends.native.cpu.packed import native_encoding, native_layout
+from ..backends.native.cpu.quantization import native_grid
+from ..formats import BUILT_IN_LAYOUTS, Encoding, GridParams, Plain, parse_layout
+from ..nn import PackedLinear
+from .description import Description, Linear, NotFusable, Part
+
+# The activations in csrc/cpu/elementwise.h. A block's own is recognized by its values.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
+_PLAIN_LINEAR = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
+_FLOAT_INPUT = GridParams(0, True)
+
+
+class NativeBlock(NamedTuple):
+    struct: Any
+    tensors: list[Tensor]  # all that the struct points to
+    modules: set[Any]  # the layers, norms and activation whose work it does
+    features: int
+    heads: int
+    dtype: torch.dtype
+
+
+def to_native(description: Description, names: dict[nn.Module, str]) -> NativeBlock:
+    """Return the block for the extension, or raise NotFusable. Messages use the modules' `names`."""
+    a, f, builder = description.attention, description.feed_forward, _Builder(names)
+    features = builder.shape(a.query)[1]
+    width, inner = builder.shape(a.query)[0], builder.shape(f.up)[0]
+    if type(a.head_size) is not int or a.head_size < 1 or width % a.head_size:
+        raise NotFusable(f"its {width} query features are not whole heads of {a.head_size}")
+    attention = extension.module.Attention(
+        builder.norm(a.norm, features),
+        *(builder.layer(part, width, features) for part in (a.query, a.key, a.value)),
+        builder.layer(a.output, features, width),
+        a.head_size,
+        a.scale,
+    )
+    feed_forward = extension.module.FeedForward(
+        builder.norm(f.norm, features),
+        builder.layer(f.up, inner, features),
+        None if f.multiplier is None else builder.layer(f.multiplier, inner, features),
+        builder.layer(f.down, features, inner),
+        builder.activation(f.activation),
+    )
+    if len(builder.dtypes) > 1:
+        raise NotFusable("its parameters have several dtypes")
+    struct = extension.module.Block(attention, feed_forward, description.norms_first)
+    heads, (dtype,) = width // a.head_size, builder.dtypes
+    return NativeBlock(struct, builder.tensors, builder.modules, features, heads, dtype)
+
+
+def _as_part(linear: Linear) -> Part:
+    return linear if isinstance(linear, Part) else Part(linear)
+
+
+class _Builder:
+    """Makes the structs of a block's pieces, and notes the tensors and modules that they use."""
+
+    def __init__(self, names: dict[nn.Module, str]) -> None:
+        self.names = names
+        self.tensors: list[Tensor] = []
+        self.modules: set[Any] = set()
+        self.dtypes: set[torch.dtype] = set()
+
+    def shape(self, linear: Linear) -> tuple[int, int]:
+        layer, _, count, *_ = _as_part(linear)
+        if type(layer) is PackedLinear:
+            rows, cols = layer.packed_weight.shape
+        elif type(layer) in _PLAIN_LINEAR or isinstance(layer, Tensor):
+            rows, cols = (layer if isinstance(layer, Tensor) else layer.weight).shape
+        else:
+            raise self._refusal(layer, f"is a {type(layer).__name__}, not a packed or plain Linear")
+        return rows // count, cols
+
+    def layer(self, linear: Linear, rows: int, cols: int) -> Any:
+        layer, index, count, bias, scaled_by = _as_part(linear)
+        if self.shape(linear) != (rows, cols) or not rows * cols:
+            raise self._refusal(layer, f"is not {rows} x {cols}, as its neighbours need")
+        if isinstance(layer, nn.Module):
+            self.modules.add(layer)
+            if bias is not None and layer.bias is not None:
+                raise self._refusal(layer, "has two biases")
+            bias = layer.bias if bias is None else bias  # type: ignore[assignment]
+        if isinstance(layer, PackedLinear):
+            layout, data, grid = self._packed_weight(layer)
+        else:
+            data, grid = layer if isinstance(layer, Tensor) else layer.weight, _FLOAT_INPUT
+            self._note_dtype(layer, data.dtype)
+            layout = native_encoding(Encoding(len(data), cols, data.dtype, None, cols))
+        scales = None
+        if scaled_by is not None:
+            self.modules.add(scaled_by[0])
+            scales = getattr(*scaled_by)
+        vectors = [self._vector(layer, vector, rows * count) for vector in (bias, scales)]
+        address = self._address(layer, data)
+        return extension.module.Layer(
+            layout, address, index * rows, rows, native_grid(grid), *vectors
+        )
+
+    def norm(self, norm: nn.Module, features: int) -> Any:
+        if type(norm) is not nn.LayerNorm or tuple(norm.normalized_shape) != (features,):
+            raise self._refusal(norm, f"is not a LayerNorm of {features} features")
+        self.modules.add(norm)
+        gain, shift = (self._vector(norm, vector, features) for vector in (norm.weight, norm.bias))
+        return extension.module.Norm(gain, shift, norm.eps)
+
+    def activation(self, function: Callable[[Tensor], Tensor]) -> Any:
+        sizes = torch.logspace(-2, 6, 97, dtype=torch.float32, device="cpu")
+        x = torch.cat([sizes, -sizes])
+        y = getattr(function, "forward", function)(x.clone())  # `forward` skips the user's hooks
+        self.modules.add(function)
+        for name, known in _ACTIVATIONS.items():
+            if torch.allclose(y, known(x), rtol=1e-5, atol=1e-6):
+                return getattr(extension.module.Activation, name)
+        raise NotFusable(f"its activation is none of {', '.join(_ACTIVATIONS)}")
+
+    def _packed_weight(self, layer: PackedLinear) -> tuple[Any, Tensor, GridParams]:
+        packed, inputs = layer.packed_weight, layer.activation_quantizer
+        layout, grid = parse_layout(packed.layout), inputs.params if inputs else _FLOAT_INPUT
+        self._note_dtype(layer, packed.dtype)
+        self.modules.add(packed)
+        if type(layout) not in BUILT_IN_LAYOUTS or packed.row_factors is not None:
+            raise self._refusal(layer, "has a weight in a form that fused blocks cannot read")
+        if grid is None or (grid.bits == 2 and grid.symmetric and not grid.scale):
+            raise self._refusal(layer, "quantizes its input on a grid that fused blocks lack")
+        is_plain = isinstance(layout, Plain)
+        struct = native_encoding(layout.encoding) if is_plain else native_layout(layout.key)
+        return struct, packed.data, grid
+
+    def _vector(self, owner: Any, vector: Any, size: int) -> Any:
+        if vector is None:
+            return extension.module.Vector(0, 0)
+        if vector.shape != (size,):
+            raise self._refusal(owner, f"has a parameter of {list(vector.shape)}, not [{size}]")
+        self._note_dtype(owner, vector.dtype)
+        return extension.module.Vector(
+            self._address(owner, vector), extension.dtype_code(vector.dtype)
+        )
+
+    def _address(self, owner: Any, tensor: Tensor) -> int:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+        if not (is_plain and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr()):
+            raise self._refusal(
+                owner, "has a tensor that is not a plain, contiguous one on the CPU"
+            )
+        self.tensors.append(tensor)
+        return tensor.data_ptr()
+
+    def _note_dtype(self, owner: Any, dtype: torch.dtype) -> None:
+        if dtype not in extension.DTYPE_CODES:
+            raise self._refusal(owner, f"is in {dtype}, which no kernel takes")
+        self.dtypes.add(dtype)
+
+    def _refusal(self, module: Any, cause: str) -> NotFusable:
+        name = self.names.get(module) if isinstance(module, nn.Module) else None
+        return NotFusable(f"{name or 'a layer'} {cause}")
