@@ -5,7 +5,7 @@ BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test test-reference test-emulated test-sanitized test-huge fuzz
-.PHONY: bench gpu-wheels gpu-check gpu-tune lint format wheel clean
+.PHONY: bench bench-engines gpu-wheels gpu-check gpu-tune lint format wheel clean
 
 # With no compiler for pip, the extension is built once, by the next rule.
 .venv/installed: pyproject.toml constraints.txt
@@ -64,6 +64,10 @@ fuzz: build
 bench: build
 	$(BIN)/pip install --quiet -c constraints.txt matplotlib onnx onnxruntime
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-engines: build
+	$(BIN)/pip install --quiet --no-deps -r benchmarks/engine_requirements.txt
+	$(BIN)/python -m benchmarks benchmarks/bench_engines.py $(ARGS)
 
 # For the GPU machine, which may have no network: Linux on x86-64, with Python 3.12.
 gpu-wheels:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from statistics import geometric_mean
+from statistics import geometric_mean, median, quantiles
 
 
 def group_by(cases, key):
@@ -39,11 +39,15 @@ def share_of_ceiling(cases):
     return f"{geometric_mean(shares):.0%}"
 
 
+def milliseconds(seconds):
+    return f"{float(f'{1e3 * seconds:.3g}'):,g} ms"
+
+
 def our_time(cases):
     """The median, and half the range between the quartiles."""
-    milliseconds = geometric_mean(1e3 * case["stats"]["median"] for case in cases)
+    seconds = geometric_mean(case["stats"]["median"] for case in cases)
     spread = max(case["stats"]["iqr"] / case["stats"]["median"] / 2 for case in cases)
-    return f"{float(f'{milliseconds:.3g}'):,g} ms ±{spread:.0%}"
+    return f"{milliseconds(seconds)} ±{spread:.0%}"
 
 
 def names_in(cases, field):
@@ -82,6 +86,37 @@ def facts_as_columns(cases):
     return [["", *facts], *([info["row"], *map(info["facts"].get, facts)] for info in infos)]
 
 
+def over_fastest_rival(info):
+    """Return the ratio of the medians, and half the range between the quartiles of our times."""
+    ours = median(info["samples"])
+    low, _, high = quantiles(info["samples"], method="inclusive")
+    fastest = min(info["peers"][name] for name in info["rivals"])
+    return f"{times(fastest / ours)} ±{(high - low) / ours / 2:.0%}"
+
+
+def rivals_then_ours(cases):
+    """Return, for each section, the peers' times and then our speed over the fastest rival."""
+    columns = list(by_info(cases, "column"))
+    lines = [["", "", *columns]]
+    for section, own in by_info(cases, "section").items():
+        rows = defaultdict(dict)
+        for info in (case["extra_info"] for case in own):
+            for peer, seconds in info["peers"].items():
+                rows[peer][info["column"]] = milliseconds(seconds)
+            rows[info["row"]][info["column"]] = over_fastest_rival(info)
+        for place, (row, cells) in enumerate(rows.items()):
+            lines.append(["" if place else section, row, *(cells.get(c, "") for c in columns)])
+    return lines
+
+
+def layout_of(info):
+    if info["peers"] is None:
+        return facts_as_columns
+    if "rivals" in info:
+        return rivals_then_ours
+    return peers_as_columns if info["column"] is None else peers_as_rows
+
+
 def markdown(lines):
     header, *body = zip(
         *(cells for cells in zip(*lines, strict=True) if any(cells[1:])), strict=True
@@ -93,9 +128,7 @@ def markdown(lines):
 def make_tables(results):
     tables = {}
     for name, cases in group_by(results["benchmarks"], lambda case: case["group"]).items():
-        info = cases[0]["extra_info"]
-        with_peers = peers_as_columns if info["column"] is None else peers_as_rows
-        tables[name] = markdown((facts_as_columns if info["peers"] is None else with_peers)(cases))
+        tables[name] = markdown(layout_of(cases[0]["extra_info"])(cases))
     return tables
 
 
