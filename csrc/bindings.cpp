@@ -48,6 +48,23 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 #endif
 }
 
+// Whether the values of these dicts and classes, in order, are the very objects in `expected`. A
+// fused block asks this before each call, and in Python it takes as long as a small block does.
+bool holds_same_objects(const py::list& tables, const py::list& expected) {
+  Py_ssize_t next = 0;
+  for (const py::handle table : tables) {
+    PyObject* const dict =
+        PyType_Check(table.ptr()) ? ((PyTypeObject*)table.ptr())->tp_dict : table.ptr();
+    if (!dict || !PyDict_Check(dict)) return false;
+    PyObject* value;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, nullptr, &value); ++next) {
+      if (next == PyList_GET_SIZE(expected.ptr())) return false;
+      if (value != PyList_GET_ITEM(expected.ptr(), next)) return false;
+    }
+  }
+  return next == PyList_GET_SIZE(expected.ptr());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -61,9 +78,10 @@ PYBIND11_MODULE(_C, module) {
            }),
            "rows"_a, "cols"_a, "group_size"_a, "bits"_a, "code_bits"_a, "zero_code"_a, "dtype"_a);
   bind_struct<Slices>(module, "Slices")
-      .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64>(),
+      .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64>(),
            "encoding"_a, "bands"_a, "band_rows"_a, "tiles"_a, "tile_groups"_a, "block_height"_a,
-           "edges"_a, "offsets"_a, "lengths"_a, "rows"_a, "scales"_a, "zero_points"_a, "columns"_a);
+           "length_unit"_a, "edges"_a, "offsets"_a, "lengths"_a, "rows"_a, "scales"_a,
+           "zero_points"_a, "columns"_a);
   bind_struct<Panels>(module, "Panels")
       .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64>(), "encoding"_a, "panels"_a,
            "groups"_a, "group_words"_a, "row_words"_a, "words"_a, "scales"_a, "zero_points"_a);
@@ -113,6 +131,7 @@ PYBIND11_MODULE(_C, module) {
     return builds;
   });
   module.def("advise_huge_pages", advise_huge_pages);
+  module.def("holds_same_objects", holds_same_objects);
   // os.getenv takes a microsecond to find that a name is unset. A str's view ends in a null byte.
   module.def("getenv", [](std::string_view name) -> const char* { return getenv(name.data()); });
 #ifdef _OPENMP

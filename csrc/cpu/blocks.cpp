@@ -24,6 +24,8 @@ namespace {
 constexpr int64_t kBatchTokens = 128, kSmallestBatch = 32;
 constexpr int64_t kTokenStep = std::max(2 * kLanes, 16);
 constexpr int64_t kChunkBatches = 4;  // for each thread
+// Between the steps of a block the threads are still awake, so less work justifies each.
+constexpr int64_t kEagerness = 4;
 
 // ---- Products -----------------------------------------------------------------------------------
 
@@ -116,7 +118,7 @@ struct Team {
   void multiply(std::initializer_list<Step> steps, const Batches x, const Batches y) const {
     int64_t blocks = 0, work = 0;
     for (const Step& step : steps) blocks += step.row_blocks(), work += step.product.work;
-    parallel_for(batches * blocks, threads_for(batches * work, threads),
+    parallel_for(batches * blocks, threads_for(kEagerness * batches * work, threads),
                  [&](int64_t begin, int64_t end) {
                    for (int64_t batch = begin / blocks; batch * blocks < end; ++batch) {
                      multiply_rows(steps, begin - batch * blocks, end - batch * blocks, x[batch],
@@ -237,30 +239,31 @@ class Chunk {
     };
     int64_t work = 0;
     for (int64_t i = 0; i < count; ++i) work += heads * work_of(i);
-    parallel_for(
-        work, threads_for(work * size / kLanes, call_.threads), [&](int64_t begin, int64_t end) {
-          const Scratch scratch(attention_scratch_bytes(size, length));
-          for (int64_t task = 0, done = 0; task < count * heads && done < end; ++task) {
-            const int64_t i = task / heads, feature = task % heads * size, own = work_of(i);
-            const int64_t middle = std::exchange(done, done + own) + own / 2;
-            if (middle < begin || middle >= end) continue;
-            const float* const bias =
-                call_.score_bias
-                    ? call_.score_bias + (first_sequence_ * heads + task) * length * length
-                    : nullptr;
-            attend({projections,
-                    feature,
-                    heads * size + feature,
-                    2 * heads * size + feature,
-                    size,
-                    attention.scale,
-                    starts_[i],
-                    call_.span(first_sequence_ + i),
-                    call_.sequences.is_causal,
-                    {const_cast<float*>(bias), length}},
-                   scratch.data());
-          }
-        });
+    parallel_for(work, threads_for(kEagerness * work * size / kLanes, call_.threads),
+                 [&](int64_t begin, int64_t end) {
+                   const Scratch scratch(attention_scratch_bytes(size, length));
+                   for (int64_t task = 0, done = 0; task < count * heads && done < end; ++task) {
+                     const int64_t i = task / heads, feature = task % heads * size,
+                                   own = work_of(i);
+                     const int64_t middle = std::exchange(done, done + own) + own / 2;
+                     if (middle < begin || middle >= end) continue;
+                     const float* const bias =
+                         call_.score_bias
+                             ? call_.score_bias + (first_sequence_ * heads + task) * length * length
+                             : nullptr;
+                     attend({projections,
+                             feature,
+                             heads * size + feature,
+                             2 * heads * size + feature,
+                             size,
+                             attention.scale,
+                             starts_[i],
+                             call_.span(first_sequence_ + i),
+                             call_.sequences.is_causal,
+                             {const_cast<float*>(bias), length}},
+                            scratch.data());
+                   }
+                 });
   }
 
   void finish(const Block& block, const Team& team, const Batches attended) const {

@@ -1,4 +1,4 @@
-// y[M, N] = quantized(x)[M, K] * weight[N, K]^T, for codes in sorted slices, in integers.
+// y[M, N] = quantized(x)[M, K] * weight[N, K]^T, for codes in paired slices, in integers.
 //
 // The lanes are tokens, as in slices_linear.cpp, but a column of them is a quarter of the size, and
 // two non-zeros go into each multiplication (slices_methods.h). A run, which is the entries of one
@@ -9,7 +9,8 @@
 // The weight stays as it is packed. Each slice is decoded into L1 just before it is used, and that
 // is also where a run that could overflow is found and cut in two.
 //
-// The inner loop is bound by the vector ports from 64 tokens up, and by its loads below that.
+// The inner loop is bound by how many instructions the processor can issue. Prefetching the sums or
+// the next tile of x adds to those, and costs 3% (Zen 3).
 #include "product_kernel.h"
 #include "slices_methods.h"
 #include "token_grids.h"
@@ -24,161 +25,148 @@ constexpr int column_bytes(int units) {
 
 // ---- Decoding -----------------------------------------------------------------------------------
 
-// Some steps of a slice as pairs of entries: the first half of the steps, beside the second half.
-struct DecodedRuns {
-  static constexpr int kMostWords = kTileColumns / 2 * kSliceRows + kChunk;
+constexpr int kPairEntries = 2 * kSliceRows;
 
-  alignas(64) uint32_t weights[kMostWords];
-  alignas(64) uint16_t offsets[kMostWords][2];  // of the two columns, in bytes
-  alignas(64) uint32_t totals[kChunk];          // the sum of each row's levels, in both halves
-  alignas(64) float scales[kChunk];
-  int64_t pairs;
+// Some pairs of steps of a slice, as the inner loop reads them. A vector of 16 lanes decodes two
+// pairs at once, one of 4 lanes half of one.
+struct DecodedRuns {
+  static constexpr int kMostPairs = kWideTileColumns / 2 + 1;
+
+  alignas(64) uint32_t weights[kMostPairs][kSliceRows];
+  alignas(64) uint16_t offsets[kMostPairs][2][kSliceRows];  // of the columns, in bytes
+  alignas(64) uint32_t totals[kChunk];  // the sum of each row's levels, in both halves of a word
 };
 
-// Each word's two halves and, with 16 lanes, the two words of the same row, added together.
+// With 16 lanes, adds the two words that belong to the same row.
 TSX_INLINE Shorts sum_by_row(Shorts value) {
-  Words words = Words(value);
-  if constexpr (kChunkSteps > 1) {
-    words = Words(value + Shorts(shuffle<Exchange<kChunk / 2>>(words, words)));
-  }
-  return Shorts(words) + Shorts(words << 16 | words >> 16);
+  if constexpr (kChunkSteps == 1) return value;
+  return value + Shorts(shuffle<Exchange<kLanes / 2>>(Words(value), Words(value)));
 }
 
-// Decodes `steps` from `entry` on. Returns false if the sum of any row's run could overflow.
-template <class Method>
-TSX_INLINE bool decode_runs(const SlicesView& weight, int64_t slice, int64_t entry, int steps,
-                            uint16_t column_bytes, DecodedRuns& runs) {
-  using Code = typename Method::Code;
-  constexpr int kStepBytes = step_bytes<Code>();
-  const int pairs = (steps + 1) / 2;
-  Ints worst{};
+// Decodes `pairs` from `entry` on. Returns false if the sum of any row's run could overflow.
+template <class Method, uint16_t kColumnBytes>
+TSX_INLINE bool decode_runs(const SlicesView& weight, int64_t slice, int64_t entry, int64_t pairs,
+                            DecodedRuns& runs) {
+  constexpr int kPairBytes = 2 * step_bytes<typename Method::Code>();
+  Shorts excess{};
   unroll<kChunkVectors>([&](auto part) TSX_LAMBDA {
-    const int64_t lane = part * kLanes;
-    const uint8_t* const columns = weight.columns + entry + lane;
-    const uint8_t* const values = weight.values + (entry + lane) * kStepBytes / kSliceRows;
-    const Ints zero_points = load_zero_points(weight, slice * kSliceRows + lane);
-    const Shorts zeros = Shorts(zero_points | zero_points << 16);
+    constexpr int kLane = part * kLanes;
+    const uint8_t* const columns = weight.columns + entry + 2 * kLane;
+    const uint8_t* const values = weight.values + (entry + kLane) * kPairBytes / kPairEntries;
+    const Words zero_points = Words(load_zero_points(weight, slice * kSliceRows + kLane));
     Shorts total{}, size{};
-    const auto decode = [&](int64_t pair, Shorts present) TSX_LAMBDA {
-      const Ints codes = load_codes<Code>(values + pair * kStepBytes) |
-                         load_codes<Code>(values + (pair + pairs) * kStepBytes) << 16;
-      const Ints both = load_bytes(columns + pair * kSliceRows) |
-                        load_bytes(columns + (pair + pairs) * kSliceRows) << 16;
-      const Shorts levels = (Shorts(codes) - zeros) & present;
-      total += levels, size += max(levels, -levels);
-      store(runs.weights + pair * kSliceRows + lane, Method::store_weights(levels));
-      store(runs.offsets + pair * kSliceRows + lane,
-            UnsignedShorts(Shorts(both) & present) * column_bytes);
-    };
-    int64_t pair = 0;
-    for (; pair + kChunkSteps < pairs; pair += kChunkSteps) decode(pair, ~Shorts{});
-    // The last chunk may reach into whatever follows the run.
-    const Ints own = lane_numbers() / kSliceRows + int32_t(pair);
-    decode(pair, Shorts(((own < pairs) & 0xffff) | ((own < steps - pairs) & ~0xffff)));
-
+    for (int64_t pair = 0; pair < pairs; pair += kChunkSteps) {
+      const uint8_t* const steps = values + pair * kPairBytes;
+      Words levels = Method::decode(repeat_bytes(steps, steps + kPairBytes), zero_points);
+      if (kChunkSteps > 1 && pair + 1 == pairs) levels &= Words(lane_numbers() < kSliceRows);
+      if constexpr (Method::kLargestTotal > 0) {
+        total = add_byte_pairs(total, Chars(levels));
+        size = add_byte_pairs(size, max(Chars(levels), -Chars(levels)));
+      }
+      store(runs.weights[pair] + kLane, levels);
+      store(runs.offsets[pair][part], load_bytes_as_shorts(columns + pair * kPairEntries) *
+                                          (UnsignedShorts{} + uint16_t(kColumnBytes)));
+    }
     total = sum_by_row(total);
-    store(runs.totals + lane, total);
-    store(runs.scales + lane,
-          load_scales(weight, slice * kSliceRows + lane) * (1 / Method::kWidenedBy));
-    // Twice the larger of the sums of the positive and of the negative levels.
-    worst = max(worst, Ints(sum_by_row(size) + max(total, -total)) & 0xffff);
+    store(runs.totals + kLane, total);
+    // The sum is twice the larger of the totals of the positive and of the negative levels.
+    excess |= sum_by_row(size) + max(total, -total) > int16_t(2 * Method::kLargestTotal);
   });
-  runs.pairs = pairs;
-  return !Method::kLargestTotal || reduce_max(worst) <= 2 * Method::kLargestTotal;
+  return !Method::kLargestTotal || !any(Ints(excess));
 }
 
 // ---- Multiplying --------------------------------------------------------------------------------
 
-// One tile's columns, and the sums of its band. `earlier` is those sums, or zeros with no stride.
-struct Tile {
-  const char* x;
+// What the runs of one slice are multiplied by, and added to.
+struct SliceOperands {
+  const char* x;  // the tile's columns
   const Shorts* zero_terms;
+  const uint8_t* rows;
+  const float* scales;
   float* sums;
-  const float* earlier;
-  int64_t earlier_stride;
 };
 
 // Multiplies the runs of kRows rows from `first` on. All are equally long, so there is one exit.
+// A row's first run writes its sums, and the others add to them.
 template <class Method, int kUnits, int kRows>
-TSX_INLINE void multiply_runs(const DecodedRuns& runs, const uint8_t* rows, int first,
-                              const Tile tile) {
+TSX_INLINE void multiply_runs(const DecodedRuns& runs, int64_t pairs, int64_t first,
+                              const SliceOperands slice, bool is_first_run) {
   constexpr int kWidth = kUnits * kUnitTokens, kSums = kUnits * Method::kSumsInUnit;
   typename Method::Sum sums[kRows][kSums];
   unroll<kRows>([&](auto r) TSX_LAMBDA {
-    // The rows come in no order that the hardware could foresee, and their sums are in L2.
-    const float* const own = tile.sums + rows[first + r] * kWidth;
-    for (int at = 0; at < kWidth && kWidth > 16; at += 16) __builtin_prefetch(own + at);
     const Words total = Words(splat(int32_t(runs.totals[first + r])));
     unroll<kSums>([&](auto i) TSX_LAMBDA {
-      sums[r][i] = Method::start(tile.zero_terms[i / Method::kSumsInUnit], total);
+      sums[r][i] = Method::start(slice.zero_terms[i / Method::kSumsInUnit], total);
     });
   });
-  int64_t at = first;
-  do {
+  const uint32_t* weights = runs.weights[0] + first;
+  const uint16_t* offsets = runs.offsets[0][0] + first;
+  for (const uint32_t* const end = weights + pairs * kSliceRows; weights != end;
+       weights += kSliceRows, offsets += kPairEntries) {
     unroll<kRows>([&](auto r) TSX_LAMBDA {
-      const char* const left = tile.x + runs.offsets[at + r][0];
-      const char* const right = tile.x + runs.offsets[at + r][1];
+      const size_t left = offsets[r], right = offsets[kSliceRows + r];
       unroll<ceil_div(kSums, 2)>([&](auto v) TSX_LAMBDA {
         constexpr int kNow = std::min(2, kSums - 2 * v);
-        Chars a = load<Chars>(left + v * kVectorBytes), b = load<Chars>(right + v * kVectorBytes);
+        Chars a = load<Chars>(slice.x + left + v * kVectorBytes);
+        Chars b = load<Chars>(slice.x + right + v * kVectorBytes);
         if constexpr (kNow > 1) keep_in_register(a), keep_in_register(b);
-        Method::template add<kNow>(sums[r] + 2 * v, a, b, runs.weights + at + r);
+        Method::template add<kNow>(sums[r] + 2 * v, a, b, weights + r);
       });
     });
-    at += kSliceRows;
-  } while (at < runs.pairs * kSliceRows);
-  unroll<kRows>([&](auto r) TSX_LAMBDA {
-    const int64_t row = rows[first + r];
-    const float* const source = tile.earlier + row * tile.earlier_stride;
-    float* const target = tile.sums + row * kWidth;
-    const Floats scale = splat(runs.scales[first + r]);
-    unroll<kSums>([&](auto i) TSX_LAMBDA { keep_in_register(sums[r][i]); });
-    unroll<2 * kUnits>([&](auto v) TSX_LAMBDA {
-      const Ints exact = Method::template widen<v % 2>(sums[r] + v / 2 * Method::kSumsInUnit);
-      store(target + v * kLanes, load_floats(source + v * kLanes) + scale * to_floats(exact));
+  }
+  unroll<kRows * kSums>([&](auto i) TSX_LAMBDA { keep_in_register(sums[i / kSums][i % kSums]); });
+  const auto write = [&](bool adds) TSX_LAMBDA {
+    unroll<kRows>([&](auto r) TSX_LAMBDA {
+      float* const target = slice.sums + int64_t{slice.rows[first + r]} * kWidth;
+      const Floats scale = splat(slice.scales[first + r]);
+      unroll<2 * kUnits>([&](auto v) TSX_LAMBDA {
+        const Ints exact = Method::template widen<v % 2>(sums[r] + v / 2 * Method::kSumsInUnit);
+        const Floats value = scale * to_floats(exact);
+        store(target + v * kLanes, adds ? value + load_floats(target + v * kLanes) : value);
+      });
     });
-  });
+  };
+  is_first_run ? write(false) : write(true);
 }
 
 template <class Method, int kUnits>
 TSX_NOINLINE void multiply_band(const SlicesView& shared, int64_t band, const char* x,
                                 const Shorts* zero_terms, float* sums) {
-  constexpr int kWidth = kUnits * kUnitTokens, kColumnBytes = column_bytes<Method>(kUnits);
+  constexpr int kColumnBytes = column_bytes<Method>(kUnits), kSums = kUnits * Method::kSumsInUnit;
   constexpr int kStepBytes = step_bytes<typename Method::Code>();
-  constexpr int kSums = kUnits * Method::kSumsInUnit;
   constexpr int kRows = kSums == 1 ? 8 : kSums == 2 ? 4 : kSums <= 4 ? 2 : 1;
-  constexpr int kShare = kTileColumns * kColumnBytes / (kBandRows / kSliceRows);
-  alignas(64) static constexpr float kZeros[kWidth] = {};
   const SlicesView weight = shared;
   DecodedRuns runs;
+  alignas(64) float scales[kChunk];
   for (int64_t across = 0; across < weight.layout.tiles; ++across) {
     const int64_t tile = band * weight.layout.tiles + across;
     const char* const columns = x + int64_t{weight.edges[across]} * kColumnBytes;
     int64_t entry = weight.offsets[tile] * kSliceRows;
-    for (int64_t place = 0; place < weight.tile_slices; ++place) {
-      const int64_t slice = tile * weight.tile_slices + place;
-      const uint8_t* const rows = weight.rows + slice * kSliceRows;
-      int left = weight.lengths[slice];
-      if (!left && across) break;  // in the first tile, even an empty row must clear its sums
-      prefetch_ahead(weight.columns + entry, 192);
-      prefetch_ahead(weight.values + entry / kSliceRows * kStepBytes, 24 * kStepBytes);
-      __builtin_prefetch(rows + 32 * kSliceRows);
+    for (int64_t slice = tile * weight.tile_slices; slice < (tile + 1) * weight.tile_slices;
+         ++slice) {
+      int64_t left = weight.lengths[slice];
+      bool is_first_run = across == 0;  // then even an empty row must clear its sums
+      if (!left && !is_first_run) break;
+      prefetch_ahead(weight.columns + entry, 256);
+      prefetch_ahead(weight.values + entry * kStepBytes / kSliceRows, 32 * kStepBytes);
+      __builtin_prefetch(weight.rows + (slice + 32) * kSliceRows);
       __builtin_prefetch(weight.scales + (slice + 32) * kSliceRows);
-      for (int at = 0; at < kShare; at += 64) {  // this slice's share of the next tile of x
-        __builtin_prefetch(columns + kTileColumns * kColumnBytes + place * kShare + at, 0, kL2);
-      }
-      Tile operands{columns, zero_terms, sums, across ? sums : kZeros, across ? kWidth : 0};
+      unroll<kChunkVectors>([&](auto part) TSX_LAMBDA {
+        const Floats own = load_scales(weight, slice * kSliceRows + part * kLanes);
+        store(scales + part * kLanes, own * (1 / Method::kWidenedBy));
+      });
+      const SliceOperands operands{columns, zero_terms, weight.rows + slice * kSliceRows, scales,
+                                   sums};
       do {
-        int steps = left;
-        while (!decode_runs<Method>(weight, slice, entry, steps, kColumnBytes, runs)) {
-          steps = (steps + 1) / 2;
+        int64_t pairs = left;
+        while (!decode_runs<Method, kColumnBytes>(weight, slice, entry, pairs, runs)) {
+          pairs = (pairs + 1) / 2;
         }
 #pragma GCC unroll 1
-        for (int first = 0; first < kSliceRows; first += kRows) {
-          multiply_runs<Method, kUnits, kRows>(runs, rows, first, operands);
+        for (int64_t first = 0; first < kSliceRows; first += kRows) {
+          multiply_runs<Method, kUnits, kRows>(runs, pairs, first, operands, is_first_run);
         }
-        operands.earlier = sums, operands.earlier_stride = kWidth;
-        entry += steps * kSliceRows, left -= steps;
+        entry += pairs * kPairEntries, left -= pairs, is_first_run = false;
       } while (left);
     }
   }

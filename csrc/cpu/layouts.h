@@ -21,6 +21,7 @@ struct Encoding {
 struct Slices {
   Encoding encoding;
   int64_t bands, band_rows, tiles, tile_groups, block_height;
+  int64_t length_unit;  // the steps that each of `lengths` counts: 2 in paired slices, or else 1
   int64_t edges_at, offsets_at, lengths_at, rows_at, scales_at, zero_points_at, columns_at;
 };
 

@@ -121,14 +121,14 @@ Product integer_product(const Panels& layout, const GridParams& input_grid, cons
 Product integer_product(const Slices& layout, const GridParams& input_grid, const uint8_t* data,
                         int64_t tokens);
 
-// Whether there is such a product. A group of panels must be too short to overflow 32 bits. A tile
-// of slices must lie in one group, and its grid be evenly spaced, as a symmetric 2-bit one is not.
+// Whether there is such a product. A group of panels must be too short to overflow 32 bits. Slices
+// must be paired, and their grid evenly spaced, as a symmetric one of 2 bits is not.
 inline bool has_integer_product(const Panels& layout) {
   return layout.encoding.group_size <= 32768;
 }
 inline bool has_integer_product(const Slices& layout, const GridParams& input_grid) {
   const bool is_even = input_grid.bits > 2 || !input_grid.symmetric || input_grid.scale > 0;
-  return layout.encoding.code_bits && layout.tile_groups == 1 && is_even;
+  return layout.length_unit == 2 && is_even;
 }
 }  // namespace TSX_ISA
 

@@ -428,6 +428,17 @@ TSX_INLINE Floats saturate(Floats value) {
 
 // ---- Comparisons as bits ------------------------------------------------------------------------
 
+// Whether any lane of a comparison's result is true.
+TSX_INLINE bool any(Ints results) {
+#if defined(TSX_AVX512)
+  return _mm512_movepi32_mask(__m512i(results));
+#elif defined(TSX_AVX2)
+  return _mm256_movemask_epi8(__m256i(results));
+#else
+  return reduce_min(results);
+#endif
+}
+
 struct Comparison {
   uint64_t above_low, above_high;
 };
@@ -553,5 +564,20 @@ struct Table128 {
   }
 #endif
 };
+
+// The same for 256 floats.
+#if defined(TSX_AVX512)
+struct Table256 {
+  Table128 lower, upper;
+
+  TSX_INLINE explicit Table256(const float* floats) : lower(floats), upper(floats + 128) {}
+  template <int kRun>
+  TSX_INLINE Floats look_up(const uint8_t* indices) const {
+    return load_bytes(indices) < 128 ? lower.look_up<1>(indices) : upper.look_up<1>(indices);
+  }
+};
+#else
+using Table256 = Table128;
+#endif
 
 }  // namespace tsx::cpu::TSX_ISA

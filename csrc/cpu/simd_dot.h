@@ -50,6 +50,28 @@ TSX_INLINE Chars narrow(Shorts a, Shorts b) {
 #endif
 }
 
+TSX_INLINE UnsignedShorts load_bytes_as_shorts(const uint8_t* source) {
+#if defined(TSX_AVX512)
+  return UnsignedShorts(_mm512_cvtepu8_epi16(load<__m256i>(source)));
+#elif defined(TSX_AVX2)
+  return UnsignedShorts(_mm256_cvtepu8_epi16(load<__m128i>(source)));
+#else
+  return UnsignedShorts(zip<false>(load<Chars>(source), Chars{}));
+#endif
+}
+
+// The 16 bytes at `source`, in each 128 bits of the lower 256; above those, the 16 at `upper`.
+TSX_INLINE Chars repeat_bytes(const uint8_t* source, [[maybe_unused]] const uint8_t* upper) {
+#if defined(TSX_AVX512)
+  const __m512i lower = _mm512_broadcast_i32x4(load<__m128i>(source));
+  return Chars(_mm512_mask_broadcast_i32x4(lower, 0xff00, load<__m128i>(upper)));
+#elif defined(TSX_AVX2)
+  return Chars(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)source)));
+#else
+  return load<Chars>(source);
+#endif
+}
+
 TSX_INLINE Shorts low_bytes(Words value) { return Shorts(value & 0x00ff00ff); }
 TSX_INLINE Shorts high_bytes(Words value) { return Shorts(UnsignedShorts(value) >> 8); }
 
@@ -91,6 +113,15 @@ TSX_INLINE Shorts dot_byte_pairs(Words codes, Ints x) {
 #else
   const Shorts even = Shorts(UnsignedShorts(x) << 8) >> 8, odd = Shorts(x) >> 8;
   return low_bytes(codes) * even + high_bytes(codes) * odd;
+#endif
+}
+
+// sum + each two neighbouring signed bytes.
+TSX_INLINE Shorts add_byte_pairs(Shorts sum, Chars bytes) {
+#if defined(TSX_NEON)
+  return Shorts(vpadalq_s8(int16x8_t(sum), int8x16_t(bytes)));
+#else
+  return sum + dot_byte_pairs(Words{} + 0x01010101, Ints(bytes));
 #endif
 }
 

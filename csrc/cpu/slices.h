@@ -8,9 +8,10 @@
 namespace tsx::cpu::TSX_ISA {
 
 constexpr int kSliceRows = 8;
-constexpr int kTileColumns = 128;  // at most
-constexpr int kBandRows = 256;     // at most
-constexpr int kTileGroups = 8;     // at most
+// The most that there can be. Paired slices have the wider tiles.
+constexpr int kTileColumns = 128, kWideTileColumns = 256;
+constexpr int kBandRows = 256;
+constexpr int kTileGroups = 8;
 
 // A mask's index is this layout without values, so its padding is marked in the column's top bit.
 constexpr uint8_t kPadding = 0x80;
@@ -52,7 +53,7 @@ struct SlicesArrays {
   Byte *zero_points = data + layout.zero_points_at, *columns = data + layout.columns_at;
   Byte* values = columns + offsets[layout.bands * layout.tiles] * kSliceRows;
   int64_t tile_slices = layout.band_rows / kSliceRows;
-  int tile_groups = layout.tile_groups;
+  int tile_groups = layout.tile_groups, length_unit = layout.length_unit;
   int group_size = layout.encoding.group_size, zero_code = layout.encoding.zero_code;
 };
 using SlicesView = SlicesArrays<const uint8_t>;
@@ -63,7 +64,7 @@ TSX_INLINE void for_each_slice(const SlicesView& weight, int64_t tile, const Bod
   int64_t entry = weight.offsets[tile] * kSliceRows;
   const int64_t end = (tile + 1) * weight.tile_slices;
   for (int64_t slice = tile * weight.tile_slices; slice < end && weight.lengths[slice]; ++slice) {
-    const int length = weight.lengths[slice];
+    const int length = weight.lengths[slice] * weight.length_unit;
     body(slice, entry, length);
     entry += length * kSliceRows;
   }

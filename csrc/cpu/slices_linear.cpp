@@ -77,7 +77,7 @@ TSX_NOINLINE void multiply_band(const Slices& layout, const SlicesView& weight, 
                                 const float* transposed, float* sums) {
   constexpr int kWidth = kVectors * kLanes;
   DecodeSlice* const decode = slice_decoder(layout);
-  alignas(64) float weights[kTileColumns * kSliceRows + kChunk];
+  alignas(64) float weights[kWideTileColumns * kSliceRows + kChunk];
   std::fill_n(sums, layout.band_rows * kWidth, 0.0f);
   for (int64_t across = 0; across < layout.tiles; ++across) {
     const int64_t tile = band * layout.tiles + across;
@@ -121,17 +121,17 @@ struct ManyTokens : Kernel<Slices> {
 // Up to here, a pass for each token beats one pass that is padded to a whole vector of tokens.
 constexpr int kFewTokens = 2;
 
-template <class Decoder, int kHeight>
+template <class Decoder, int kHeight, class Table>
 void multiply_band_by_token(const Slices& layout, const SlicesView& shared, int64_t band,
                             const float* x, float* __restrict sums) {
   const SlicesView weight = shared;
   for (int64_t tile = 0; tile < layout.tiles; ++tile) {
-    const Table128 activations{x + weight.edges[tile]};
+    const Table activations{x + weight.edges[tile]};
     const auto multiply = [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
       const Decoder decoder(weight, slice, entry);
       Floats sum[kChunkVectors] = {};
       const auto plus_chunk = [&](int64_t step, int part) TSX_LAMBDA {
-        const Floats found = activations.look_up<kHeight>(decoder.columns(step, part));
+        const Floats found = activations.template look_up<kHeight>(decoder.columns(step, part));
         return sum[part] + decoder.unscaled(step, part) * found;
       };
       int64_t step = 0;
@@ -158,9 +158,8 @@ void multiply_band_by_token(const Slices& layout, const SlicesView& shared, int6
 
 struct FewTokens : Kernel<Slices> {
   const SlicesView weight{layout, product.data};
-  const int64_t stride = round_up(cols, kLanes) + kTileColumns;  // a Table128 is always read whole
-  // Lanes that run past the last slice take any byte for a column, before they are dropped.
-  float* const activations = arena.take<float>(max_tokens * stride + 256 - kTileColumns);
+  const int64_t stride = round_up(cols, kLanes) + kWideTileColumns;  // a table is read whole
+  float* const activations = arena.take<float>(max_tokens * stride);
   float* const sums = arena.take<float>(max_tokens * layout.band_rows);
 
   void load_input() const {
@@ -172,9 +171,10 @@ struct FewTokens : Kernel<Slices> {
   Activations multiply(int64_t band) const {
     std::fill_n(sums, tokens * layout.band_rows, 0.0f);
     const auto by_token = with_decoder(layout, [&](auto* decoder) {
-      return with_block_height(layout, [](auto kHeight) {
-        return &multiply_band_by_token<std::remove_pointer_t<decltype(decoder)>, kHeight>;
-      });
+      using Decoder = std::remove_pointer_t<decltype(decoder)>;
+      if (layout.length_unit == 2) return &multiply_band_by_token<Decoder, 1, Table256>;
+      return with_block_height(
+          layout, [](auto kHeight) { return &multiply_band_by_token<Decoder, kHeight, Table128>; });
     });
     for (int64_t token = 0; token < tokens; ++token) {
       by_token(layout, weight, band, activations + token * stride, sums + token * layout.band_rows);

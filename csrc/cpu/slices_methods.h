@@ -39,11 +39,14 @@ struct BytePairs {
     return narrow(levels[0] + zeros[0], levels[1] + zeros[1]) ^ int8_t(kCodeShift);
   }
 
-  struct LowBytesTwice {
-    static constexpr int lane(int i) { return i / 4 * 4 + i % 2 * 2; }
+  // A weight is the two levels as bytes, twice over.
+  struct BytesOfRow {
+    static constexpr int lane(int i) { return i / 16 * 16 + i / 4 % kSliceRows / 2 + i % 2 * 4; }
   };
-  static TSX_INLINE Words store_weights(Shorts levels) {
-    return Words(shuffle<LowBytesTwice>(Chars(levels), Chars(levels)));
+  static TSX_INLINE Words decode(Chars steps, Words zero_points) {
+    const Words bytes = Words(shuffle<BytesOfRow>(steps, steps));
+    const Words codes = bytes >> Words(lane_numbers() % 2 * 4) & 0x0f0f0f0f;
+    return Words(Chars(codes) - Chars(zero_points * 0x01010101));
   }
 
   // The products are with codes, so a sum starts by taking away zero point * the run's weights.
@@ -74,7 +77,7 @@ struct BytePairs {
 };
 
 // For 8-bit codes, two of whose products can pass 16 bits: tokens are 16-bit levels, one unit to a
-// vector, and the sums have 32 bits. A run of 128 columns is far from filling them.
+// vector, and the sums have 32 bits. A run of 256 columns is far from filling them.
 struct ShortPairs {
   using Code = Code8;
   using Sum = Ints;
@@ -85,7 +88,15 @@ struct ShortPairs {
   static TSX_INLINE Chars store_tokens(const Shorts* levels, const Shorts*) {
     return Chars(levels[0]);
   }
-  static TSX_INLINE Words store_weights(Shorts levels) { return Words(levels); }
+
+  struct BytesOfRow {
+    static constexpr int lane(int i) { return i / 16 * 16 + i / 4 % kSliceRows + i / 2 % 2 * 8; }
+  };
+  static TSX_INLINE Words decode(Chars steps, Words zero_points) {
+    const Words bytes = Words(shuffle<BytesOfRow>(steps, steps));
+    return Words(low_bytes(bytes) - Shorts(zero_points * 0x00010001));
+  }
+
   static TSX_INLINE Shorts zero_term(Shorts) { return Shorts{}; }
   static TSX_INLINE Sum start(Shorts, Words) { return Sum{}; }
 

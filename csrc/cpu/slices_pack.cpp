@@ -54,11 +54,11 @@ struct Bitmask {
 };
 
 // A stable counting sort of a tile's rows, fullest first.
-void sort_rows(const uint8_t* counts, int64_t rows, uint8_t* order) {
-  std::array<int, kTileColumns + 2> starts{};
-  for (int row = 0; row < rows; ++row) ++starts[kTileColumns - counts[row] + 1];
+void sort_rows(const uint16_t* counts, int64_t rows, uint8_t* order) {
+  std::array<int, kWideTileColumns + 2> starts{};
+  for (int row = 0; row < rows; ++row) ++starts[kWideTileColumns - counts[row] + 1];
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for (int row = 0; row < rows; ++row) order[starts[kTileColumns - counts[row]]++] = row;
+  for (int row = 0; row < rows; ++row) order[starts[kWideTileColumns - counts[row]]++] = row;
 }
 
 struct Source {
@@ -96,7 +96,7 @@ void fill_tile(const SlicesArrays<uint8_t> weight, const Source& source, int64_t
   int64_t slice_start = weight.offsets[tile] * kSliceRows;
   for (int64_t slice = tile * weight.tile_slices; slice < (tile + 1) * weight.tile_slices;
        ++slice) {
-    const int64_t slice_end = slice_start + weight.lengths[slice] * kSliceRows;
+    const int64_t slice_end = slice_start + weight.lengths[slice] * weight.length_unit * kSliceRows;
     for (int lane = 0; lane < kSliceRows; ++lane) {
       const int64_t row = first_row + weight.rows[slice * kSliceRows + lane];
       int64_t entry = slice_start + lane;
@@ -142,7 +142,7 @@ void fill_tile(const SlicesArrays<uint8_t> weight, const Source& source, int64_t
 // Adds one row of the weight to `out`. Adding, not assigning, lets the padding do no harm.
 void decode_row(const SlicesView& weight, DecodeSlice* decode, int64_t row, float* out) {
   const Slices& layout = weight.layout;
-  alignas(64) float weights[kTileColumns * kSliceRows + kChunk];
+  alignas(64) float weights[kWideTileColumns * kSliceRows + kChunk];
   for (int64_t across = 0; across < layout.tiles; ++across) {
     const int64_t tile = row / layout.band_rows * layout.tiles + across;
     const uint8_t* const order = weight.rows + tile * layout.band_rows;
@@ -150,10 +150,11 @@ void decode_row(const SlicesView& weight, DecodeSlice* decode, int64_t row, floa
     const int64_t place = static_cast<const uint8_t*>(found) - order;
     const uint8_t* const lengths = weight.lengths + tile * weight.tile_slices;
     const int64_t slice = place / kSliceRows;
-    const int64_t entry =
-        std::accumulate(lengths, lengths + slice, weight.offsets[tile]) * kSliceRows;
-    decode(weight, tile * weight.tile_slices + slice, entry, lengths[slice], weights);
-    for (int i = place % kSliceRows; i < lengths[slice] * kSliceRows; i += kSliceRows) {
+    const int64_t before = std::accumulate(lengths, lengths + slice, 0) * weight.length_unit;
+    const int64_t entry = (weight.offsets[tile] + before) * kSliceRows;
+    const int length = lengths[slice] * weight.length_unit;
+    decode(weight, tile * weight.tile_slices + slice, entry, length, weights);
+    for (int i = place % kSliceRows; i < length * kSliceRows; i += kSliceRows) {
       out[weight.edges[across] + weight.columns[entry + i]] += weights[i];
     }
   }
@@ -169,16 +170,16 @@ int64_t plan_slices(const Slices& layout, const uint8_t* bits, uint8_t* data, in
     for (int64_t tile = first; tile < last; ++tile) {
       const int32_t* const edge = weight.edges + tile % layout.tiles;
       const int64_t first_row = tile / layout.tiles * layout.band_rows;
-      uint8_t counts[kBandRows] = {};
+      uint16_t counts[kBandRows] = {};
       for (int row = 0; row < std::min(layout.band_rows, layout.encoding.rows - first_row); ++row) {
         counts[row] = bitmask.count(first_row + row, edge[0], edge[1]).second;
       }
       uint8_t* const order = weight.rows + tile * layout.band_rows;
       sort_rows(counts, layout.band_rows, order);
       for (int64_t slice = 0; slice < weight.tile_slices; ++slice) {
-        const uint8_t length = counts[order[slice * kSliceRows]];
+        const uint8_t length = ceil_div(counts[order[slice * kSliceRows]], weight.length_unit);
         weight.lengths[tile * weight.tile_slices + slice] = length;
-        weight.offsets[tile + 1] += length;
+        weight.offsets[tile + 1] += length * weight.length_unit;
       }
     }
   });

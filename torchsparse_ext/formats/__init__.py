@@ -8,8 +8,8 @@ from .layouts.base import KernelLayout
 from .layouts.choice import choose_layout, parse_layout
 from .layouts.panels import Panels
 from .layouts.plain import Plain
-from .layouts.slices import BlockSlices, Slices
+from .layouts.slices import BlockSlices, PairedSlices, Slices
 from .matrix import DTYPES, MAX_SIDE, Encoding, GridParams, Matrix, dtype_name
 
 # Those that native code can read without being told the names of their kernels.
-BUILT_IN_LAYOUTS = (Plain, Panels, Slices, BlockSlices)
+BUILT_IN_LAYOUTS = (Plain, Panels, Slices, BlockSlices, PairedSlices)

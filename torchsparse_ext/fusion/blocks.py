@@ -18,7 +18,8 @@ from ..model.modules import unwrap
 from ..model.save_guard import has_packed_layers
 from .calls import read_call
 from .description import Describe, NotFusable, architecture_of
-from .plan import PLAN_ATTRIBUTE, Plan, is_recorded
+from .plan import Plan, is_recorded
+from .snapshot import PLAN_ATTRIBUTE
 from .stacks import Deferred, Run, Scope, may_defer
 from .switch import is_enabled
 from .transformers_library import returns_only_logits
@@ -51,9 +52,12 @@ def _fused_class(plain: type[nn.Module]) -> type[nn.Module]:
     def forward(self: FusedBlock, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
             given = dict(zip(names, args, strict=False), **kwargs)
-            if len(given) == len(args) + len(kwargs):  # else the call is wrong, as Python will say
-                if (output := _try_natively(self, given.pop(names[0], None), given)) is not None:
-                    return output
+            is_valid = len(given) == len(args) + len(
+                kwargs
+            )  # or else Python will say what is wrong
+            output = _try_natively(self, given.pop(names[0], None), given) if is_valid else None
+            if output is not None:
+                return output
             args = tuple(map(_computed, args))
             kwargs = {name: _computed(value) for name, value in kwargs.items()}
         return plain.forward(self, *args, **kwargs)
@@ -68,7 +72,7 @@ def _computed(value: Any) -> Any:
 
 def _current_plan(block: FusedBlock) -> Plan:
     plan = vars(block).get(PLAN_ATTRIBUTE)
-    if plan is None or not plan.is_current(block):
+    if plan is None or not plan.snapshot.matches(block):
         describe = cast(Describe, architecture_of(block.plain_class))
         plan = vars(block)[PLAN_ATTRIBUTE] = Plan(block, block.plain_class, describe)
     return plan
@@ -126,8 +130,9 @@ def describe_fusion(model: nn.Module) -> dict[str, str | None]:
     for name, block in model.named_modules():
         if isinstance(block, FusedBlock):
             found[name] = _why_off() or _current_plan(block).obstacle()
-        elif (block in repeated or _known_base(block)) and has_packed_layers(block):
-            if not any(isinstance(inner, FusedBlock) for inner in block.modules()):
+        elif block in repeated or _known_base(block):
+            wraps_one = any(isinstance(inner, FusedBlock) for inner in block.modules())
+            if has_packed_layers(block) and not wraps_one:
                 found[name] = _why_unknown(block)
     return found
 

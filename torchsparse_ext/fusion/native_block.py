@@ -36,7 +36,7 @@ class NativeBlock(NamedTuple):
 
 
 def to_native(description: Description, names: dict[nn.Module, str]) -> NativeBlock:
-    """Return the block for the extension, or raise NotFusable. Messages use the modules' `names`."""
+    """Return the block for the extension, or raise NotFusable. Messages use these `names`."""
     a, f, builder = description.attention, description.feed_forward, _Builder(names)
     features = builder.shape(a.query)[1]
     width, inner = builder.shape(a.query)[0], builder.shape(f.up)[0]

@@ -1,25 +1,23 @@
-"""Decides whether a block can run natively, and notices any change that would undo the decision."""
+"""Decides whether a block can run natively."""
 
 import inspect
 from collections.abc import Iterable
-from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from ..nn import PackedLayer
 from .description import Describe, NotFusable
 from .native_block import to_native
 from .probe import check_on_probe
+from .snapshot import Snapshot
 from .transformers_library import what_hook_records
 
 # A probe cannot see code that acts only on rare inputs, so all of a block's must come from these.
 _LIBRARIES = ("torch", "transformers", "torchsparse_ext")
 _NO_EFFECT = ("Dropout", "DropPath", "Identity")  # in eval mode, by the end of the class's name
-PLAN_ATTRIBUTE = "_fusion_plan"
 
 
 class Plan:
@@ -31,7 +29,8 @@ class Plan:
     def __init__(self, block: nn.Module, plain_class: type, describe: Describe) -> None:
         names = {module: name for name, module in block.named_modules() if module is not block}
         self._children = names
-        self._watch(block, plain_class)
+        self.snapshot = Snapshot(block, plain_class)
+        self._hooks = [t for m in names for t in (m._forward_hooks, m._forward_pre_hooks)]
         self.refusal: str | None = None
         try:
             self._check_code(block, plain_class)
@@ -47,20 +46,11 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
-    def is_current(self, block: nn.Module) -> bool:
-        """Return whether every attribute, child, tensor and method is still the one that it was."""
-        now = self._entries(block)
-        return (
-            len(now) == len(self._seen)
-            and all(map(is_, now, self._seen))
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-        )
-
     def obstacle(self) -> str | None:
         """Return what keeps the block from running natively at this moment, if anything."""
         if self.refusal:
             return self.refusal
-        if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self._tensors)):
+        if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self.native.tensors)):
             return "its parameters need gradients"
         if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
             return "there is a hook on all modules"
@@ -69,29 +59,6 @@ class Plan:
                 if module._forward_pre_hooks or is_recorded(module, allowed="hidden_states"):
                     return f"{name} has a hook"
         return None
-
-    def _watch(self, block: nn.Module, plain_class: type) -> None:
-        modules = list(self._children)
-        # A tied layer's packed weight is an attribute of it, and the child of another.
-        modules += {m.packed_weight for m in modules if isinstance(m, PackedLayer)} - {*modules}
-        configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
-        classes = {plain_class, *map(type, modules)}
-        tables = [t for m in (block, *modules) for t in (m._modules, m._parameters, m._buffers)]
-        tables += map(vars, (*modules, *configs.values(), *classes))
-        self._views = [table.values() for table in tables]  # these follow their tables
-        self._seen = self._entries(block)
-        self._hooks = [t for m in modules for t in (m._forward_hooks, m._forward_pre_hooks)]
-        tensors = (entry for entry in self._seen if type(entry) in (Tensor, nn.Parameter))
-        self._tensors = [t for t in tensors if t.layout is torch.strided and t.numel()]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        # Holding the memory keeps a new tensor from appearing at an old address.
-        self._storages = [tensor.untyped_storage() for tensor in self._tensors]
-
-    def _entries(self, block: nn.Module) -> list[Any]:
-        entries = [value for name, value in vars(block).items() if name != PLAN_ATTRIBUTE]
-        entries += map(type, self._children)
-        entries += chain.from_iterable(self._views)
-        return entries
 
     def _check_code(self, block: nn.Module, plain_class: type) -> None:
         for module, name in (*self._children.items(), (block, "it")):

@@ -32,7 +32,7 @@ MAX_INTEGER_GROUP = 32768  # the integer sum of a longer group could overflow 32
 
 # The sparsity from which the sparse CPU kernel is faster than the float kernel, the integer kernel,
 # and the integer kernel with a dot product of bytes; see docs/performance.md.
-SPARSE_FROM, SPARSE_OVER_INTEGERS_FROM, SPARSE_OVER_BYTE_PRODUCTS_FROM = 0.68, 0.5, 0.68
+SPARSE_FROM, SPARSE_OVER_INTEGERS_FROM, SPARSE_OVER_BYTE_PRODUCTS_FROM = 0.68, 0.8, 0.87
 
 
 @LAYOUTS.register

@@ -37,11 +37,12 @@ from .base import ALIGNMENT, LAYOUTS, Arrays, CallKernel, KernelLayout, Workload
 
 SLICE_ROWS = 8
 BAND_ROWS = 256
-TILE_COLUMNS = 128
 TILE_GROUPS = 8
 
 # The time of an entry in 4x1 blocks, as a share of that of one that stands alone.
 BLOCK_ENTRY_COST = 0.75
+# Likewise in paired slices: of an entry, by the bits of its code, and of each row in each tile.
+PAIRED_ENTRY_COST, PAIRED_RUN_COST = {4: 0.27, 8: 0.5}, 1.5
 
 
 @LAYOUTS.register
@@ -50,10 +51,11 @@ class Slices(KernelLayout):
     cpu_kernels: ClassVar = {
         "struct": "Slices",
         "linear": "slices_linear",
-        "integer_linear": "integer_slices_linear",
         "lookup": "slices_lookup",
     }
     block_height: ClassVar[int] = 1
+    tile_columns: ClassVar[int] = 128  # at most
+    length_unit: ClassVar[int] = 1  # the steps that each of `lengths` counts
 
     @classmethod
     def cost(cls, workload: Workload, to_beat: float) -> float:
@@ -73,13 +75,13 @@ class Slices(KernelLayout):
     @property
     def tile_groups(self) -> int:
         e = self.encoding
-        return max(1, min(TILE_COLUMNS // e.group_size, TILE_GROUPS, e.groups))
+        return max(1, min(self.tile_columns // e.group_size, TILE_GROUPS, e.groups))
 
     @cached_property
     def edges(self) -> list[int]:
         """The first column of each tile, which is a few whole groups or part of one wide group."""
         cols, span = self.encoding.cols, self.tile_groups * self.encoding.group_size
-        width = ceil_div(span, ceil_div(span, TILE_COLUMNS))
+        width = ceil_div(span, ceil_div(span, self.tile_columns))
         spans = (range(start, min(start + span, cols), width) for start in range(0, cols, span))
         return [edge for edges in spans for edge in edges] + [cols]
 
@@ -120,12 +122,13 @@ class Slices(KernelLayout):
         step_in_run = torch.arange(len(run), device=device) - (counts.cumsum(0) - counts)[run]
         by_tile = counts.view(self.bands, self.band_rows, self.tiles).mT
         sorted_counts, order = by_tile.sort(descending=True, stable=True)
-        lengths = sorted_counts[..., ::SLICE_ROWS].contiguous()
+        units = (sorted_counts[..., ::SLICE_ROWS] + self.length_unit - 1) // self.length_unit
+        lengths = (units * self.length_unit).contiguous()
         first_steps = lengths.flatten().cumsum(0).view_as(lengths) - lengths
 
         data = self.new_buffer(int(lengths.sum()), device)
         self.view(data, "offsets")[1:] = lengths.sum(2).flatten().cumsum(0)
-        self.view(data, "lengths").copy_(lengths)
+        self.view(data, "lengths").copy_(units)
         self.view(data, "rows").flatten(2).copy_(order)
         source, exists = self._group_positions(data)
         for name, per_group in group_parameters(matrix).items():
@@ -159,7 +162,7 @@ class Slices(KernelLayout):
         return data, steps
 
     def struct_fields(self) -> dict[str, int]:
-        names = ("bands", "band_rows", "tiles", "tile_groups", "block_height")
+        names = ("bands", "band_rows", "tiles", "tile_groups", "block_height", "length_unit")
         sizes = {name: getattr(self, name) for name in names}
         return super().struct_fields() | sizes | {"columns": self.offsets["end"]}
 
@@ -199,7 +202,9 @@ class Slices(KernelLayout):
         )
 
     def _slice_of_step(self, data: Tensor) -> Tensor:
-        return torch.repeat_interleave(self.view(data, "lengths").flatten().long())
+        return torch.repeat_interleave(
+            self.view(data, "lengths").flatten().long() * self.length_unit
+        )
 
     def _padding(self, data: Tensor, slice_of_step: Tensor) -> Tensor:
         """Return the value that means zero in column 0 of each entry's row and tile, [steps, 8]."""
@@ -245,3 +250,29 @@ class BlockSlices(Slices):
         widened = replace(matrix, bitmask=bitmask)
         values = matrix.dense().values.masked_select(widened.present())
         return super().pack(replace(widened, values=values))
+
+
+@LAYOUTS.register
+class PairedSlices(Slices):
+    """Sorted slices for codes that multiply quantized activations, two steps at a time.
+
+    Slices have an even number of steps, and `lengths` counts pairs of them. A tile lies within one
+    group, so that a row's entries in it can be summed as integers. It is up to 256 columns wide,
+    since a column of bytes takes less cache than one of floats.
+    """
+
+    name = "pairs"
+    cpu_kernels: ClassVar = Slices.cpu_kernels | {"integer_linear": "integer_slices_linear"}
+    tile_columns, length_unit = 256, 2
+
+    @classmethod
+    def cost(cls, workload: Workload, to_beat: float) -> float:
+        e = workload.matrix.encoding
+        if not (e.bits and workload.rounds_input and workload.matrix.values.is_cpu):
+            return math.inf
+        runs = e.rows * e.groups * ceil_div(e.group_size, cls.tile_columns)
+        return PAIRED_ENTRY_COST[e.code_bits] * workload.nonzeros + PAIRED_RUN_COST * runs
+
+    @property
+    def tile_groups(self) -> int:
+        return 1
