@@ -30,10 +30,11 @@ test: build
 test-reference:
 	TORCHSPARSE_EXT_BACKEND=reference $(MAKE) test
 
-EMULATED ?= neon neondot avx512 avx512vnni avxvnni
+EMULATED ?= neon neondot avx512 avx512vnni avxvnni amx
 test-emulated: build
 	for build in $(EMULATED); do \
-		$(BIN)/python -m pytest -q -p tests.emulation.plugin --emulate $$build tests/ops -k native || exit; \
+		$(BIN)/python -m pytest -q -p tests.emulation.plugin --emulate $$build -k native \
+			tests/ops tests/fusion/test_kernels.py || exit; \
 	done
 
 # The package is built again in a folder of its own, which the tests import first. Python itself is
@@ -43,7 +44,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 # Inline checks, and those of every pointer, make the unrolled kernels several times slower to compile.
 CHEAPLY := -O1 -g1 --param asan-instrumentation-with-call-threshold=0 \
 	-fno-sanitize=null,pointer-overflow,object-size,vptr -fno-sanitize-address-use-after-scope
-SANITIZED_TESTS ?= tests/ops tests/checkpoint tests/release \
+SANITIZED_TESTS ?= tests/ops tests/fusion tests/checkpoint tests/release \
 	$(addprefix tests/hardening/test_,properties.py damaged_files.py concurrency.py)
 test-sanitized: .venv/installed
 	CXXFLAGS="$(SANITIZERS) $(CHEAPLY)" LDFLAGS="$(SANITIZERS)" TORCHSPARSE_EXT_CUDA=0 \

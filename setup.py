@@ -42,6 +42,7 @@ X86 = {
     "avxvnni": Build([*AVX2, "-mavxvnni"], base="avx2"),
     "avx512": Build(AVX512),
     "avx512vnni": Build([*AVX512, "-mavx512vnni"], base="avx512"),
+    "amx": Build([*AVX512, "-mavx512vnni", "-mamx-tile", "-mamx-int8", "-DTSX_AMX"], base="avx512"),
 }
 ARM = {"neon": Build([]), "neondot": Build(["-march=armv8.2-a+dotprod"], base="neon")}
 BUILDS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
@@ -93,13 +94,6 @@ def compiles(command: list[str], source: str) -> bool:
     return result.returncode == 0
 
 
-def openmp_flags(compiler: list[str]) -> list[str]:
-    """OpenMP, if its runtime is torch's libgomp; a second runtime would fight it for the cores."""
-    is_gnu = "#ifdef __clang__\n#error\n#endif\n#include <omp.h>"
-    shared = sys.platform == "linux" and compiles([*compiler, "-fopenmp"], is_gnu)
-    return ["-fopenmp"] if shared else []
-
-
 def cpu_objects(compiler: list[str]) -> dict[str, tuple[Path, list[str]]]:
     """Return the source and flags of each object of the CPU kernels, in the order for linking."""
     known = {"baseline": Build([]), **BUILDS.get(platform.machine(), {})}
@@ -145,10 +139,9 @@ class NinjaBuild(build_ext):
         assert COMPILER is not None
         folder = Path(os.environ.get("TORCHSPARSE_EXT_BUILD_DIR", self.build_temp)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        openmp = openmp_flags(COMPILER)
         python = [pybind11.get_include(), sysconfig.get_path("include")]
-        compile_command = [*COMPILER, *COMMON_FLAGS, *openmp, *environment_flags("CXXFLAGS")]
-        link_command = [*COMPILER, "-shared", *openmp, *environment_flags("LDFLAGS")]
+        compile_command = [*COMPILER, *COMMON_FLAGS, *environment_flags("CXXFLAGS")]
+        link_command = [*COMPILER, "-shared", *environment_flags("LDFLAGS")]
         if sys.platform == "darwin":
             link_command += ["-undefined", "dynamic_lookup"]
 

@@ -10,6 +10,7 @@
 #endif
 
 #include "cpu/kernels.h"
+#include "cpu/parallel.h"
 #include "cuda/kernels.h"
 
 namespace py = pybind11;
@@ -134,11 +135,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("holds_same_objects", holds_same_objects);
   // os.getenv takes a microsecond to find that a name is unset. A str's view ends in a null byte.
   module.def("getenv", [](std::string_view name) -> const char* { return getenv(name.data()); });
-#ifdef _OPENMP
-  module.attr("openmp") = true;
-#else
-  module.attr("openmp") = false;
-#endif
+  module.attr("openmp") = GOMP_parallel != nullptr;
 #ifdef TSX_CUDA  // the submodule exists only in a build with nvcc
   py::module_ on_gpu = module.def_submodule("cuda");
   on_gpu.attr("check_device") = wrap(cuda::check_device);

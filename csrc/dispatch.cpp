@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -29,6 +31,19 @@ bool avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 bool avx512vnni() { return avx512() && __builtin_cpu_supports("avx512vnni"); }
+// Linux saves the tiles' registers only for a process that has asked. It may refuse.
+bool amx() {
+#ifdef __linux__
+  constexpr unsigned kTileAndInt8 = 3 << 24;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned edx, unused;
+  return avx512vnni() && __get_cpuid_count(7, 0, &unused, &unused, &unused, &edx) &&
+         (edx & kTileAndInt8) == kTileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 #elif defined(__aarch64__)
 bool neon() { return true; }
 #if defined(__linux__)

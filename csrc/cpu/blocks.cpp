@@ -48,7 +48,7 @@ struct Step {
                     ? integer_product(*slices, grid, layer.data, tokens)
                     : slices_product(*slices, layer.data, tokens);
     } else if (const Panels* panels = std::get_if<Panels>(&layer.layout)) {
-      product = grid.bits && has_integer_product(*panels)
+      product = grid.bits && has_integer_product(*panels, grid)
                     ? integer_product(*panels, grid, layer.data, tokens)
                     : panels_product(*panels, layer.data, tokens);
     } else {

@@ -37,12 +37,6 @@ struct DecodedRuns {
   alignas(64) uint32_t totals[kChunk];  // the sum of each row's levels, in both halves of a word
 };
 
-// With 16 lanes, adds the two words that belong to the same row.
-TSX_INLINE Shorts sum_by_row(Shorts value) {
-  if constexpr (kChunkSteps == 1) return value;
-  return value + Shorts(shuffle<Exchange<kLanes / 2>>(Words(value), Words(value)));
-}
-
 // Decodes `pairs` from `entry` on. Returns false if the sum of any row's run could overflow.
 template <class Method, uint16_t kColumnBytes>
 TSX_INLINE bool decode_runs(const SlicesView& weight, int64_t slice, int64_t entry, int64_t pairs,
@@ -67,12 +61,12 @@ TSX_INLINE bool decode_runs(const SlicesView& weight, int64_t slice, int64_t ent
       store(runs.offsets[pair][part], load_bytes_as_shorts(columns + pair * kPairEntries) *
                                           (UnsignedShorts{} + uint16_t(kColumnBytes)));
     }
-    total = sum_by_row(total);
+    total = sum_steps(total);
     store(runs.totals + kLane, total);
     // The sum is twice the larger of the totals of the positive and of the negative levels.
-    excess |= sum_by_row(size) + max(total, -total) > int16_t(2 * Method::kLargestTotal);
+    excess |= sum_steps(size) + max(total, -total) > int16_t(2 * Method::kLargestTotal);
   });
-  return !Method::kLargestTotal || !any(Ints(excess));
+  return !Method::kLargestTotal || !true_lanes(Ints(excess));
 }
 
 // ---- Multiplying --------------------------------------------------------------------------------
@@ -253,19 +247,6 @@ Product integer_product(const Slices& layout, const GridParams& input_grid, cons
                                                   kUnitTokens, layout.band_rows);
   };
   return layout.encoding.code_bits == 4 ? make(BytePairs{}) : make(ShortPairs{});
-}
-
-void integer_slices_linear(const Slices& layout, const GridParams& input_grid, const uint8_t* data,
-                           const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
-                           int threads) {
-  if (tokens > 1 && has_integer_product(layout, input_grid)) {
-    const Product product = integer_product(layout, input_grid, data, tokens);
-    return run_on_threads(product, x, bias, dtype, tokens, y, threads);
-  }
-  const int64_t cols = layout.encoding.cols;
-  const Scratch quantized(tokens * cols * itemsize(dtype));
-  fake_quantize(x, dtype, nullptr, tokens, cols, cols, input_grid, quantized.data(), threads);
-  slices_linear(layout, data, quantized.data(), bias, dtype, tokens, y, threads);
 }
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -93,8 +93,7 @@ namespace TSX_ISA {
 
 using namespace TSX_BASE;
 
-// Linear with each token quantized first, in integers. A group of panels has at most 32,768
-// columns.
+// Linear with each token quantized first.
 template <class Layout>
 using IntegerLinear = void(const Layout& layout, const GridParams& input_grid, const uint8_t* data,
                            const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,

@@ -4,6 +4,7 @@
 // token is stored to match, as `Element`s that fill one 32-bit broadcast for each part.
 #pragma once
 
+#include "panels.h"
 #include "simd_dot.h"
 
 namespace tsx::cpu::TSX_ISA {
@@ -13,10 +14,11 @@ template <int kCodeBits, class TokenElement, int kWordParts>
 struct Method {
   using Element = TokenElement;
   using Partial = Ints;
-  static constexpr int kBits = kCodeBits, kParts = kWordParts;
+  static constexpr int kCodes = 32 / kCodeBits, kParts = kWordParts;
   static constexpr int kRun = 0;        // the most words that a Partial can sum; 0 for any number
   static constexpr int kCodeShift = 0;  // subtracted from each code by `split`
-  static constexpr bool kHasCrossTerms = false;
+  // The register tile for many tokens.
+  static constexpr int kVectors = std::max(2, kPanelVectors), kTokens = kLanes == 16 ? 8 : 4;
 
   static TSX_INLINE Ints widen(Ints partial) { return partial; }
 };
@@ -26,8 +28,6 @@ TSX_INLINE Words nibbles(Words word, int part) { return word >> 4 * part & 0x0f0
 #ifdef TSX_DOT
 
 struct Nibbles : Method<4, int8_t, 2> {
-  static constexpr int kVectors = 2, kTokens = kRegisters / 4;
-
   static TSX_INLINE Words split(Words word, int part) { return nibbles(word, part); }
   static TSX_INLINE Ints add(Ints sum, const Words* codes, const Ints* x) {
     return add_dot_bytes(add_dot_bytes(sum, codes[0], x[0]), codes[1], x[1]);
@@ -35,7 +35,8 @@ struct Nibbles : Method<4, int8_t, 2> {
 };
 
 struct Octets : Method<8, int8_t, 1> {
-  static constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 8 : 6;
+  // Two dot products start in each cycle and take five, so eight sums would leave them waiting.
+  static constexpr int kVectors = kLanes == 8 ? 3 : Method::kVectors;
   static constexpr int kCodeShift = kDotTakesSignedCodes ? 128 : 0;
 
   static TSX_INLINE Words split(Words word, int) { return word ^ 0x01010101u * kCodeShift; }
@@ -43,14 +44,13 @@ struct Octets : Method<8, int8_t, 1> {
     return add_dot_bytes(sum, codes[0], x[0]);
   }
 };
-using OctetsForManyTokens = Octets;
 
 #else
 
 // 16 products of at most 15 * 128 fit in 16 bits, so four words are summed before widening.
 struct Nibbles : Method<4, int8_t, 2> {
   using Partial = Shorts;
-  static constexpr int kRun = 4, kVectors = kRegisters / 16, kTokens = 5;
+  static constexpr int kRun = 4;
 
   static TSX_INLINE Words split(Words word, int part) { return nibbles(word, part); }
   static TSX_INLINE Shorts add(Shorts sum, const Words* codes, const Ints* x) {
@@ -61,30 +61,12 @@ struct Nibbles : Method<4, int8_t, 2> {
 
 // Two products of whole bytes can saturate 16 bits, so these are multiplied as 16-bit numbers.
 struct Octets : Method<8, int16_t, 2> {
-  static constexpr int kVectors = 2, kTokens = 2;
-
   static TSX_INLINE Words split(Words word, int part) {
     return Words(part ? high_bytes(word) : low_bytes(word));
   }
   static TSX_INLINE Ints add(Ints sum, const Words* codes, const Ints* x) {
-    return sum + dot_shorts(Shorts(codes[0]), Shorts(x[0])) +
-           dot_shorts(Shorts(codes[1]), Shorts(x[1]));
-  }
-};
-
-// Winograd's inner product trades every second multiply for an addition, which has more ports:
-//
-//     (c0 + x1) * (c1 + x0) = c0 * x0 + c1 * x1  +  c0 * c1  +  x0 * x1
-//
-// The two cross terms belong to the row alone and the token alone, and are taken away at the end.
-struct OctetsForManyTokens : Octets {
-  static constexpr int kVectors = kRegisters / 16, kTokens = 8;
-  static constexpr bool kHasCrossTerms = true;
-
-  static TSX_INLINE Ints add(Ints sum, const Words* codes, const Ints* x) {
-    const Ints products =
-        dot_shorts(Shorts(codes[0]) + Shorts(x[1]), Shorts(codes[1]) + Shorts(x[0]));
-    return Ints(Words(sum) + Words(products));  // may wrap, until the cross terms are gone
+    return sum + (dot_shorts(Shorts(codes[0]), Shorts(x[0])) +
+                  dot_shorts(Shorts(codes[1]), Shorts(x[1])));
   }
 };
 

@@ -22,7 +22,7 @@ struct Kernel : Operands {
   const Layout& layout = *reinterpret_cast<const Layout*>(product.encoding);
   const int64_t cols = product.encoding->cols, max_tokens = product.max_tokens;
   Arena arena{reinterpret_cast<uintptr_t>(scratch)};
-  float* const staged = arena.take<float>(std::min<int64_t>(max_tokens, kLanes) * cols);
+  float* const staged = arena.take<float>(kLanes * cols);
 
   // Returns a token-major view of x that begins at `token`. Tokens must be read in order from 0,
   // because feature-major ones are transposed into `staged` one vector of them at a time.

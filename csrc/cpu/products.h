@@ -77,8 +77,8 @@ struct Product {
     const auto of = [](const Product& p) {
       const GridParams& grid = p.input_grid;
       return std::tuple(p.kernel, p.max_tokens, p.encoding->cols, p.encoding->group_size,
-                        p.encoding->code_bits, grid.bits, grid.symmetric, grid.scale,
-                        grid.zero_point);
+                        p.encoding->bits, p.encoding->zero_code, grid.bits, grid.symmetric,
+                        grid.scale, grid.zero_point);
     };
     return of(*this) == of(other);
   }
@@ -121,14 +121,16 @@ Product integer_product(const Panels& layout, const GridParams& input_grid, cons
 Product integer_product(const Slices& layout, const GridParams& input_grid, const uint8_t* data,
                         int64_t tokens);
 
-// Whether there is such a product. A group of panels must be too short to overflow 32 bits. Slices
-// must be paired, and their grid evenly spaced, as a symmetric one of 2 bits is not.
-inline bool has_integer_product(const Panels& layout) {
-  return layout.encoding.group_size <= 32768;
+// Whether there is such a product. The input's grid must be evenly spaced, which a symmetric one of
+// 2 bits is not. A group of panels must be too short to overflow 32 bits, and slices be paired.
+inline bool is_evenly_spaced(const GridParams& grid) {
+  return grid.bits > 2 || !grid.symmetric || grid.scale > 0;
+}
+inline bool has_integer_product(const Panels& layout, const GridParams& input_grid) {
+  return layout.encoding.group_size <= 32768 && is_evenly_spaced(input_grid);
 }
 inline bool has_integer_product(const Slices& layout, const GridParams& input_grid) {
-  const bool is_even = input_grid.bits > 2 || !input_grid.symmetric || input_grid.scale > 0;
-  return layout.length_unit == 2 && is_even;
+  return layout.length_unit == 2 && is_evenly_spaced(input_grid);
 }
 }  // namespace TSX_ISA
 

@@ -428,14 +428,14 @@ TSX_INLINE Floats saturate(Floats value) {
 
 // ---- Comparisons as bits ------------------------------------------------------------------------
 
-// Whether any lane of a comparison's result is true.
-TSX_INLINE bool any(Ints results) {
+// One bit for each lane of a comparison's result.
+TSX_INLINE uint32_t true_lanes(Ints results) {
 #if defined(TSX_AVX512)
   return _mm512_movepi32_mask(__m512i(results));
 #elif defined(TSX_AVX2)
-  return _mm256_movemask_epi8(__m256i(results));
+  return _mm256_movemask_ps(Floats(results));
 #else
-  return reduce_min(results);
+  return reduce_add(results & Ints{1, 2, 4, 8});
 #endif
 }
 
@@ -518,6 +518,22 @@ TSX_INLINE void store_bits(uint8_t* target, uint64_t bits) {
 }
 
 // ---- Gathering ----------------------------------------------------------------------------------
+
+// Fills lanes 0 to 3 from address(0), lanes 4 to 7 from address(4), and so on.
+template <class Address>
+TSX_INLINE Floats load_fours(const Address& address) {
+#if defined(TSX_AVX512)
+  Floats all = _mm512_broadcast_f32x4(load<__m128>(address(0)));
+  unroll<3>([&](auto i) TSX_LAMBDA {
+    all = _mm512_mask_broadcast_f32x4(all, 0xf0 << 4 * i, load<__m128>(address(4 * i + 4)));
+  });
+  return all;
+#elif defined(TSX_AVX2)
+  return _mm256_set_m128(load<__m128>(address(4)), load<__m128>(address(0)));
+#else
+  return load<Floats>(address(0));
+#endif
+}
 
 // Looks lanes up in 128 consecutive floats. Hardware gathers are slower than the permutes (AVX-512)
 // and than the loads and blends (AVX2) below. Indices come in runs of kRun that are equal.

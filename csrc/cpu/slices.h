@@ -76,6 +76,13 @@ TSX_INLINE void for_each_slice(const SlicesView& weight, int64_t tile, const Bod
 constexpr int kChunk = std::max(kLanes, kSliceRows);
 constexpr int kChunkVectors = kChunk / kLanes, kChunkSteps = kChunk / kSliceRows;
 
+// Adds the lanes that belong to the same row, which there are if a chunk has two steps.
+template <class V>
+TSX_INLINE V sum_steps(V value) {
+  if constexpr (kChunkSteps == 1) return value;
+  return value + V(shuffle<Exchange<kLanes / 2>>(Words(value), Words(value)));
+}
+
 template <class Value>
 constexpr int step_bytes() {
   return std::is_same_v<Value, Code4> ? 4 : kSliceRows * sizeof(Value);
@@ -129,6 +136,11 @@ class SliceDecoder {
         others_[group - 1] = parameters(slice * groups + group);
       }
     }
+  }
+
+  // The constructor covers a slice at 90% sparsity. A long one of floats needs this for each chunk.
+  TSX_INLINE void prefetch(int64_t step) const {
+    if constexpr (!kIsCode<Value>) prefetch_ahead<kL2>(values_ + step * kStepBytes, 1);
   }
 
   // Vector `part` of the chunk that starts at `step`.

@@ -12,7 +12,9 @@
 // size of the weight: precomputing addresses or prefetching the sums gains nothing. Where four rows
 // share their columns, one load serves all four.
 //
-// Very few tokens: the lanes are the 8 rows of a slice, and activations are looked up by column.
+// Up to four tokens: each 128 bits of a vector are the four tokens of one row.
+//
+// One token: the lanes are the 8 rows of a slice, and activations are looked up by column.
 #include "slices_tokens.h"
 
 namespace tsx::cpu::TSX_ISA {
@@ -24,6 +26,8 @@ struct DecodedSlice {
   const float* weights;
   const uint8_t *columns, *rows;
   int length;
+  const uint8_t* values;  // as they are packed, with `value_bits` for each entry
+  int value_bits;
 };
 
 // Multiplies kRows rows of a slice, from `first` on, by kVectors of a tile kWidth tokens wide.
@@ -40,6 +44,9 @@ TSX_INLINE void multiply_rows(const DecodedSlice slice, int first, const float* 
   for_each_sum([](Floats& own, const float* at) TSX_LAMBDA { own = load_floats(at); });
   int64_t entry = first;
   do {
+    // With so few tokens, memory must deliver the next slice while this one is multiplied.
+    if constexpr (kWidth <= 16)
+      prefetch_ahead(slice.values + entry / kSliceRows * slice.value_bits, 1);
     unroll<kRows / kHeight>([&](auto block) TSX_LAMBDA {
       const float* const column = column_at<kWidth>(x, slice.columns[entry + block * kHeight]);
       Floats activations[kVectors];
@@ -77,6 +84,8 @@ TSX_NOINLINE void multiply_band(const Slices& layout, const SlicesView& weight, 
                                 const float* transposed, float* sums) {
   constexpr int kWidth = kVectors * kLanes;
   DecodeSlice* const decode = slice_decoder(layout);
+  const Encoding& e = layout.encoding;
+  const int value_bits = e.code_bits ? e.code_bits : 8 * itemsize(e.dtype);
   alignas(64) float weights[kWideTileColumns * kSliceRows + kChunk];
   std::fill_n(sums, layout.band_rows * kWidth, 0.0f);
   for (int64_t across = 0; across < layout.tiles; ++across) {
@@ -85,8 +94,13 @@ TSX_NOINLINE void multiply_band(const Slices& layout, const SlicesView& weight, 
     for_each_slice(weight, tile, [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
       prefetch_next_tile<kWidth>(x + kTileColumns * kWidth, slice - tile * weight.tile_slices);
       decode(weight, slice, entry, length, weights);
-      multiply_slice<kVectors, kHeight>(
-          {weights, weight.columns + entry, weight.rows + slice * kSliceRows, length}, x, sums);
+      const DecodedSlice decoded{weights,
+                                 weight.columns + entry,
+                                 weight.rows + slice * kSliceRows,
+                                 length,
+                                 weight.values + entry / kSliceRows * value_bits,
+                                 value_bits};
+      multiply_slice<kVectors, kHeight>(decoded, x, sums);
     });
   }
 }
@@ -116,10 +130,75 @@ struct ManyTokens : Kernel<Slices> {
   }
 };
 
-// ---- Very few tokens ----------------------------------------------------------------------------
+// ---- Up to four tokens --------------------------------------------------------------------------
 
-// Up to here, a pass for each token beats one pass that is padded to a whole vector of tokens.
-constexpr int kFewTokens = 2;
+#if defined(TSX_AVX2) || defined(TSX_AVX512)  // a narrower vector is four tokens anyway
+
+constexpr int kFour = 4;
+using Four = float __attribute__((vector_size(4 * kFour)));
+
+// `x` and `sums` are feature-major, with a stride of four.
+template <class Decoder>
+void multiply_band_by_fours(const Slices& layout, const SlicesView& shared, int64_t band,
+                            const float* x, float* __restrict sums) {
+  const SlicesView weight = shared;
+  for (int64_t tile = 0; tile < layout.tiles; ++tile) {
+    const float* const columns = x + int64_t{weight.edges[tile]} * kFour;
+    const auto multiply = [&](int64_t slice, int64_t entry, int length) TSX_LAMBDA {
+      const Decoder decoder(weight, slice, entry);
+      Floats sum[kFour] = {};  // sum[i] has entry i of every four in the chunk
+      const auto add_chunk = [&](int64_t step, Ints is_present) TSX_LAMBDA {
+        decoder.prefetch(step);
+        const Floats weights = decoder.scaled(decoder.unscaled(step, 0), 0);
+        unroll<kFour>([&](auto i) TSX_LAMBDA {
+          const uint8_t* const own = decoder.columns(step, 0) + i;
+          const Floats found =
+              load_fours([&](int at) TSX_LAMBDA { return columns + size_t{own[at]} * kFour; });
+          sum[i] = is_present ? sum[i] + shuffle<LaneOfFour<i>>(weights, weights) * found : sum[i];
+        });
+      };
+      int64_t step = 0;
+      for (; step + kChunkSteps <= length; step += kChunkSteps) add_chunk(step, splat(-1));
+      if (kChunkSteps > 1 && step < length) add_chunk(step, lane_numbers() < kSliceRows);
+      float lanes[kFour][kLanes];
+      unroll<kFour>([&](auto i) TSX_LAMBDA { store(lanes[i], sum_steps(sum[i])); });
+      unroll<kSliceRows>([&](auto row) TSX_LAMBDA {
+        float* const target = sums + weight.rows[slice * kSliceRows + row] * kFour;
+        store(target, load<Four>(target) + load<Four>(lanes[row % kFour] + row / kFour * kFour));
+      });
+    };
+    for_each_slice(weight, band * layout.tiles + tile, multiply);
+  }
+}
+
+// Whole vectors overlap at this stride. They are written in order, so each puts the last one right.
+struct FourTokens : Kernel<Slices> {
+  const SlicesView weight{layout, product.data};
+  float* const copy = arena.take<float>((cols + kWideTileColumns) * kFour);
+  float* const sums = arena.take<float>(layout.band_rows * kFour + kLanes);
+
+  void load_input() const {
+    const Activations fours{copy, kFour, true};
+    x.is_feature_major ? apply_epilogue({}, x, nullptr, fours, tokens, 0, cols)
+                       : to_feature_major(x, fours, tokens, cols);
+  }
+
+  Activations multiply(int64_t band) const {
+    std::fill_n(sums, layout.band_rows * kFour + kLanes, 0.0f);
+    with_decoder(layout, [&](auto* decoder) {
+      multiply_band_by_fours<std::remove_pointer_t<decltype(decoder)>>(layout, weight, band, copy,
+                                                                       sums);
+    });
+    return {sums, kFour, true};
+  }
+};
+
+#endif
+
+// ---- One token ----------------------------------------------------------------------------------
+
+// With AVX-512 a lookup is so cheap that two tokens are best taken one after the other.
+constexpr int kFewTokens = kLanes == 16 ? 2 : 1;
 
 template <class Decoder, int kHeight, class Table>
 void multiply_band_by_token(const Slices& layout, const SlicesView& shared, int64_t band,
@@ -136,11 +215,12 @@ void multiply_band_by_token(const Slices& layout, const SlicesView& shared, int6
       };
       int64_t step = 0;
       for (; step + kChunkSteps <= length; step += kChunkSteps) {
+        decoder.prefetch(step);
         unroll<kChunkVectors>([&](auto part) TSX_LAMBDA { sum[part] = plus_chunk(step, part); });
       }
       if constexpr (kChunkSteps > 1) {  // an odd last step, then the two steps' sums as one
         if (step < length) sum[0] = lane_numbers() < kSliceRows ? plus_chunk(step, 0) : sum[0];
-        sum[0] += shuffle<Exchange<kChunk / 2>>(sum[0], sum[0]);
+        sum[0] = sum_steps(sum[0]);
       }
       float lanes[kChunk];
       unroll<kChunkVectors>([&](auto part) TSX_LAMBDA {
@@ -189,9 +269,12 @@ Product slices_product(const Slices& layout, const uint8_t* data, int64_t tokens
   const SlicesView weight{layout, data};
   const Product product{&layout.encoding, data,
                         (weight.values - weight.columns) * ceil_div(tokens, kLanes)};
-  return tokens <= kFewTokens
-             ? make_product<FewTokens>(product, tokens, kFewTokens, 1, layout.band_rows)
-             : make_product<ManyTokens>(product, tokens, kBatchTokens, kLanes, layout.band_rows);
+  const int64_t rows = layout.band_rows;
+  if (tokens <= kFewTokens) return make_product<FewTokens>(product, tokens, kFewTokens, 1, rows);
+#if defined(TSX_AVX2) || defined(TSX_AVX512)
+  if (tokens <= kFour) return make_product<FourTokens>(product, tokens, kFour, kFour, rows);
+#endif
+  return make_product<ManyTokens>(product, tokens, kBatchTokens, kLanes, rows);
 }
 
 void slices_linear(const Slices& layout, const uint8_t* data, const void* x, const void* bias,

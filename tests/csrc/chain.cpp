@@ -58,6 +58,9 @@ struct Layer {
   Product product(int64_t tokens) const {
     if (kind == "slices") return slices_product(*as<Slices>(layout), as<uint8_t>(data), tokens);
     if (kind == "panels") return panels_product(*as<Panels>(layout), as<uint8_t>(data), tokens);
+    if (kind == "pairs") {
+      return integer_product(*as<Slices>(layout), *as<GridParams>(grid), as<uint8_t>(data), tokens);
+    }
     return integer_product(*as<Panels>(layout), *as<GridParams>(grid), as<uint8_t>(data), tokens);
   }
 };
@@ -136,9 +139,9 @@ int main() {
       for (int64_t i = 0; i < count * size; ++i) body(i / size, i % size);
     };
     for_each(cols, [&](auto t, auto f) { x.at(t, f) = as<float>(input)[(start + t) * cols + f]; });
-    multiply_on_two_threads(up, {x.view, hidden.view, bias.data(), count});
+    multiply_on_two_threads(up, {x.view, hidden.view, {{bias.data()}}, count});
     for_each(features, [&](auto t, auto f) { hidden.at(t, f) = std::max(hidden.at(t, f), 0.0f); });
-    multiply_on_two_threads(down, {hidden.view, y.view, nullptr, count});
+    multiply_on_two_threads(down, {hidden.view, y.view, {}, count});
     for_each(rows, [&](auto t, auto f) { std::fwrite(&y.at(t, f), sizeof(float), 1, stdout); });
   }
 }

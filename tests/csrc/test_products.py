@@ -15,10 +15,11 @@ from tests.ops.weights import random_matrix
 from torchsparse_ext.backends.native import extension
 from torchsparse_ext.backends.native.cpu import packed
 from torchsparse_ext.backends.native.cpu.quantization import native_grid
-from torchsparse_ext.formats import BlockSlices, GridParams, Panels, Slices
+from torchsparse_ext.formats import BlockSlices, GridParams, PairedSlices, Panels, Slices
 
 CSRC = Path(__file__).parents[2] / "csrc" / "cpu"
-SOURCES = ["slices_linear", "panels_linear", "integer_linear", "fake_quantize", "transpose"]
+SOURCES = ["slices_linear", "panels_linear", "integer_panels", "integer_slices"]
+SOURCES += ["epilogue", "fake_quantize", "transpose"]
 # As setup.py compiles the baseline build, in all that changes a result.
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-w", "-pthread"]
 DEFINES = ["-DTSX_ISA=baseline", "-DTSX_BASE=baseline", "-DTSX_BASELINE"]
@@ -30,6 +31,7 @@ LAYERS = {
     "dense codes": ("panels", Panels, (4, 50, False), None),
     "integer 4": ("integer", Panels, (4, 128, True), GridParams(8, False)),
     "integer 8": ("integer", Panels, (8, None, True), GridParams(8, True)),
+    "sparse integers": ("pairs", PairedSlices, (4, 256, True), GridParams(8, False)),
 }
 # For x, the hidden activations and y: whether feature-major, and how much the stride has to spare.
 STYLES = {
@@ -70,7 +72,8 @@ def test_two_chained_products_equal_the_ordinary_kernels(program, first, second,
     up_blocks, up = make_layer(first, 300, 141)
     down_blocks, down = make_layer(second, 52, 300)
     styles, bias = struct.pack("6q", *sum(STYLES[style], ())), torch.randn(300)
-    for tokens in (1, 2, 3, 13, 263):
+    # On one token, a layer in paired slices takes the float kernel.
+    for tokens in (1, 2, 3, 13, 263)["sparse integers" in (first, second) :]:
         x = torch.randn(tokens, 141)
         blocks = [*up_blocks, *down_blocks, bias.numpy().tobytes(), styles, x.numpy().tobytes()]
         request = b"".join(struct.pack("q", len(block)) + block for block in blocks)

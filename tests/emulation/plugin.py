@@ -5,12 +5,14 @@
 The build is compiled into `server.cpp`, and every kernel call goes there by a pipe. Arm builds run
 under qemu-user. QEMU has no AVX-512 or VNNI, so those are compiled against SIMDe's portable
 intrinsics, which checks the kernels' logic at that width but not the compiler's code for it.
+AMX's tiles are likewise plain C++, in `simde_intrinsics/tiles.h`.
 """
 
 import ctypes
 import struct
 import subprocess
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +45,7 @@ TARGETS = {
     "avxvnni": Target(SIMDE, base="avx2"),
     "avx512": Target(SIMDE),
     "avx512vnni": Target(SIMDE, base="avx512"),
+    "amx": Target([*SIMDE, "-DTSX_AMX"], base="avx512"),
 }
 
 
@@ -88,19 +91,33 @@ class RemoteKernels:
     def __init__(self, command):
         self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.lock, self.local = threading.Lock(), threading.local()
+        self.tensors = weakref.WeakValueDictionary()  # by address, for those inside blocks
 
     def note_address(self, tensor):
         address = torch._C.TensorBase.data_ptr(tensor)
         vars(self.local).setdefault("sizes", {})[address] = tensor.nbytes
+        self.tensors[address] = tensor
         return address
 
     def __getattr__(self, name):
         return lambda *arguments: self.call(name, arguments)
 
+    def add_pointees(self, key, buffers):
+        """Add the tensors that structs point to. Return the three numbers of each pointer."""
+        pointers = []
+        for word, (address,) in enumerate(struct.iter_unpack("Q", buffers[key])):
+            if address and (tensor := self.tensors.get(address)) is not None:
+                buffers[address] = ctypes.string_at(address, tensor.nbytes)
+                pointers += [list(buffers).index(key), 8 * word, list(buffers).index(address)]
+        return pointers
+
     def call(self, name, arguments):
-        sizes, buffers, numbers = vars(self.local).pop("sizes"), {}, []
+        sizes, buffers, numbers, pointers = vars(self.local).pop("sizes"), {}, [], []
         for place, argument in enumerate(arguments):
-            if not isinstance(argument, int):
+            if isinstance(argument, list):
+                key, buffers[place,] = (place,), b"".join(map(bytes, argument))
+                pointers += self.add_pointees(key, buffers)
+            elif not isinstance(argument, int):
                 key, buffers[place,] = (place,), bytes(argument)
             elif argument and argument in sizes:
                 key, buffers[argument] = argument, ctypes.string_at(argument, sizes[argument])
@@ -108,6 +125,8 @@ class RemoteKernels:
                 numbers += [-1, argument]
                 continue
             numbers += [list(buffers).index(key), 0]
+
+        numbers = [len(pointers) // 3, *pointers, *numbers]
 
         def block(data):
             return struct.pack("q", len(data)) + data
@@ -119,7 +138,7 @@ class RemoteKernels:
             self.server.stdin.flush()
             (result,) = struct.unpack("q", self.server.stdout.read(8))
             for key, sent in buffers.items():
-                if (returned := self.server.stdout.read(len(sent))) != sent:
+                if (returned := self.server.stdout.read(len(sent))) != sent and type(key) is int:
                     ctypes.memmove(key, returned, len(returned))
         return result
 

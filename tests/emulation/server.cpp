@@ -2,8 +2,9 @@
 // processor.
 //
 // Every number is an int64 and every block a size and then its bytes. A request on standard input
-// is the kernel's name, a count of buffers, those, and two numbers for each argument: a buffer's
-// index (or -1) and a value. The answer on standard output is the result, and the buffers again.
+// is the kernel's name; a count of buffers, and those; a count of pointers inside them, each as its
+// buffer, its offset and the buffer that it points to; and two numbers for each argument: a
+// buffer's index (or -1) and a value. The answer is the result, and the buffers again.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -33,10 +34,13 @@ std::string read_block() {
 }
 
 template <class T>
-T read_argument(Buffers& buffers) {
+std::decay_t<T> read_argument(Buffers& buffers) {
   const int64_t index = read_number(), value = read_number();
   void* const address = index < 0 ? nullptr : buffers[index].data();
-  if constexpr (std::is_reference_v<T>) {
+  if constexpr (std::is_same_v<T, const std::vector<tsx::cpu::Block>&>) {
+    const auto* const first = static_cast<tsx::cpu::Block*>(address);
+    return std::decay_t<T>(first, first + buffers[index].size() / sizeof *first);
+  } else if constexpr (std::is_reference_v<T>) {
     return *static_cast<std::remove_reference_t<T>*>(address);
   } else if constexpr (std::is_pointer_v<T>) {
     return static_cast<T>(address);
@@ -47,7 +51,7 @@ T read_argument(Buffers& buffers) {
 
 template <class Result, class... Args>
 int64_t call(Result (*kernel)(Args...), Buffers& buffers) {
-  const std::tuple<Args...> arguments{read_argument<Args>(buffers)...};
+  const std::tuple<std::decay_t<Args>...> arguments{read_argument<Args>(buffers)...};
   if constexpr (std::is_void_v<Result>) {
     return std::apply(kernel, arguments), 0;
   } else {
@@ -63,6 +67,11 @@ int main() {
     const std::string wanted = read_block();
     Buffers buffers(read_number());
     for (std::string& buffer : buffers) buffer = read_block();
+    for (int64_t pointers = read_number(); pointers > 0; --pointers) {
+      const int64_t holder = read_number(), offset = read_number();
+      const char* const address = buffers[read_number()].data();
+      std::memcpy(buffers[holder].data() + offset, &address, sizeof address);
+    }
     int64_t result = 0;
 #define TSX_CALL_IF_WANTED(name) \
   if (wanted == #name) result = call(kernels.name, buffers);

@@ -10,7 +10,8 @@ from torchsparse_ext.formats import Panels, Plain
 NATIVE = tsx.backend_info()["backends"]["native"]
 NO_NATIVE = pytest.param("native", marks=pytest.mark.skip(reason=str(NATIVE["reason"])))
 NATIVE_BUILDS = [f"native-{isa}" for isa in NATIVE.get("supported_isas", [])] or [NO_NATIVE]
-DOT_BUILDS = ["native-avxvnni", "native-avx512vnni", "native-neondot"]  # differ in one kernel
+# These differ from their base in the integer kernels alone.
+DOT_BUILDS = ["native-avxvnni", "native-avx512vnni", "native-amx", "native-neondot"]
 # "cuda" is what a user gets there: the CUDA kernels, and Triton or cuBLAS as the table says.
 GPU_BACKENDS = [
     pytest.param("triton", marks=[pytest.mark.gpu, needs_triton]),

@@ -21,7 +21,7 @@ both_layouts = pytest.mark.parametrize("kind", [Slices, Panels])
 def test_product_matches_float64(device, dtype, rows, cols, case):
     matrix = random_matrix(rows, cols, case[1], dtype)
     weight, bias = packed_as(case[0], matrix, device), torch.randn(rows).to(device, dtype)
-    for tokens in (0, 1, 2, 4, 7, 50):
+    for tokens in (0, 1, 2, 3, 7, 50):
         x = torch.randn(tokens, cols).to(device, dtype)
         assert_product_close(ops.packed_linear(x, weight, bias), x, matrix.decode().T, bias)
 

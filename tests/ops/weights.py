@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from torchsparse_ext.formats import Matrix, Panels, Plain, Slices
+from torchsparse_ext.formats import Matrix, PairedSlices, Panels, Plain, Slices
 from torchsparse_ext.ops import _packed_weight
 from torchsparse_ext.ops._fake_quantize import quantize
 
@@ -19,6 +19,7 @@ GRIDS = [
     (1, 64, True),
 ]
 CASES = [(Plain, None), (Slices, None)] + [(kind, g) for kind in (Slices, Panels) for g in GRIDS]
+CASES += [(PairedSlices, grid) for grid in ((4, 256, True), (4, 32, False), (8, None, False))]
 
 
 def case_name(case):

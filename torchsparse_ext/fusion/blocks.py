@@ -38,7 +38,7 @@ class FusedBlock(nn.Module):
         return super()._apply(fn, recurse)
 
 
-def new_fused_block(plain_class: type[nn.Module]) -> nn.Module:
+def new_fused_block(plain_class: Any) -> nn.Module:
     """Make the empty block that unpickling fills in."""
     return object.__new__(_fused_class(plain_class))
 
@@ -108,9 +108,8 @@ def fuse_blocks(model: nn.Module) -> None:
     stacks = {}
     for name, block in modules.items():
         if architecture_of(type(block)) and has_packed_layers(block):
-            home = type(block).__module__
-            block.__class__ = _fused_class(type(block))
-            stacks[name.rpartition(".")[0]] = home
+            plain: Any = type(block)
+            block.__class__, stacks[name.rpartition(".")[0]] = _fused_class(plain), plain.__module__
     for path, home in stacks.items():
         parts = path.split(".")
         for depth in range(len(parts)) if isinstance(modules[path], nn.ModuleList) else ():

@@ -62,7 +62,7 @@ def run_natively(
     x, (batch, length, _), spans = x.contiguous(), x.shape, None
     if call.key_spans is not None:
         tokens = np.full(batch, length) if needs_padding else call.key_spans[:, 1]
-        spans = torch.from_numpy(np.column_stack([tokens, call.key_spans]).astype(np.int64))
+        spans = torch.from_numpy(np.column_stack([tokens, call.key_spans]).astype(np.int64, "C"))
     y, sequences = empty(x, x.shape), extension.module.Sequences(batch, length, call.is_causal)
     structs, dtype = [block.struct for block in blocks], extension.DTYPE_CODES[x.dtype]
     extension.call_kernel("run_blocks", structs, sequences, spans, call.score_bias, x, dtype, y)

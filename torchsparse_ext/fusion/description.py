@@ -18,8 +18,8 @@ class Part(NamedTuple):
     """A linear layer, or one of several equal parts of its outputs."""
 
     layer: nn.Module | Tensor  # a tensor is the [outputs, inputs] weight of a layer with no module
-    index: int = 0
-    count: int = 1
+    place: int = 0
+    parts: int = 1
     bias: Tensor | None = None  # for a layer whose bias is held elsewhere
     scaled_by: tuple[nn.Module, str] | None = None  # a module that multiplies by that parameter
 

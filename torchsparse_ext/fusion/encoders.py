@@ -90,7 +90,7 @@ def dinov2(block: Any) -> Description:
     )
 
 
-@architecture(*classes(clip="CLIPEncoderLayer", siglip="SiglipEncoderLayer"))
+@architecture(*classes(clip="CLIPEncoderLayer"))
 def clip(block: Any) -> Description:
     a, f = block.self_attn, block.mlp
     layers = a.q_proj, a.k_proj, a.v_proj, a.out_proj

@@ -67,6 +67,10 @@ def _as_part(linear: Linear) -> Part:
     return linear if isinstance(linear, Part) else Part(linear)
 
 
+def _plain_weight(layer: Any) -> Tensor:
+    return layer if isinstance(layer, Tensor) else layer.weight
+
+
 class _Builder:
     """Makes the structs of a block's pieces, and notes the tensors and modules that they use."""
 
@@ -81,7 +85,7 @@ class _Builder:
         if type(layer) is PackedLinear:
             rows, cols = layer.packed_weight.shape
         elif type(layer) in _PLAIN_LINEAR or isinstance(layer, Tensor):
-            rows, cols = (layer if isinstance(layer, Tensor) else layer.weight).shape
+            rows, cols = _plain_weight(layer).shape
         else:
             raise self._refusal(layer, f"is a {type(layer).__name__}, not a packed or plain Linear")
         return rows // count, cols
@@ -98,7 +102,7 @@ class _Builder:
         if isinstance(layer, PackedLinear):
             layout, data, grid = self._packed_weight(layer)
         else:
-            data, grid = layer if isinstance(layer, Tensor) else layer.weight, _FLOAT_INPUT
+            data, grid = _plain_weight(layer), _FLOAT_INPUT
             self._note_dtype(layer, data.dtype)
             layout = native_encoding(Encoding(len(data), cols, data.dtype, None, cols))
         scales = None

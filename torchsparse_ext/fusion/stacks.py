@@ -8,6 +8,7 @@ new version of the library do anything else with the tensor, it is computed on t
 import threading
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from ..nn.lazy_tensor import LazyTensor
 from .calls import Call, run_natively
 from .description import Signature
 from .native_block import NativeBlock
+from .plan import is_recorded
 from .transformers_library import wants_hidden_states
 
 _ALL = slice(None)
@@ -127,8 +129,13 @@ class Scope:
             # A hook on the way up from the last block would be handed its deferred output.
             if holder is None or any(not _is_scope(h) for h in holder._forward_hooks.values()):
                 return
-        blocks = list(map(id, holder._modules.values()))
-        _OPEN.deferring[id(self)] = set(blocks if self.includes_last else blocks[:-1])
+        blocks = list(holder._modules.values())
+        deferring = {
+            id(block) for block, after in pairwise(blocks) if _takes_deferred(after, block)
+        }
+        _OPEN.deferring[id(self)] = deferring | {
+            *map(id, blocks[-1:] if self.includes_last else ())
+        }
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if not is_compiling():
@@ -137,3 +144,9 @@ class Scope:
 
 def _is_scope(hook: Any) -> bool:
     return isinstance(getattr(hook, "__self__", None), Scope)
+
+
+def _takes_deferred(block: nn.Module, before: nn.Module) -> bool:
+    """Return whether it is a fused block like the one `before`, whose input no hook will see."""
+    has_hook = block._forward_pre_hooks or (block._forward_hooks and is_recorded(block))
+    return type(block) is type(before) and not has_hook

@@ -8,6 +8,8 @@
 
 #include <cstdint>
 
+#include "tiles.h"
+
 // What SIMDe 0.7 lacks.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
@@ -29,3 +31,15 @@ Result convert_lanes(Argument value) {
 #define _mm512_cvtepu16_epi32 convert_lanes<int32_t, uint16_t, __m512i>
 #define _mm512_cvtph_ps convert_lanes<float, _Float16, __m512>
 #define _mm512_cvtps_ph(value, nearest) convert_lanes<_Float16, float, __m256i>(value)
+
+#undef _mm512_dpwssd_epi32
+#undef _mm256_dpwssd_epi32
+#define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
+#define _mm256_dpwssd_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+
+#undef _mm512_cvtepu8_epi16
+inline __m512i _mm512_cvtepu8_epi16(__m256i value) {
+  typedef uint8_t Source __attribute__((vector_size(32)));
+  typedef uint16_t Target __attribute__((vector_size(64)));
+  return __m512i(__builtin_convertvector(Source(value), Target));
+}

@@ -14,7 +14,7 @@ from ..errors import require_kernel_dtype
 ISA_VARIABLE = "TORCHSPARSE_EXT_ISA"
 # The variable allows every build whose rank is at most that of the one it names.
 _ARM_RANKS = {"baseline": 0, "neon": 1, "neondot": 2}
-ISA_RANKS = _ARM_RANKS | {"avx2": 1, "avxvnni": 2, "avx512": 3, "avx512vnni": 4}
+ISA_RANKS = _ARM_RANKS | {"avx2": 1, "avxvnni": 2, "avx512": 3, "avx512vnni": 4, "amx": 5}
 
 # Numbered as Dtype in csrc/dtype.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -45,7 +45,7 @@ def builds() -> dict[str, Any]:
 
 @cache
 def chosen_isa() -> str:
-    cap = os.environ.get(ISA_VARIABLE, "").strip().lower() or "avx512vnni"
+    cap = os.environ.get(ISA_VARIABLE, "").strip().lower() or "amx"
     if cap not in ISA_RANKS:
         raise ValueError(
             f"{ISA_VARIABLE}: unknown instruction set {cap!r}; choose from {', '.join(ISA_RANKS)}."
@@ -65,7 +65,7 @@ def call_kernel(name: str, *args: Any) -> Any:
 
 def has_byte_products() -> bool:
     """Return whether the integer kernel can use VNNI or Arm's dot product."""
-    return FAILURE is None and chosen_isa().endswith(("vnni", "dot"))
+    return FAILURE is None and chosen_isa().endswith(("vnni", "dot", "amx"))
 
 
 def dtype_code(dtype: torch.dtype) -> int:

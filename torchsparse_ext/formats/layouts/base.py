@@ -97,9 +97,6 @@ class KernelLayout(ABC):
         """Return the C++ struct's fields after the encoding: here, where each array starts."""
         return {name: self.offsets[name] for name in self.arrays}
 
-    def has_integer_kernel(self) -> bool:
-        return "integer_linear" in self.cpu_kernels
-
     @cached_property
     def arrays(self) -> Arrays:
         """The dtype and shape of each array at the start of the buffer, in order, for `view`."""

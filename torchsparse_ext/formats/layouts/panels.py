@@ -28,7 +28,6 @@ from ..matrix import Matrix
 from .base import LAYOUTS, Arrays, CallKernel, KernelLayout, Workload, group_parameters
 
 PANEL_HEIGHT = 16
-MAX_INTEGER_GROUP = 32768  # the integer sum of a longer group could overflow 32 bits
 
 # The sparsity from which the sparse CPU kernel is faster than the float kernel, the integer kernel,
 # and the integer kernel with a dot product of bytes; see docs/performance.md.
@@ -95,9 +94,6 @@ class Panels(KernelLayout):
     def struct_fields(self) -> dict[str, int]:
         sizes = {name: getattr(self, name) for name in ("panels", "group_words", "row_words")}
         return super().struct_fields() | sizes | {"groups": self.encoding.groups}
-
-    def has_integer_kernel(self) -> bool:
-        return super().has_integer_kernel() and self.encoding.group_size <= MAX_INTEGER_GROUP
 
     def unpack(self, data: Tensor) -> Matrix:
         return self._unpack_rows(data, torch.arange(self.encoding.rows, device=data.device))

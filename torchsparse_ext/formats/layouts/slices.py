@@ -42,7 +42,7 @@ TILE_GROUPS = 8
 # The time of an entry in 4x1 blocks, as a share of that of one that stands alone.
 BLOCK_ENTRY_COST = 0.75
 # Likewise in paired slices: of an entry, by the bits of its code, and of each row in each tile.
-PAIRED_ENTRY_COST, PAIRED_RUN_COST = {4: 0.27, 8: 0.5}, 1.5
+PAIRED_ENTRY_COST, PAIRED_RUN_COST = {4: 0.32, 8: 0.6}, 1.7
 
 
 @LAYOUTS.register
@@ -270,7 +270,15 @@ class PairedSlices(Slices):
         e = workload.matrix.encoding
         if not (e.bits and workload.rounds_input and workload.matrix.values.is_cpu):
             return math.inf
-        runs = e.rows * e.groups * ceil_div(e.group_size, cls.tile_columns)
+        groups, value_bytes = e.rows * e.groups, e.code_bits / 8
+        runs = groups * ceil_div(e.group_size, cls.tile_columns)
+        # A run has a row's number and about one entry of padding; a group has a scale.
+        in_slices = (1 + value_bytes) * workload.nonzeros + 2 * groups
+        in_pairs = in_slices + (2 + value_bytes) * runs
+        in_panels = value_bytes * e.rows * e.cols + 2 * groups
+        # Short groups and few zeros take too many bytes, and one token is bound by reading those.
+        if in_pairs > 1.15 * (in_panels if e.group_size >= 64 else min(in_slices, in_panels)):
+            return math.inf
         return PAIRED_ENTRY_COST[e.code_bits] * workload.nonzeros + PAIRED_RUN_COST * runs
 
     @property

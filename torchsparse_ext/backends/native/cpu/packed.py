@@ -46,7 +46,7 @@ def product(key: str, input_grid: OptionalGrid, isa: str) -> Product:
     """Return a layout's product as a function of checked tensors. The kernel is found once."""
     layout, kernels = parse_layout(key), extension.builds()[isa]
     rows, cols = layout.encoding.rows, layout.encoding.cols
-    if input_grid is not None and layout.has_integer_kernel():
+    if input_grid is not None and "integer_linear" in layout.cpu_kernels:
         in_integers = getattr(kernels, layout.cpu_kernels["integer_linear"])
         kernel = partial(in_integers, native_layout(key), native_grid(input_grid))
         input_grid = None  # the kernel quantizes x itself
