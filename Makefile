@@ -2,7 +2,7 @@
 PYTHON ?= python3
 WHEELS ?= build/wheels
 BIN := .venv/bin
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES := $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test test-reference test-emulated test-sanitized test-huge fuzz
 .PHONY: bench bench-engines gpu-wheels gpu-check gpu-tune lint format wheel clean

@@ -51,16 +51,14 @@ def call_each(layers, x):
 
 
 def run(compare, table, row, packed, tokens, peers=(), tolerance=1e-5, dtype=torch.float32):
-    """Time `packed` against `peers`, which each build a callable from the dense layer.
-
-    The fraction of the hardware limit is known only for float32 arithmetic.
-    """
+    """Time `packed` against `peers`, which each build a callable from the dense layer."""
     copies, x = COPIES if tokens == 1 else 1, torch.randn(tokens, packed.in_features)
     own_x, dense = x.to(dtype), [packed.to_dense() for _ in range(copies)]
     ours = [copy.deepcopy(packed).to(dtype) for _ in range(copies)]
     others = {"dense": dense} | {name: list(map(make, dense)) for name, make in dict(peers).items()}
     weight = ours[0].packed_weight
-    work = Work(copies * weight.data.nbytes, copies * 2 * tokens * weight.nonzeros)
+    nbytes, products = copies * weight.data.nbytes, copies * tokens * weight.nonzeros
+    work = Work(nbytes, 0, products) if packed.activation_quantizer else Work(nbytes, 2 * products)
     with torch.inference_mode():
         compare(
             table,
@@ -71,7 +69,7 @@ def run(compare, table, row, packed, tokens, peers=(), tolerance=1e-5, dtype=tor
             column=plural(tokens, "token"),
             cold=tokens == 1,
             pause=ONNXRUNTIME in others and torch.get_num_threads() > 1,
-            work=work if packed.activation_quantizer is None or tokens == 1 else None,
+            work=work,
         )
 
 
@@ -149,3 +147,39 @@ def bench_dense_int8(compare, threads, shape, tokens):
     peers = {"torch dynamic int8": with_dynamic_int8}
     tolerances = {"dense": 0.02, "torch dynamic int8": 0.05}
     run(compare, "Dense codes", row, packed, tokens, peers, tolerances)
+
+
+INTEGER_WEIGHTS = {
+    "90% sparse int4": (0.9, 4, 256),
+    "70% sparse int4": (0.7, 4, 256),
+    "90% sparse int8": (0.9, 8, None),
+    "unpruned int4, groups of 32": (0, 4, 32),
+    "unpruned, 7 bits": (0, 7, None),
+    "unpruned, 8 bits": (0, 8, None),
+}
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
+@pytest.mark.parametrize("row", INTEGER_WEIGHTS)
+def bench_integer_products(compare, row, shape, tokens):
+    sparsity, bits, group_size = INTEGER_WEIGHTS[row]
+    packed = random_layer(shape, sparsity, bits, group_size=group_size, activations=True)
+    peers = {"torch dynamic int8": with_dynamic_int8}
+    run(
+        compare,
+        "Integer products",
+        row,
+        packed,
+        tokens,
+        peers,
+        {"dense": 0.02, "torch dynamic int8": 0.05},
+    )
+
+
+@pytest.mark.parametrize("tokens", [2, 3, 4, 5, 8, 9, 17, 33, 64])
+@pytest.mark.parametrize("row", ["50% sparse float32", "70% sparse int4", "the same, int8 inputs"])
+def bench_few_tokens(compare, row, tokens):
+    settings, activations = (0.5, None) if "50" in row else (0.7, 4), "int8" in row
+    packed = random_layer(SHAPES[0], *settings, activations=activations)
+    run(compare, "Few tokens", row, packed, tokens, {}, 0.02 if activations else 1e-5)

@@ -7,9 +7,12 @@ pytest-benchmark times ours; the peers run in its untimed set-up, on the same cl
 import os
 import platform
 import statistics
+import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 
@@ -25,14 +28,18 @@ FEWEST_CALLS = FEWEST_ROUNDS + 1  # the check's call is also the warm-up
 
 @dataclass(frozen=True)
 class Work:
-    """The least that a call must do: bytes to move, and float32 operations on non-zeros."""
+    """The least that a call must do: bytes to move, and float32 operations or products of bytes."""
 
     nbytes: int = 0
     flops: int = 0
+    byte_products: int = 0
 
     def seconds_at_ceiling(self):
         bandwidth, arithmetic = ceilings(torch.get_num_threads())
-        return max(self.nbytes / bandwidth, self.flops / arithmetic)
+        integers = self.byte_products and self.byte_products / byte_products_per_second()
+        return max(
+            self.nbytes / bandwidth, self.flops / arithmetic, integers / torch.get_num_threads()
+        )
 
 
 class Comparison:
@@ -127,6 +134,16 @@ def ceilings(threads):
     reading = min(seconds_of(empty_caches) for _ in range(10))
     multiplying = min(seconds_of(product) for product in products * 4)
     return _ballast().nbytes / reading, 2 * 2048**3 / multiplying
+
+
+@cache
+def byte_products_per_second():
+    """What one core's multipliers can do, measured by a program compiled for this processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("byte_products.cpp"), Path(folder, "program")
+        flags = ["-std=c++17", "-O2", "-march=native", "-w"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
+        return float(subprocess.check_output([program]))
 
 
 def equal(name, ours, theirs):

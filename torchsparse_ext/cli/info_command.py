@@ -55,7 +55,7 @@ def info(as_json: AsJson = False) -> None:
 def _native_rows(state: dict[str, Any]) -> list[list[str]]:
     isa, supported = state["isa"], state["supported_isas"]
     capped = f"; {ISA_VARIABLE} caps it" * (isa != supported[-1])
-    no_openmp = "no, so kernels use one thread: reinstall with GCC as the compiler"
+    no_openmp = "no, so kernels use one thread: install a build of torch that uses OpenMP"
     no_cuda = "no: put nvcc on the PATH, then reinstall"
     return [
         ["  instruction set", f"{isa}, of {', '.join(supported)}{capped}"],
