@@ -78,7 +78,9 @@ def test_a_run_goes_sparse_as_its_mask_does(kernels_called):
 
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("symmetric", [False, True])
-@pytest.mark.parametrize(("sparsity", "kernel"), [(0.72, "integer_linear"), (0.9, "slices_linear")])
+@pytest.mark.parametrize(
+    ("sparsity", "kernel"), [(0.5, "integer_panels_linear"), (0.9, "integer_slices_linear")]
+)
 def test_rounded_inputs(kernels_called, tmp_path, sparsity, kernel, symmetric, static):
     def build():
         return nn.Sequential(nn.Linear(200, 40))
@@ -140,7 +142,7 @@ def test_blocks_get_their_kernel_after_a_reload(tmp_path):
     assert torch.equal(loaded[0].weight, model[0].weight)
 
 
-def test_a_tied_head_that_rounds_its_input_keeps_dense_codes(tmp_path):
+def test_a_tied_head_that_rounds_its_input_gets_an_integer_kernel(tmp_path):
     def build():
         model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40, bias=False))
         model[1].weight = model[0].weight
@@ -149,7 +151,7 @@ def test_a_tied_head_that_rounds_its_input_keeps_dense_codes(tmp_path):
     rules = [tsx.Prune("0", 0.75), tsx.Quantize("0", 8), tsx.QuantizeActivations("1")]
     tsx.save(packed := tsx.compress(build(), rules).pack(), tmp_path / "file")
     for model in (packed, tsx.load(build(), tmp_path / "file")):
-        assert tsx.report(model)["0"].kernel.endswith("panels")
+        assert tsx.report(model)["0"].kernel.endswith("pairs")
 
 
 def test_a_bias_that_is_not_a_parameter_is_never_dropped():

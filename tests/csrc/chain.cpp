@@ -51,7 +51,7 @@ const T* as(const std::string& block) {
   return reinterpret_cast<const T*>(block.data());
 }
 
-struct Layer {
+struct ReadLayer {
   const std::string kind = read_block(), layout = read_block(), grid = read_block();
   const std::string data = read_block();
 
@@ -123,7 +123,7 @@ void multiply_on_two_threads(const Product& product, const Operands& operands) {
 }  // namespace
 
 int main() {
-  const Layer first, second;
+  const ReadLayer first, second;
   const std::string bias = read_block(), styles = read_block(), input = read_block();
   const int64_t cols = as<Encoding>(first.layout)->cols, tokens = input.size() / 4 / cols;
   const Product up = first.product(tokens), down = second.product(tokens);

@@ -6,7 +6,15 @@ import torch
 from tests.numerics import DTYPES, assert_identical, assert_product_close
 from tests.ops.weights import GRIDS, packed_as
 from torchsparse_ext import ops
-from torchsparse_ext.formats import BlockSlices, Matrix, Panels, Plain, Slices, choose_layout
+from torchsparse_ext.formats import (
+    BlockSlices,
+    Matrix,
+    PairedSlices,
+    Panels,
+    Plain,
+    Slices,
+    choose_layout,
+)
 from torchsparse_ext.ops._fake_quantize import quantize
 
 
@@ -76,3 +84,21 @@ def test_the_layout_follows_the_zeros(grid, density, height, rounds_input, expec
 def test_byte_products_keep_codes_dense_for_longer(has_byte_products, expected):
     matrix = block_matrix(128, 256, GRIDS[0], density=0.18, height=1)
     assert type(choose_layout(matrix, matrix.count_nonzero(), True, has_byte_products)) is expected
+
+
+@pytest.mark.parametrize("has_byte_products", [False, True])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("group_size", [16, 32, 64, 128, 256, None])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_paired_slices_cost_little_memory(bits, group_size, symmetric, has_byte_products):
+    weight, chosen = torch.randn(64, 768), {}
+    for sparsity in (0.5, 0.62, 0.66, 0.7, 0.75, 0.81, 0.88, 0.9, 0.95, 0.99):
+        mask = weight.abs() > weight.abs().quantile(sparsity)
+        matrix = quantize(weight, bits, group_size, symmetric, mask)
+        layout = choose_layout(matrix, matrix.count_nonzero(), True, has_byte_products)
+        other = Slices if sparsity > (0.87 if has_byte_products else 0.8) else Panels
+        assert len(layout.pack(matrix)) <= 1.2 * len(other(matrix.encoding).pack(matrix)), sparsity
+        chosen[sparsity] = type(layout)
+    assert chosen[0.5] is Panels
+    if (group_size or 768) >= 128:
+        assert chosen[0.9 if bits == 8 else 0.7] is PairedSlices
