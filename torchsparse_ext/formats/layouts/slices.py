@@ -277,7 +277,7 @@ class PairedSlices(Slices):
         in_pairs = in_slices + (2 + value_bytes) * runs
         in_panels = value_bytes * e.rows * e.cols + 2 * groups
         # Short groups and few zeros take too many bytes, and one token is bound by reading those.
-        if in_pairs > 1.15 * (in_panels if e.group_size >= 64 else min(in_slices, in_panels)):
+        if in_pairs > 1.15 * (in_panels if e.group_size >= 128 else min(in_slices, in_panels)):
             return math.inf
         return PAIRED_ENTRY_COST[e.code_bits] * workload.nonzeros + PAIRED_RUN_COST * runs
 
