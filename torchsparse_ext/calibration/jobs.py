@@ -119,7 +119,7 @@ class Job:
         if data is not None and data.gram is not None:
             cross = None if data.cross is None else data.cross[:, order]
             mean_squares, gram = data.mean_squares[order], data.gram[order][:, order]
-            data = Regression(mean_squares, gram, cross, data.importance)
+            data = data._replace(mean_squares=mean_squares, gram=gram, cross=cross)
         return solve(weight[:, order], mask[:, order], data)[:, order.argsort()]
 
     @property

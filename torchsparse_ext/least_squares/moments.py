@@ -20,6 +20,7 @@ class Regression(NamedTuple):
     gram: Tensor | None = None  # x' x, [inputs, inputs]
     cross: Tensor | None = None  # t' x, [outputs, inputs]
     importance: Tensor | None = None  # the weight of each output's error, [outputs]
+    noise: float = 0.0  # the variance that rounding a typical token to 8 bits adds to each input
 
 
 class Moments:
@@ -31,7 +32,7 @@ class Moments:
 
     def __init__(self, matrix: Tensor, outputs: Mapping[Any, int], *, with_gram: bool) -> None:
         features, zeros = matrix.shape[1], partial(matrix.new_zeros, dtype=torch.float32)
-        self.tokens, self._weight = 0, zeros(())
+        self.tokens, self._weight, self._ranges = 0, zeros(()), zeros(())
         self._origin, self._sum, self._squares = zeros(features), zeros(features), zeros(features)
         self._gram = zeros(features, features) if with_gram else None
         # The sums of t, and of t' x.
@@ -43,8 +44,10 @@ class Moments:
             return
         if not self.tokens:
             self._origin = x.float().mean(0)
-        x = x.float() - self._origin
+        x = x.float()
         weights = x.new_ones(len(x)) if weights is None else weights.to(x.device)
+        self._ranges += weights @ (x.amax(1).clamp_(min=0) - x.amin(1).clamp_(max=0))
+        x = x - self._origin
         weighted = x * weights[:, None]
         self.tokens += len(x)
         self._weight += weights.sum()
@@ -76,6 +79,7 @@ class Moments:
         if self._gram is not None:
             sum_(self._gram.addr_(shift, moved).addr_(self._sum, shift))
         self._sum = sum_(moved)
+        sum_(self._ranges)
         for total, cross in self.targets.values():
             sum_(cross.addr_(total, shift))
             sum_(total)
@@ -97,7 +101,9 @@ class Moments:
         if key in self.targets:
             total, cross = self.targets[key]
             cross = cross.addr(total, mean - offset).div_(self._weight)
-        return Regression(variances + mean.square(), gram, cross, importance)
+        # Averaged before it is squared, so that a few tokens with huge outliers do not set it.
+        step = float(self._ranges / self._weight) / 255
+        return Regression(variances + mean.square(), gram, cross, importance, step**2 / 12)
 
     def best_bias(self, key: Hashable, weight: Tensor) -> Tensor:
         """Return the bias that minimizes the error of `weight` on the target `key`."""

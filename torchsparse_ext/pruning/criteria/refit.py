@@ -45,11 +45,14 @@ class Refit(Calibrated):
     def solve(self, weight: Tensor, data: Regression, request: PruningRequest) -> Tensor:
         assert data.gram is not None
         # With inputs of unit norm, a weight's square is the error that pruning it alone would make.
-        norms = input_norms(data)
+        norms = input_norms(data).square_().add_(data.noise).sqrt_()
         weight, gram = weight * norms, data.gram / norms / norms[:, None]
         cross = weight @ gram if data.cross is None else data.cross / norms
-        rhs = cross.add_(weight, alpha=self.ridge)
-        gram.diagonal().add_(self.ridge)
+        # Fit as if the inputs, here and in the original layer, had the noise of 8-bit rounding.
+        # Otherwise one that hardly varies gets a huge weight, which amplifies any later rounding.
+        ridge = self.ridge + data.noise / norms.square()
+        rhs = cross.addcmul_(weight, ridge)
+        gram.diagonal().add_(ridge)
         importance = 1.0 if data.importance is None else data.importance[:, None]
 
         def rank(candidate: Tensor, progress: float) -> Tensor:
