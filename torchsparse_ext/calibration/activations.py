@@ -39,7 +39,7 @@ def collect_inputs(cache: BlockCache, stage: Stage, with_residuals: bool = False
 
 
 class OriginalModel:
-    """Runs the model as it was before calibration. With `unquantized`, no weight is quantized."""
+    """Runs the model as it was before calibration. With `unquantized`, nothing is quantized."""
 
     def __init__(
         self, caches: Sequence[BlockCache], order: CallOrder, backup: Backup, unquantized: bool
@@ -78,11 +78,17 @@ class OriginalModel:
         cached = {home for home in homes.values() if all(home in c.outputs for c in self._caches)}
         # A cached block does not run. But if it is a single layer, the next one reads its mask.
         jobs = [job for job, home in homes.items() if home is job.owner or home not in cached]
-        quantizers = [m.quantization for m in layers if self._unquantized and m.quantization]
+        slots = (slot for m in layers for slot in (m.quantization, m.activation_quantizer))
+        quantizers = [slot for slot in slots if self._unquantized and slot is not None]
         with self._backup.restored(jobs), restoring(quantizers, "enabled"):
             for quantizer in quantizers:
                 quantizer.enabled = False
             yield
+
+
+def _as_multiplied(layer: Any, input: Tensor) -> Tensor:
+    """Return a layer's input as its weight meets it: rounded, if a rule says so."""
+    return input if layer.activation_quantizer is None else layer._effective_input(input)
 
 
 def _record_calls(
@@ -103,7 +109,7 @@ def _record_calls(
     def record(layer: nn.Module, args: Any, kwargs: Any, output: Tensor | None = None) -> None:
         input = only_input(args, kwargs)
         if output is None:
-            rows = batch.input_rows(layer, input).clone()
+            rows = batch.input_rows(layer, _as_multiplied(layer, input)).clone()
         else:  # the outputs of all batches are held at once
             rows = batch.output_rows(layer, output).to("cpu", copy=True)
         calls.append(Call(layer, rows, batch.is_routed(input)))

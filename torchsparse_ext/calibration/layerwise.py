@@ -33,7 +33,7 @@ class Layerwise:
     """Carries out the jobs.
 
     If `is_untrained`, no optimizer step has adapted the model to its quantization, so the targets
-    of "refit" come from the model with no weight quantized.
+    of "refit" come from the model with no weight or input quantized.
     """
 
     def __init__(

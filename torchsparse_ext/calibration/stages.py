@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten
 from ..model.batches import only_input
 from ..model.blocks import find_blocks
 from ..model.modules import walk
+from ..nn import SparseLayer
 from .batch import Batch
 from .block_cache import BlockCache, CacheMode, WrongCache
 from .block_calls import BlockInterceptor, OutputStructure, stop
@@ -24,7 +25,7 @@ from .residuals import ResidualWatch
 
 @dataclass(eq=False)
 class Stage:
-    """Weights whose layers read the same input, and so share their statistics."""
+    """Weights whose layers read the same input, rounded alike, and so share their statistics."""
 
     jobs: list[Job]
     block: nn.Module | None  # the one that holds all of their layers, if there is one
@@ -90,7 +91,7 @@ class CallOrder:
             runs_once = sum(calls) == len(trace.sums[first]) == 1
             is_summed = first in trace.summed
             can_share = runs_once and not is_summed and not first.kind.spatial_dims
-            key = (trace.first_readers[first], block) if can_share else job
+            key = (trace.first_readers[first], block, _input_rounding(first)) if can_share else job
             stage = Stage([], block, bisect_left(ends, start(job)), runs_once, is_summed)
             stages.setdefault(key, stage).jobs.append(job)
         return list(stages.values())
@@ -110,6 +111,12 @@ class CallOrder:
             if any(set(trace.sums[layer]) != set(self._trace.sums[layer]) for layer in layers):
                 return False
         return True
+
+
+def _input_rounding(layer: SparseLayer) -> str | None:
+    """Return text that is equal for layers which now round an input in the same way."""
+    grid = layer.activation_quantizer and layer.activation_quantizer.frozen()
+    return None if grid is None else repr((grid.bits, grid.grid, grid.range))
 
 
 class _Trace:
