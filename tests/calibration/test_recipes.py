@@ -1,4 +1,4 @@
-"""Small versions of the runs in docs/accuracy.md. The examples' tests have the encoder's."""
+"""Small versions of the runs in docs/accuracy.md. The examples' tests train the encoder."""
 
 import copy
 import json
@@ -25,6 +25,19 @@ def test_the_recipe_for_language_models_keeps_their_outputs(build):
     nearest = tsx.compress(copy.deepcopy(dense), tsx.Quantize(BLOCKS, 4)).pack()
     ids = models.tokens(seed=50, batch=32)
     assert error(model, dense, ids) < 0.7 * error(nearest, dense, ids)
+
+
+def test_the_recipe_for_encoders_rounds_inputs_from_the_start_and_weights_at_the_end():
+    model = models.bert().eval()
+    compressor = tsx.compress(model, ROOT / "recipes" / "encoder.yaml", total_steps=1)
+    layers = [m for name, m in models.training_layers(model).items() if re.search(BLOCKS, name)]
+    compressor.calibrate(text(4))
+    rounding = [layer.activation_quantizer.frozen() for layer in layers]
+    assert {(each.bits, each.grid.symmetric, each.range) for each in rounding} == {(8, False, None)}
+    assert {layer.current_bits for layer in layers} == {None}
+    compressor.step()
+    compressor.calibrate(text(4))
+    assert {(m.current_bits, m.quantization.grid.group_size) for m in layers} == {(4, 256)}
 
 
 def test_the_language_model_benchmark_runs_on_a_tiny_model(tmp_path, monkeypatch):
