@@ -6,9 +6,9 @@
 MODEL is a name on the Hugging Face Hub, or a folder. Data files are tab-separated, with one example
 per line and the columns `sentence` and `label` (a class number).
 
-The first command prunes by refit, distils from the dense model, quantizes to 4 bits and packs. With
-`--steps 0` it only prunes and packs. It ends by running the second command in a new process, which
-reloads the packed model and evaluates it.
+The first command rounds the blocks' inputs to 8 bits, prunes by refit, distils from the dense
+model, quantizes the weights to 4 bits and packs. With `--steps 0` it only prunes and packs. It ends
+by running the second command in a new process, which reloads the packed model and evaluates it.
 """
 
 import argparse
@@ -77,9 +77,27 @@ def batches_of(tokenizer: Any, examples: Examples) -> list[Batch]:
     return batches
 
 
+def fragment_of(sentence: str) -> str:
+    """Return a random run of a quarter to three quarters of the words."""
+    words = sentence.split()
+    count = max(1, round(len(words) * random.uniform(0.25, 0.75)))
+    start = random.randint(0, max(0, len(words) - count))
+    return " ".join(words[start : start + count])
+
+
 def epochs_of(tokenizer: Any, examples: Examples) -> Iterator[Batch]:
+    """Yield batches for distillation, in which half the sentences are spliced from two.
+
+    The teacher is sure of the sentences that it was trained on. Spliced ones show the student what
+    it does in doubtful cases. Their labels are meaningless, and the loss does not use them.
+    """
     while True:
-        batches = batches_of(tokenizer, random.sample(examples, len(examples)))
+        epoch = random.sample(examples, len(examples))
+        epoch[1::2] = [
+            (f"{fragment_of(sentence)} {fragment_of(random.choice(examples)[0])}", label)
+            for sentence, label in epoch[1::2]
+        ]
+        batches = batches_of(tokenizer, epoch)
         yield from random.sample(batches, len(batches))
 
 
@@ -104,14 +122,15 @@ def latency_ms(model: Any) -> float:
 
 def read_rules(options: argparse.Namespace) -> list[dict[str, Any]]:
     rules = yaml.safe_load(RECIPE.read_text(encoding="utf-8"))["rules"]
-    rules[0].update(sparsity=options.sparsity, scope=options.scope)
-    return rules if options.steps else rules[:1]
+    pruning = next(rule for rule in rules if rule["type"] == "prune")
+    pruning.update(sparsity=options.sparsity, scope=options.scope)
+    return rules if options.steps else [pruning]
 
 
 def distil(compressor: tsx.Compressor, teacher: Any, batches: Iterator[Batch], rate: float) -> None:
     student, steps = compressor.model.eval(), compressor.total_steps  # eval() turns dropout off
     student.get_input_embeddings().requires_grad_(False)
-    distillation = tsx.Distillation(student, teacher)
+    distillation = tsx.Distillation(student, teacher, temperature=8.0)
     optimizer = torch.optim.AdamW(student.parameters(), rate, fused=True)
     compressor.attach(optimizer)
     rates = LambdaLR(optimizer, lambda step: min(20 * (step + 1) / steps, 1 - step / steps))
@@ -177,7 +196,7 @@ def main() -> None:
     parser.add_argument("--sparsity", type=float, default=0.9)
     parser.add_argument("--scope", choices=["global", "layer"], default="global")
     parser.add_argument("--steps", type=int, default=640)
-    parser.add_argument("--learning-rate", type=float, default=2e-4)
+    parser.add_argument("--learning-rate", type=float, default=1.5e-4)
     options = parser.parse_args()
     (compress if options.train else evaluate)(options)
 

@@ -61,6 +61,21 @@ def run_main(command, monkeypatch):
     runpy.run_path(command[0], run_name="__main__")
 
 
+def test_an_epoch_splices_half_of_its_sentences_from_runs_of_words():
+    sentences = [" ".join(f"{letter}{i}" for i in range(8)) for letter in "abcdefgh"]
+    example, seen = runpy.run_path(str(ROOT / "examples" / "text_classifier.py")), []
+
+    def tokenizer(texts, **options):
+        seen.extend(texts)
+        return {}
+
+    tokenizer.tokenize = str.split
+    next(example["epochs_of"](tokenizer, [(sentence, 0) for sentence in sentences]))
+    assert len(seen) == 8 and 4 <= sum(text in sentences for text in seen) < 8
+    for sentence in (*sentences, "word"):
+        assert (fragment := example["fragment_of"](sentence)) and fragment in sentence
+
+
 def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch, capfd):
     with pytest.warns(UserWarning, match="too little data"):
         run_main([*classifier, "--steps", "40", "--learning-rate", "0.003"], monkeypatch)
