@@ -49,21 +49,38 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 #endif
 }
 
-// Whether the values of these dicts and classes, in order, are the very objects in `expected`. A
-// fused block asks this before each call, and in Python it takes as long as a small block does.
+// The next two let a fused block see whether it has changed, which in Python takes as long as a
+// small block does. A table is a dict, or a class.
+PyObject* dict_of(const py::handle table) {
+  PyObject* const dict =
+      PyType_Check(table.ptr()) ? ((PyTypeObject*)table.ptr())->tp_dict : table.ptr();
+  if (!dict || !PyDict_Check(dict)) throw py::type_error("a table must be a dict or a class");
+  return dict;
+}
+
+// Whether the tables' values, in order, are the very objects in `expected`.
 bool holds_same_objects(const py::list& tables, const py::list& expected) {
   Py_ssize_t next = 0;
   for (const py::handle table : tables) {
-    PyObject* const dict =
-        PyType_Check(table.ptr()) ? ((PyTypeObject*)table.ptr())->tp_dict : table.ptr();
-    if (!dict || !PyDict_Check(dict)) return false;
-    PyObject* value;
+    PyObject *const dict = dict_of(table), *value;
     for (Py_ssize_t position = 0; PyDict_Next(dict, &position, nullptr, &value); ++next) {
       if (next == PyList_GET_SIZE(expected.ptr())) return false;
       if (value != PyList_GET_ITEM(expected.ptr(), next)) return false;
     }
   }
   return next == PyList_GET_SIZE(expected.ptr());
+}
+
+// A number that changes with any of the tables (PEP 509), or None where Python keeps no such count.
+std::optional<uint64_t> version_of_tables([[maybe_unused]] const py::handle first,
+                                          [[maybe_unused]] const py::list& others) {
+#if PY_VERSION_HEX < 0x030c0000
+  uint64_t sum = ((PyDictObject*)dict_of(first))->ma_version_tag;
+  for (const py::handle table : others) sum += ((PyDictObject*)dict_of(table))->ma_version_tag;
+  return sum;
+#else
+  return std::nullopt;
+#endif
 }
 
 }  // namespace
@@ -84,8 +101,9 @@ PYBIND11_MODULE(_C, module) {
            "length_unit"_a, "edges"_a, "offsets"_a, "lengths"_a, "rows"_a, "scales"_a,
            "zero_points"_a, "columns"_a);
   bind_struct<Panels>(module, "Panels")
-      .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64>(), "encoding"_a, "panels"_a,
-           "groups"_a, "group_words"_a, "row_words"_a, "words"_a, "scales"_a, "zero_points"_a);
+      .def(py::init<Encoding, i64, i64, i64, i64, i64, i64, i64, i64>(), "encoding"_a, "panels"_a,
+           "groups"_a, "group_words"_a, "row_words"_a, "narrow_bits"_a, "words"_a, "scales"_a,
+           "zero_points"_a);
   bind_struct<GridParams>(module, "GridParams")
       .def(py::init<int, bool, float, int>(), "bits"_a, "symmetric"_a, "scale"_a, "zero_point"_a);
 
@@ -93,7 +111,8 @@ PYBIND11_MODULE(_C, module) {
     return Vector{reinterpret_cast<const void*>(address), Dtype{dtype}};
   }));
   bind_struct<Norm>(module, "Norm")
-      .def(py::init<Vector, Vector, float>(), "gain"_a, "shift"_a, "epsilon"_a);
+      .def(py::init<Vector, Vector, float, float, bool>(), "gain"_a, "shift"_a, "epsilon"_a,
+           "gain_offset"_a, "subtracts_mean"_a);
   bind_struct<Layer>(module, "Layer")
       .def(py::init([](const Layer::Layout& layout, uintptr_t data, i64 first_row, i64 rows,
                        GridParams input_grid, Vector bias, Vector scales) {
@@ -108,12 +127,23 @@ PYBIND11_MODULE(_C, module) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("quick_gelu", Activation::kQuickGelu)
       .value("silu", Activation::kSilu);
+  using MaybeNorm = std::optional<Norm>;
   bind_struct<Attention>(module, "Attention")
-      .def(py::init<Norm, Layer, Layer, Layer, Layer, i64, float>(), "norm"_a, "query"_a, "key"_a,
-           "value"_a, "output"_a, "head_size"_a, "scale"_a);
+      .def(py::init<Norm, Layer, Layer, Layer, Layer, i64, float, MaybeNorm, MaybeNorm, MaybeNorm,
+                    float>(),
+           "norm"_a, "query"_a, "key"_a, "value"_a, "output"_a, "head_size"_a, "scale"_a,
+           "query_norm"_a, "key_norm"_a, "output_norm"_a, "soft_cap"_a);
   bind_struct<FeedForward>(module, "FeedForward")
-      .def(py::init<Norm, Layer, std::optional<Layer>, Layer, Activation>(), "norm"_a, "up"_a,
-           "multiplier"_a, "down"_a, "activation"_a);
+      .def(py::init<Norm, Layer, std::optional<Layer>, Layer, Activation, MaybeNorm>(), "norm"_a,
+           "up"_a, "multiplier"_a, "down"_a, "activation"_a, "output_norm"_a);
+  bind_struct<DecoderInputs>(module, "DecoderInputs")
+      .def(py::init([](uintptr_t keys, uintptr_t values, i64 capacity, i64 held, uintptr_t cos,
+                       uintptr_t sin, i64 rotary_size, i64 rotary_stride, uintptr_t spans,
+                       bool averages) {
+        return DecoderInputs{(void*)keys,     (void*)values, capacity,    held,
+                             (void*)cos,      (void*)sin,    rotary_size, rotary_stride,
+                             (int32_t*)spans, averages};
+      }));
   bind_struct<Block>(module, "Block")
       .def(py::init<Attention, FeedForward, bool>(), "attention"_a, "feed_forward"_a,
            "norms_first"_a);
@@ -133,6 +163,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("advise_huge_pages", advise_huge_pages);
   module.def("holds_same_objects", holds_same_objects);
+  module.def("version_of_tables", version_of_tables);
   // os.getenv takes a microsecond to find that a name is unset. A str's view ends in a null byte.
   module.def("getenv", [](std::string_view name) -> const char* { return getenv(name.data()); });
   module.attr("openmp") = GOMP_parallel != nullptr;

@@ -33,6 +33,14 @@ TSX_INLINE Floats times_sigmoid(Floats x, Floats argument) {
   return x / (1 + exp2(min(splat(127.0f), argument * -kLog2OfE)));
 }
 
+// To an absolute error of 2e-7, and near zero to a relative one.
+TSX_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  const Floats series =
+      x * polynomial(square, 1.0f, -1 / 3.0f, 2 / 15.0f, -17 / 315.0f, 62 / 2835.0f);
+  return square < 0.0625f ? series : times_sigmoid(splat(2.0f), 2 * x) - 1;
+}
+
 // GELU is relu(x) - |x| * Q(|x|), where Q is the tail of the normal distribution. The 16th root of
 // Q is smooth enough for a short minimax polynomial, and four squarings are cheaper than an
 // exponential. The result is within 1.1e-6 of the exact one.

@@ -6,10 +6,10 @@ namespace tsx::cpu::TSX_ISA {
 namespace {
 
 template <class Layout>
-void multiply(bool prefers_integers, Linear<Layout>* in_floats, const Layout& layout,
-              const GridParams& input_grid, const uint8_t* data, const void* x, const void* bias,
-              Dtype dtype, int64_t tokens, void* y, int threads) {
-  if (prefers_integers && has_integer_product(layout, input_grid)) {
+void multiply(Linear<Layout>* in_floats, const Layout& layout, const GridParams& input_grid,
+              const uint8_t* data, const void* x, const void* bias, Dtype dtype, int64_t tokens,
+              void* y, int threads) {
+  if (prefers_integers(layout, input_grid, tokens)) {
     const Product product = integer_product(layout, input_grid, data, tokens);
     return run_on_threads(product, x, bias, dtype, tokens, y, threads);
   }
@@ -24,14 +24,13 @@ void multiply(bool prefers_integers, Linear<Layout>* in_floats, const Layout& la
 void integer_slices_linear(const Slices& layout, const GridParams& input_grid, const uint8_t* data,
                            const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
                            int threads) {
-  // One token would leave all other lanes of the integer product idle.
-  multiply(tokens > 1, slices_linear, layout, input_grid, data, x, bias, dtype, tokens, y, threads);
+  multiply(slices_linear, layout, input_grid, data, x, bias, dtype, tokens, y, threads);
 }
 
 void integer_panels_linear(const Panels& layout, const GridParams& input_grid, const uint8_t* data,
                            const void* x, const void* bias, Dtype dtype, int64_t tokens, void* y,
                            int threads) {
-  multiply(true, panels_linear, layout, input_grid, data, x, bias, dtype, tokens, y, threads);
+  multiply(panels_linear, layout, input_grid, data, x, bias, dtype, tokens, y, threads);
 }
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -14,6 +14,7 @@ namespace tsx::cpu::TSX_ISA {
 namespace {
 
 constexpr int kFewTokens = 4;
+constexpr std::integral_constant<int, 4> kFourWords;
 constexpr int kWordsAhead = bytes_ahead(kL2) / sizeof(uint32_t);
 
 // ---- Quantized tokens ---------------------------------------------------------------------------
@@ -36,14 +37,19 @@ struct ByToken {
 
 template <class Method, int kInterleaved>
 struct Tokens : Kernel<Panels> {
-  static constexpr int kBlockVectors = kInterleaved == 1 ? kPanelVectors : Method::kVectors;
+  static constexpr bool kIsForFew = kInterleaved == 1;
+  static constexpr int kBlockVectors = kIsForFew ? kPanelVectors : Method::kVectors;
   using Rows = RowBlock<kBlockVectors>;
 
   const GridParams& grid = product.input_grid;
-  const bool has_offsets = sizeof(typename Method::Element) == 1 && !grid.symmetric;
+  const bool may_pass_a_byte = sizeof(typename Method::Element) == 1 && !grid.symmetric;
+  // Of 32 nibbles, where a loop over the words would cost more than the words do.
+  const bool has_short_groups =
+      Method::kCodes == 8 && layout.encoding.group_size == 32 && cols % 32 == 0;
   const int64_t padded_tokens = round_up(max_tokens, kInterleaved);
   const ByToken<kInterleaved> parts = take_for_each_token(layout.row_words * Method::kParts);
-  // Each group's sum of levels; times the zero point, if all groups have the same.
+  // Each group's sum of levels; times the zero point, if all groups have the same. For many tokens
+  // and short groups, it is instead the token's two factors in the correction.
   const ByToken<kInterleaved> level_sums = take_for_each_token(layout.groups);
   float* const scales = arena.take<float>(padded_tokens);
   uint32_t* const offsets = arena.take<uint32_t>(padded_tokens);
@@ -54,6 +60,13 @@ struct Tokens : Kernel<Panels> {
 
   ByToken<kInterleaved> take_for_each_token(int64_t items) {
     return {arena.take<uint32_t>(padded_tokens * items), items};
+  }
+  template <int kTokens>
+  TSX_INLINE void store_sums(int64_t token, const Floats (&tile)[kTokens][kBlockVectors]) const {
+    unroll<kTokens * kBlockVectors>([&](auto i) TSX_LAMBDA {
+      const Floats sum = tile[i / kBlockVectors][i % kBlockVectors];
+      store(sums + token * Rows::kRows + i * kLanes, sum * scales[token + i / kBlockVectors]);
+    });
   }
   int32_t shared_zero() const {
     const int zero = layout.encoding.zero_code;
@@ -68,20 +81,44 @@ TSX_INLINE void for_each_sum(const Body& body) {
   unroll<kTokens * kVectors>([&](auto i) TSX_LAMBDA { body(i / kVectors, i % kVectors); });
 }
 
+// The stored words of four words of nibbles, for kVectors of rows of narrow panels.
+template <int kNarrowBits, int kVectors>
+struct NarrowWords {
+  Words stored[kVectors][kNarrowBits];
+
+  TSX_INLINE NarrowWords(const PanelRow* rows, int64_t word) {
+    unroll<kNarrowBits>([&](auto i) TSX_LAMBDA {
+      const int64_t at = word / 4 * kNarrowBits + i;
+      prefetch_ahead<kL2>(rows->words + at * kPanelHeight, 1);
+      unroll<kVectors>([&](auto v) TSX_LAMBDA { stored[v][i] = rows[v].word_vector(at); });
+    });
+  }
+};
+
+template <int kNarrowBits>
+TSX_INLINE Words word_of(const PanelRow& rows, int64_t word) {
+  if constexpr (kNarrowBits == 0) {
+    return rows.word_vector(word);
+  } else {
+    const NarrowWords<kNarrowBits, 1> four(&rows, word);
+    Words all[kFourWords];
+    unroll<kFourWords>([&](auto i)
+                           TSX_LAMBDA { all[i] = widen_word<kNarrowBits, i>(four.stored[0]); });
+    return all[word % kFourWords];
+  }
+}
+
 // Computes the uncorrected sums of `words` from `first` on, for kVectors of rows and kTokens
 // tokens. It prefetches the same words of the panel that begins at `ahead`.
-template <class Method, int kVectors, int kTokens, class Parts, class Count>
+template <class Method, int kNarrowBits, int kVectors, int kTokens, class Parts, class Count>
 TSX_INLINE void multiply_words(const PanelRow* rows, int64_t first, Count words, const Parts x,
                                const uint32_t* ahead, Ints (&dot)[kTokens][kVectors]) {
   using Partial = typename Method::Partial;
   Partial partial[kTokens][kVectors];
-  const auto multiply_word = [&](int64_t word, bool is_first) TSX_LAMBDA {
-    __builtin_prefetch(ahead + word * kPanelHeight, 0, kL2);
+  const auto multiply_word = [&](int64_t word, bool is_first, const auto& word_of) TSX_LAMBDA {
     Words codes[kVectors][Method::kParts];
     unroll<kVectors>([&](auto v) TSX_LAMBDA {
-      // Vectors of one panel share a pointer, which saves the loop a register and a shift.
-      constexpr int kWithin = kVectors % kPanelVectors ? 0 : v % kPanelVectors;
-      Words all = load<Words>(rows[v - kWithin].words + word * kPanelHeight + kWithin * kLanes);
+      Words all = word_of(v);
       keep_in_register(all);
       unroll<Method::kParts>([&](auto p) TSX_LAMBDA { codes[v][p] = Method::split(all, p); });
     });
@@ -100,55 +137,70 @@ TSX_INLINE void multiply_words(const PanelRow* rows, int64_t first, Count words,
       });
     });
   };
+  const auto multiply_stored = [&](int64_t word, bool is_first) TSX_LAMBDA {
+    __builtin_prefetch(ahead + word * kPanelHeight, 0, kL2);
+    multiply_word(word, is_first, [&](auto v) TSX_LAMBDA {
+      // Vectors of one panel share a pointer, which saves the loop a register and a shift.
+      constexpr int kWithin = kVectors % kPanelVectors ? 0 : v % kPanelVectors;
+      return load<Words>(rows[v - kWithin].words + word * kPanelHeight + kWithin * kLanes);
+    });
+  };
   const auto multiply_run = [&](int64_t word, auto count, bool is_first) TSX_LAMBDA {
     if constexpr (std::is_integral_v<decltype(count)>) {
       for_each_sum<kTokens, kVectors>([&](int t, int v) TSX_LAMBDA { partial[t][v] = Partial{}; });
       const int64_t end = word + count;
-      do multiply_word(word, false);
+      do multiply_stored(word, false);
       while (++word < end);
+    } else if constexpr (kNarrowBits == 0) {
+      unroll<count>([&](auto i) TSX_LAMBDA { multiply_stored(word + i, i == 0); });
     } else {
-      unroll<count>([&](auto i) TSX_LAMBDA { multiply_word(word + i, i == 0); });
+      const NarrowWords<kNarrowBits, kVectors> four(rows, word);
+      unroll<count>([&](auto i) TSX_LAMBDA {
+        multiply_word(word + i, i == 0, [&](int v) TSX_LAMBDA {
+          return widen_word<kNarrowBits, decltype(i){}>(four.stored[v]);
+        });
+      });
     }
     for_each_sum<kTokens, kVectors>([&](int t, int v) TSX_LAMBDA {
       keep_in_register(partial[t][v]);  // or GCC 12 copies every sum on each pass of the loop
       dot[t][v] = (is_first ? Ints{} : dot[t][v]) + Method::widen(partial[t][v]);
     });
   };
-  if constexpr (Method::kRun == 0 || !std::is_integral_v<Count>) {
+  if constexpr (!std::is_integral_v<Count> || !(Method::kHasShortSums || kNarrowBits)) {
     multiply_run(first, words, true);
   } else {
     for_each_sum<kTokens, kVectors>([&](int t, int v) TSX_LAMBDA { dot[t][v] = Ints{}; });
-    for (; words >= Method::kRun; first += Method::kRun, words -= Method::kRun) {
-      multiply_run(first, std::integral_constant<int, Method::kRun>{}, false);
+    for (; words >= kFourWords; first += kFourWords, words -= kFourWords)
+      multiply_run(first, kFourWords, false);
+    if constexpr (kNarrowBits == 0) {
+      if (words) multiply_run(first, words, false);
     }
-    if (words) multiply_run(first, words, false);
   }
 }
 
-template <class Method, class Kernel>
+template <class Method, int kNarrowBits, class Kernel>
 TSX_NOINLINE void sum_codes(const typename Kernel::Rows& block, const Kernel& kernel) {
   for (int64_t group = 0; group < kernel.layout.groups; ++group) {
     const GroupSpan span(kernel.layout, group);
     Ints dot[1][Kernel::kBlockVectors];
-    multiply_words<Method>(block.vectors, span.first_word, span.words, kernel.ones,
-                           block.vectors->words + kWordsAhead, dot);
+    multiply_words<Method, kNarrowBits>(block.vectors, span.first_word, span.words, kernel.ones,
+                                        block.vectors->words + kWordsAhead, dot);
     std::memcpy(kernel.code_sums + group * Kernel::kBlockVectors, dot, sizeof dot);
   }
 }
 
 // Computes the sums of kTokens from `token` on. Inlined into its callers, it spills them (GCC 12).
-template <class Method, int kTokens, class Kernel>
+template <class Method, int kNarrowBits, int kTokens, class Kernel>
 TSX_NOINLINE void multiply_tile(const typename Kernel::Rows& shared, const Kernel& kernel,
-                                int64_t token, const uint32_t* ahead) {
+                                int64_t token, bool has_offsets, const uint32_t* ahead) {
   constexpr int kVectors = Kernel::kBlockVectors;
   const typename Kernel::Rows block = shared;
   const PanelRow* const rows = block.vectors;
   const auto x = kernel.parts.from(token), level_sums = kernel.level_sums.from(token);
-  const bool has_offsets = kernel.has_offsets;
   Floats sums[kTokens][kVectors] = {};
   const auto multiply_group = [&](int64_t group, int64_t first, auto words) TSX_LAMBDA {
     Ints dot[kTokens][kVectors];
-    multiply_words<Method>(rows, first, words, x, ahead, dot);
+    multiply_words<Method, kNarrowBits>(rows, first, words, x, ahead, dot);
     const auto subtract = [&](const auto& term) TSX_LAMBDA {
       for_each_sum<kTokens, kVectors>(
           [&](int t, int v) TSX_LAMBDA { dot[t][v] = Ints(Words(dot[t][v]) - term(t, v)); });
@@ -170,49 +222,83 @@ TSX_NOINLINE void multiply_tile(const typename Kernel::Rows& shared, const Kerne
       sums[t][v] += to_floats(dot[t][v]) * rows[v].scale_vector(group);
     });
   };
-  // In groups of 32 nibbles, a loop over the words would cost more than the words do.
-  constexpr std::integral_constant<int, 4> kShortGroup;
   const Panels& layout = kernel.layout;
-  int64_t group = 0;
-  if (Method::kCodes == 8 && layout.group_words == kShortGroup) {
-    for (const int64_t whole = layout.row_words / kShortGroup; group < whole; ++group) {
+  if constexpr (Kernel::kIsForFew) {
+    for (int64_t group = 0; kernel.has_short_groups && group < layout.groups; ++group) {
       __builtin_prefetch(rows->scales + (group + 32) * kPanelHeight, 0, kL2);
-      multiply_group(group, group * kShortGroup, kShortGroup);
+      multiply_group(group, group * kFourWords, kFourWords);
     }
   }
-  for (; group < layout.groups; ++group) {
+  for (int64_t group = 0; !kernel.has_short_groups && group < layout.groups; ++group) {
     const GroupSpan span(layout, group);
     multiply_group(group, span.first_word, span.words);
   }
-  for_each_sum<kTokens, kVectors>([&](int t, int v) TSX_LAMBDA {
-    store(kernel.sums + ((token + t) * kVectors + v) * kLanes,
-          sums[t][v] * kernel.scales[token + t]);
-  });
+  kernel.store_sums(token, sums);
+}
+
+// What a vector of rows needs for one short group.
+struct ShortGroup {
+  Shorts terms;  // the sum of codes and the zero point, side by side
+  Floats scale;
+};
+
+// The same for many tokens and short groups, whose corrections would cost half as much as their
+// products. All four factors of those fit 16 bits, so one multiplication makes both.
+template <class Method, int kTokens, class Kernel>
+TSX_NOINLINE void multiply_short_groups(const typename Kernel::Rows& shared, const Kernel& kernel,
+                                        int64_t token, const uint32_t* ahead) {
+  constexpr int kVectors = Kernel::kBlockVectors;
+  const typename Kernel::Rows block = shared;
+  const auto x = kernel.parts.from(token), terms = kernel.level_sums.from(token);
+  const ShortGroup* own = kernel.short_groups;
+  Floats sums[kTokens][kVectors] = {};
+  for (int64_t group = 0, end = kernel.layout.groups; group < end; ++group, own += kVectors) {
+    Ints dot[kTokens][kVectors];
+    multiply_words<Method, 0>(block.vectors, group * kFourWords, kFourWords, x, ahead, dot);
+    for_each_sum<kTokens, kVectors>([&](int t, int v) TSX_LAMBDA {
+      const Ints exact =
+          add_dot_shorts(dot[t][v], own[v].terms, Shorts(splat(int32_t(terms.at(t, group)))));
+      sums[t][v] += to_floats(exact) * own[v].scale;
+    });
+  }
+  kernel.store_sums(token, sums);
 }
 
 // ---- The kernels --------------------------------------------------------------------------------
 
 // Each token is quantized on its own, and all of them make one tile.
+//
+// The sums of codes that an offset needs would cost as much as another token. Usually only a few
+// levels are too large for a byte, so those are clamped, and the excess is multiplied afterwards.
 template <class Method>
 struct FewTokens : Tokens<Method, 1> {
   using Element = typename Method::Element;
   using Rows = typename Tokens<Method, 1>::Rows;
-  static constexpr int kCodes = Method::kCodes;
+  static constexpr int kCodes = Method::kCodes, kCodeBits = 32 / kCodes;
 
+  struct Excess {
+    int32_t token, group, word, shift;
+    float value;
+  };
+
+  const int64_t most_excess = this->cols / 32;  // for each token
   uint8_t* const codes = this->arena.template take<uint8_t>(this->cols);
+  Excess* const excess = this->arena.template take<Excess>(this->max_tokens * most_excess);
+  int64_t* const excess_count = this->arena.template take<int64_t>(1);
 
   void load_input() const {
     const Panels& layout = this->layout;
-    if (this->has_offsets) std::fill_n(this->ones.data, this->ones.items, 0x01010101);
+    *excess_count = 0;
     for (int64_t token = 0; token < this->tokens; ++token) {
       const Activations input = this->read_token(token);
       BFloat16 scale;
       uint8_t zero;
       quantize(input.data, input.dtype, nullptr, 1, this->cols, this->cols, this->grid, codes,
                &scale, &zero, 1);
-      const int subtracted = this->has_offsets ? 128 : zero;
       this->scales[token] = to_float(scale);
+      const int subtracted = !this->may_pass_a_byte || clamp_codes(token, zero) ? zero : 128;
       this->offsets[token] = zero - subtracted;
+      if (subtracted != zero) std::fill_n(this->ones.data, this->ones.items, 0x01010101);
       Element* const target = reinterpret_cast<Element*>(&this->parts.at(token, 0));
       for (int64_t group = 0; group < layout.groups; ++group) {
         const GroupSpan span(layout, group);
@@ -223,12 +309,60 @@ struct FewTokens : Tokens<Method, 1> {
     }
   }
 
+  // Brings the levels within a signed byte. Returns false if it stops, as too many are outside.
+  bool clamp_codes(int32_t token, int zero) const {
+    const uint8_t lowest = std::max(zero - 128, 0), highest = std::min(zero + 127, 255);
+    const auto is_outside = [=](uint8_t code) {
+      return uint8_t(code - lowest) > uint8_t(highest - lowest);
+    };
+    const int64_t group_size = this->layout.encoding.group_size, before = *excess_count;
+    for (int64_t first = 0; first < this->cols; first += 64) {
+      const int64_t end = std::min(first + 64, this->cols);
+      uint8_t has_any = 0;
+      for (int64_t at = first; at < end; ++at) has_any |= is_outside(codes[at]);
+      for (int64_t at = first; at < end && has_any; ++at) {
+        if (!is_outside(codes[at])) continue;
+        if (*excess_count == before + most_excess) return false;
+        const int32_t group = at / group_size, place = at % group_size;
+        const uint8_t clamped = std::clamp(codes[at], lowest, highest);
+        excess[(*excess_count)++] = {
+            token, group, int32_t(group * this->layout.group_words + place / kCodes),
+            place % kCodes * kCodeBits, (codes[at] - clamped) * this->scales[token]};
+        codes[at] = clamped;
+      }
+    }
+    return true;
+  }
+
   Activations multiply(int64_t block) const {
+    if constexpr (kCodes == 8) {
+      if (this->layout.narrow_bits == 2) return multiply_rows<2>(block);
+      if (this->layout.narrow_bits == 3) return multiply_rows<3>(block);
+    }
+    return multiply_rows<0>(block);
+  }
+
+  template <int kNarrowBits>
+  Activations multiply_rows(int64_t block) const {
     const Rows rows(this->layout, this->product.data, block);
-    if (this->has_offsets) sum_codes<Method>(rows, *this);
+    const bool has_offsets = std::any_of(this->offsets, this->offsets + this->tokens,
+                                         [](uint32_t offset) { return offset; });
+    if (has_offsets) sum_codes<Method, kNarrowBits>(rows, *this);
     with_constant<kFewTokens>(this->tokens, [&](auto kTokens) {
-      multiply_tile<Method, kTokens>(rows, *this, 0, rows.vectors->words + kWordsAhead);
+      multiply_tile<Method, kNarrowBits, kTokens>(rows, *this, 0, has_offsets,
+                                                  rows.vectors->words + kWordsAhead);
     });
+    for (const Excess* own = excess; own < excess + *excess_count; ++own) {
+      unroll<Rows::kRows / kLanes>([&](auto v) TSX_LAMBDA {
+        const PanelRow& row = rows.vectors[v];
+        const Ints code =
+            Ints(word_of<kNarrowBits>(row, own->word) >> own->shift) & ((1 << kCodeBits) - 1);
+        const Floats weight =
+            to_floats(code - row.zero_vector(own->group)) * row.scale_vector(own->group);
+        float* const sum = this->sums + own->token * Rows::kRows + v * kLanes;
+        store(sum, load_floats(sum) + weight * own->value);
+      });
+    }
     return {this->sums, Rows::kRows};
   }
 
@@ -263,11 +397,16 @@ struct FewTokens : Tokens<Method, 1> {
 template <class Method>
 struct ManyTokens : Tokens<Method, kLanes> {
   using Rows = typename Tokens<Method, kLanes>::Rows;
+  static constexpr int kVectors = Method::kVectors;
+
+  ShortGroup* const short_groups =
+      this->arena.template take<ShortGroup>(this->layout.groups * kVectors);
+  uint32_t* const room = this->arena.template take<uint32_t>(Rows::words_of_room(this->layout));
 
   void load_input() const {
-    if (this->has_offsets) std::fill_n(this->ones.data, this->ones.items, 0x01010101);
+    if (this->may_pass_a_byte) std::fill_n(this->ones.data, this->ones.items, 0x01010101);
     for_each_token_vector(*this, [&](int64_t token, const TokenVector& vector) TSX_LAMBDA {
-      const Ints offset = this->has_offsets ? round_to_ints(vector.grids.zero) - 128 : Ints{};
+      const Ints offset = this->may_pass_a_byte ? round_to_ints(vector.grids.zero) - 128 : Ints{};
       store(this->scales + token, vector.grids.scale);
       store(this->offsets + token, offset);
       for (int64_t group = 0; group < this->layout.groups; ++group) {
@@ -284,18 +423,31 @@ struct ManyTokens : Tokens<Method, kLanes> {
             target += kLanes;
           });
         }
+        const Ints negated[] = {-offset, -total};
         store(&this->level_sums.from(token).at(0, group),
-              Words(total) * uint32_t(this->shared_zero()));
+              this->has_short_groups ? join<int16_t>(negated)
+                                     : Words(total) * uint32_t(this->shared_zero()));
       }
     });
   }
 
   Activations multiply(int64_t block) const {
-    const Rows rows(this->layout, this->product.data, block);
-    if (this->has_offsets) sum_codes<Method>(rows, *this);
+    const Rows stored(this->layout, this->product.data, block);
+    const Rows rows = stored.widened(this->layout, room);
+    if (this->may_pass_a_byte) sum_codes<Method, 0>(rows, *this);
+    for (int64_t at = 0; this->has_short_groups && at < this->layout.groups * kVectors; ++at) {
+      const PanelRow& row = rows.vectors[at % kVectors];
+      const Words codes = this->may_pass_a_byte ? this->code_sums[at] : Words{};
+      short_groups[at] = {Shorts(codes | Words(row.zero_vector(at / kVectors)) << 16),
+                          row.scale_vector(at / kVectors)};
+    }
     for_each_tile<Method::kTokens>(this->tokens, [&](int64_t token, auto kTokens) {
-      const uint32_t* const ahead = next_panel(this->layout, rows, token / Method::kTokens);
-      multiply_tile<Method, kTokens>(rows, *this, token, ahead);
+      const uint32_t* const ahead = next_panel(this->layout, stored, token / Method::kTokens);
+      if constexpr (Method::kCodes == 8) {
+        if (this->has_short_groups)
+          return multiply_short_groups<Method, kTokens>(rows, *this, token, ahead);
+      }
+      multiply_tile<Method, 0, kTokens>(rows, *this, token, this->may_pass_a_byte, ahead);
     });
     return {this->sums, Rows::kRows};
   }

@@ -25,8 +25,6 @@ constexpr int column_bytes(int units) {
 
 // ---- Decoding -----------------------------------------------------------------------------------
 
-constexpr int kPairEntries = 2 * kSliceRows;
-
 // Some pairs of steps of a slice, as the inner loop reads them. A vector of 16 lanes decodes two
 // pairs at once, one of 4 lanes half of one.
 struct DecodedRuns {
@@ -246,7 +244,9 @@ Product integer_product(const Slices& layout, const GridParams& input_grid, cons
                                                   tokens, Method::kMostUnits * kUnitTokens,
                                                   kUnitTokens, layout.band_rows);
   };
-  return layout.encoding.code_bits == 4 ? make(BytePairs{}) : make(ShortPairs{});
+  if (layout.encoding.code_bits == 8) return make(ShortPairs{});
+  return tokens > 1 ? make(BytePairs{})
+                    : one_token_product({&layout.encoding, data, work, input_grid});
 }
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -101,11 +101,14 @@ using IntegerLinear = void(const Layout& layout, const GridParams& input_grid, c
 IntegerLinear<Slices> integer_slices_linear;
 IntegerLinear<Panels> integer_panels_linear;
 
-// y = x after each of the blocks in turn, where both are [sequences, length, features]. `spans` has
-// a TokenSpan for each sequence, or is null if all tokens count. `score_bias` is null, or float
+// y = x after each of the blocks in turn, where both are [sequences, length, features].
+//
+// A decoder has inputs for each block, and the next two are null. For an encoder, `spans` has a
+// TokenSpan for each sequence, or is null if all tokens count; and `score_bias` is null, or float
 // [sequences, heads, length, length] to add to every block's attention scores.
-void run_blocks(const std::vector<Block>& blocks, const Sequences& sequences, const int64_t* spans,
-                const float* score_bias, const void* x, Dtype dtype, void* y, int threads);
+void run_blocks(const std::vector<Block>& blocks, const std::vector<DecoderInputs>& decoder_inputs,
+                const Sequences& sequences, const int64_t* spans, const float* score_bias,
+                const void* x, Dtype dtype, void* y, int threads);
 
 }  // namespace TSX_ISA
 

@@ -29,6 +29,7 @@ struct Slices {
 struct Panels {
   Encoding encoding;
   int64_t panels, groups, group_words, row_words;
+  int64_t narrow_bits;  // 2 or 3 if every four words of nibbles are stored in that many; or else 0
   int64_t words_at, scales_at, zero_points_at;
 };
 

@@ -99,6 +99,7 @@ struct FewTokens : Kernel<Panels> {
   const int64_t stride = columns + kLanes;
   float* const sums = arena.take<float>(max_tokens * FewBlock::kRows);
   float* const activations = arena.take<float>(max_tokens * stride);
+  uint32_t* const room = arena.take<uint32_t>(FewBlock::words_of_room(layout));
 
   void load_input() const {
     // Each column is divided by the power of two that its code will carry.
@@ -112,7 +113,7 @@ struct FewTokens : Kernel<Panels> {
   }
 
   Activations multiply(int64_t block) const {
-    const FewBlock rows(layout, product.data, block);
+    const FewBlock rows = FewBlock(layout, product.data, block).widened(layout, room);
     with_code_bits(layout.encoding, [&](auto kBits) {
       with_constant<kFewTokens>(tokens, [&](auto kTokens) {
         multiply_codes<kBits, kTokens>(layout, rows, activations, stride, sums);
@@ -181,6 +182,7 @@ struct ManyTokens : Kernel<Panels> {
   float* const sums = arena.take<float>(max_tokens * kBlockRows);
   float* const activations = arena.take<float>(max_tokens * padded);  // [stretch][token][kStretch]
   float* const one_token = arena.take<float>(padded + kLanes);
+  uint32_t* const room = arena.take<uint32_t>(RowBlock<kBlockVectors>::words_of_room(layout));
 
   void load_input() const {
     for (int64_t token = 0; token < tokens; ++token) {
@@ -192,7 +194,7 @@ struct ManyTokens : Kernel<Panels> {
   }
 
   Activations multiply(int64_t block) const {
-    const RowBlock<kBlockVectors> rows(layout, product.data, block);
+    const auto rows = RowBlock<kBlockVectors>(layout, product.data, block).widened(layout, room);
     std::fill_n(sums, tokens * kBlockRows, 0.0f);
     for (int64_t at = 0; at < columns; at += kStretch) {
       const int64_t size = std::min(kStretch, columns - at);

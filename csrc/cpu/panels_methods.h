@@ -15,8 +15,8 @@ struct Method {
   using Element = TokenElement;
   using Partial = Ints;
   static constexpr int kCodes = 32 / kCodeBits, kParts = kWordParts;
-  static constexpr int kRun = 0;        // the most words that a Partial can sum; 0 for any number
-  static constexpr int kCodeShift = 0;  // subtracted from each code by `split`
+  static constexpr bool kHasShortSums = false;  // whether a Partial holds only four words' products
+  static constexpr int kCodeShift = 0;          // subtracted from each code by `split`
   // The register tile for many tokens.
   static constexpr int kVectors = std::max(2, kPanelVectors), kTokens = kLanes == 16 ? 8 : 4;
 
@@ -50,7 +50,7 @@ struct Octets : Method<8, int8_t, 1> {
 // 16 products of at most 15 * 128 fit in 16 bits, so four words are summed before widening.
 struct Nibbles : Method<4, int8_t, 2> {
   using Partial = Shorts;
-  static constexpr int kRun = 4;
+  static constexpr bool kHasShortSums = true;
 
   static TSX_INLINE Words split(Words word, int part) { return nibbles(word, part); }
   static TSX_INLINE Shorts add(Shorts sum, const Words* codes, const Ints* x) {

@@ -1,5 +1,6 @@
 // Packs a matrix of codes into the dense panels layout, and decodes single rows of it.
 #include "panels.h"
+#include "scratch.h"
 
 namespace tsx::cpu::TSX_ISA {
 namespace {
@@ -20,6 +21,21 @@ TSX_INLINE uint32_t pack_word(const uint8_t* codes, int64_t count) {
     bytes |= bytes >> 16;
   }
   return uint32_t(bytes);
+}
+
+// Adds word `index` to a row of zeros; the reverse of `widen_word`.
+TSX_INLINE void put_word(int64_t narrow_bits, int64_t index, uint32_t word, uint32_t* row) {
+  const auto stored = [&](int64_t at) -> uint32_t& { return row[at * kPanelHeight]; };
+  if (narrow_bits == 0) {
+    stored(index) = word;
+  } else if (narrow_bits == 2) {
+    stored(index / 2) |= word << index % 2 * 2;
+  } else if (index % 4 < 3) {
+    stored(index / 4 * 3 + index % 4) |= word;
+  } else {
+    for (int bit = 0; bit < 3; ++bit)
+      stored(index / 4 * 3 + bit) |= (word >> bit & 0x11111111) << 3;
+  }
 }
 
 template <int kBits, class T>
@@ -59,8 +75,10 @@ void fill_panels(const Panels& layout, const uint8_t* codes, const BFloat16* sca
           if (zero_points) const_cast<uint8_t*>(target.zero_points)[to] = zero_points[from];
           const uint8_t* const source = codes + row * cols + span.first_column;
           for (int64_t word = 0; word < span.words; ++word) {
-            const_cast<uint32_t*>(target.words)[(span.first_word + word) * kPanelHeight] =
+            const uint32_t packed =
                 pack_word<kBits>(source + word * kCodes, span.columns - word * kCodes);
+            put_word(layout.narrow_bits, span.first_word + word, packed,
+                     const_cast<uint32_t*>(target.words));
           }
         }
       }
@@ -72,11 +90,15 @@ void panels_lookup(const Panels& layout, const uint8_t* data, const int64_t* ind
                    void* out, int threads) {
   const int64_t cols = layout.encoding.cols;
   parallel_for(count, threads_for(count * cols, threads), [&](int64_t begin, int64_t end) {
+    const Scratch room(RowBlock<1>::words_of_room(layout) * sizeof(uint32_t));
     with_code_bits(layout.encoding, [&](auto kBits) {
       with_dtype(layout.encoding.dtype, [&](auto type) {
         for (int64_t i = begin; i < end; ++i) {
-          decode_row<kBits>(layout, PanelRow(layout, data, indices[i]),
-                            static_cast<decltype(type)*>(out) + i * cols);
+          PanelRow row(layout, data, indices[i]);
+          const RowBlock<1> neighbours(layout, data, indices[i] / kLanes);
+          row.words = neighbours.widened(layout, room.data<uint32_t>()).vectors->words +
+                      indices[i] % kLanes;
+          decode_row<kBits>(layout, row, static_cast<decltype(type)*>(out) + i * cols);
         }
       });
     });

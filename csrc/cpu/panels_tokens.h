@@ -72,7 +72,7 @@ template <int kVectors>
 TSX_INLINE const uint32_t* next_panel(const Panels& layout, const RowBlock<kVectors>& rows,
                                       int64_t tile) {
   constexpr int kPanels = ceil_div(kVectors, kPanelVectors);
-  return rows.vectors->words + (kPanels + tile % kPanels) * layout.row_words * kPanelHeight;
+  return rows.vectors->words + (kPanels + tile % kPanels) * stored_words(layout) * kPanelHeight;
 }
 
 // A faster kernel for 8-bit codes with one scale for each row. On x86 with no VNNI it is in

@@ -121,16 +121,17 @@ Product integer_product(const Panels& layout, const GridParams& input_grid, cons
 Product integer_product(const Slices& layout, const GridParams& input_grid, const uint8_t* data,
                         int64_t tokens);
 
-// Whether there is such a product. The input's grid must be evenly spaced, which a symmetric one of
-// 2 bits is not. A group of panels must be too short to overflow 32 bits, and slices be paired.
+// Whether there is such a product, and it beats the float one. The input's grid must be evenly
+// spaced, which a symmetric one of 2 bits is not.
 inline bool is_evenly_spaced(const GridParams& grid) {
   return grid.bits > 2 || !grid.symmetric || grid.scale > 0;
 }
-inline bool has_integer_product(const Panels& layout, const GridParams& input_grid) {
-  return layout.encoding.group_size <= 32768 && is_evenly_spaced(input_grid);
+inline bool prefers_integers(const Panels& layout, const GridParams& input_grid, int64_t) {
+  return layout.encoding.group_size <= 32768 && is_evenly_spaced(input_grid);  // fits 32 bits
 }
-inline bool has_integer_product(const Slices& layout, const GridParams& input_grid) {
-  return layout.length_unit == 2 && is_evenly_spaced(input_grid);
+inline bool prefers_integers(const Slices& layout, const GridParams& input_grid, int64_t tokens) {
+  const bool has_kernel = layout.length_unit == 2 && (tokens > 1 || layout.encoding.code_bits == 4);
+  return has_kernel && is_evenly_spaced(input_grid);
 }
 }  // namespace TSX_ISA
 

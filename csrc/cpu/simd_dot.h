@@ -125,6 +125,54 @@ TSX_INLINE Shorts add_byte_pairs(Shorts sum, Chars bytes) {
 #endif
 }
 
+// 256 bytes, in the form in which a vector of them is looked up fastest.
+struct ByteTable {
+#if defined(TSX_AVX512) || defined(TSX_AVX2)
+  // A shuffle searches 16 bytes, and gives zero for a negative index. So each half is 8 parts that
+  // hold the xor with the part before: those up to an index's own add up to its byte.
+  Chars parts[2][8];
+
+  void fill(const uint8_t* bytes) {
+    for (int i = 0; i < 16; ++i) {
+      const auto part = [&](int at) { return repeat_bytes(bytes + 16 * at, bytes + 16 * at); };
+      parts[i / 8][i % 8] = i % 8 ? part(i) ^ part(i - 1) : part(i);
+    }
+  }
+  TSX_INLINE Chars look_up(Chars indices) const {
+    Chars found[2] = {}, rest = indices & 127;
+    unroll<8>([&](auto i) TSX_LAMBDA {
+      unroll<2>([&](auto half) TSX_LAMBDA {
+#if defined(TSX_AVX512)
+        found[half] ^= Chars(_mm512_shuffle_epi8(__m512i(parts[half][i]), __m512i(rest)));
+#else
+        found[half] ^= Chars(_mm256_shuffle_epi8(__m256i(parts[half][i]), __m256i(rest)));
+#endif
+        keep_in_register(found[half]);
+      });
+      rest -= 16;
+      keep_in_register(rest);
+    });
+    return indices < 0 ? found[1] : found[0];
+  }
+#else
+  uint8_t all[256];
+
+  void fill(const uint8_t* bytes) { std::memcpy(all, bytes, sizeof all); }
+  TSX_INLINE Chars look_up(Chars indices) const {
+#if defined(TSX_NEON)
+    uint8x16_t found{};
+    unroll<4>([&](auto i) TSX_LAMBDA {
+      found = vqtbx4q_u8(found, vld1q_u8_x4(all + 64 * i), uint8x16_t(indices) - uint8_t(64 * i));
+    });
+    return Chars(found);
+#else
+    for (size_t i = 0; i < sizeof indices; ++i) indices[i] = all[uint8_t(indices[i])];
+    return indices;
+#endif
+  }
+#endif
+};
+
 #ifdef TSX_DOT
 #ifdef TSX_NEON
 constexpr bool kDotTakesSignedCodes = true;

@@ -5,11 +5,13 @@
 // levels of both non-zeros.
 #pragma once
 
+#include "products.h"
 #include "simd_dot.h"
 #include "slices.h"
 
 namespace tsx::cpu::TSX_ISA {
 
+constexpr int kPairEntries = 2 * kSliceRows;
 constexpr int kUnitTokens = 2 * kLanes;
 constexpr int kVectorBytes = sizeof(Floats);
 
@@ -113,5 +115,8 @@ struct ShortPairs {
     return sums[kUpper];
   }
 };
+
+// The kernel for one token and 4-bit codes, in integer_slices_token.cpp.
+Product one_token_product(const Product& product);
 
 }  // namespace tsx::cpu::TSX_ISA

@@ -19,7 +19,7 @@ from torchsparse_ext.formats import BlockSlices, GridParams, PairedSlices, Panel
 
 CSRC = Path(__file__).parents[2] / "csrc" / "cpu"
 SOURCES = ["slices_linear", "panels_linear", "integer_panels", "integer_slices"]
-SOURCES += ["epilogue", "fake_quantize", "transpose"]
+SOURCES += ["integer_slices_token", "epilogue", "fake_quantize", "transpose"]
 # As setup.py compiles the baseline build, in all that changes a result.
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-w", "-pthread"]
 DEFINES = ["-DTSX_ISA=baseline", "-DTSX_BASE=baseline", "-DTSX_BASELINE"]
@@ -72,8 +72,7 @@ def test_two_chained_products_equal_the_ordinary_kernels(program, first, second,
     up_blocks, up = make_layer(first, 300, 141)
     down_blocks, down = make_layer(second, 52, 300)
     styles, bias = struct.pack("6q", *sum(STYLES[style], ())), torch.randn(300)
-    # On one token, a layer in paired slices takes the float kernel.
-    for tokens in (1, 2, 3, 13, 263)["sparse integers" in (first, second) :]:
+    for tokens in (1, 2, 3, 13, 263):
         x = torch.randn(tokens, 141)
         blocks = [*up_blocks, *down_blocks, bias.numpy().tobytes(), styles, x.numpy().tobytes()]
         request = b"".join(struct.pack("q", len(block)) + block for block in blocks)

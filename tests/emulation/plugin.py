@@ -91,12 +91,12 @@ class RemoteKernels:
     def __init__(self, command):
         self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.lock, self.local = threading.Lock(), threading.local()
-        self.tensors = weakref.WeakValueDictionary()  # by address, for those inside blocks
+        self.storages = weakref.WeakValueDictionary()  # for the addresses inside structs
 
     def note_address(self, tensor):
         address = torch._C.TensorBase.data_ptr(tensor)
         vars(self.local).setdefault("sizes", {})[address] = tensor.nbytes
-        self.tensors[address] = tensor
+        self.storages[address] = tensor.untyped_storage()
         return address
 
     def __getattr__(self, name):
@@ -106,8 +106,9 @@ class RemoteKernels:
         """Add the tensors that structs point to. Return the three numbers of each pointer."""
         pointers = []
         for word, (address,) in enumerate(struct.iter_unpack("Q", buffers[key])):
-            if address and (tensor := self.tensors.get(address)) is not None:
-                buffers[address] = ctypes.string_at(address, tensor.nbytes)
+            if address and (storage := self.storages.get(address)) is not None:
+                end = storage.data_ptr() + storage.nbytes()
+                buffers[address] = ctypes.string_at(address, end - address)
                 pointers += [list(buffers).index(key), 8 * word, list(buffers).index(address)]
         return pointers
 

@@ -34,11 +34,16 @@ std::string read_block() {
 }
 
 template <class T>
+constexpr bool kIsVector = false;
+template <class T>
+constexpr bool kIsVector<std::vector<T>> = true;
+
+template <class T>
 std::decay_t<T> read_argument(Buffers& buffers) {
   const int64_t index = read_number(), value = read_number();
   void* const address = index < 0 ? nullptr : buffers[index].data();
-  if constexpr (std::is_same_v<T, const std::vector<tsx::cpu::Block>&>) {
-    const auto* const first = static_cast<tsx::cpu::Block*>(address);
+  if constexpr (kIsVector<std::decay_t<T>>) {
+    const auto* const first = static_cast<typename std::decay_t<T>::pointer>(address);
     return std::decay_t<T>(first, first + buffers[index].size() / sizeof *first);
   } else if constexpr (std::is_reference_v<T>) {
     return *static_cast<std::remove_reference_t<T>*>(address);

@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 import torchsparse_ext as tsx
-from torchsparse_ext.fusion import stacks
+from torchsparse_ext.fusion import plan, runs
 
-BLOCKS = r"(^|\.)layers?\.\d+\."
+BLOCKS = r"(^|\.)(layers?|h)\.\d+\."
 DEPTH = 3
 SIZES = {"hidden_size": 48, "num_attention_heads": 4, "num_hidden_layers": DEPTH}
 TEXT = SIZES | {"intermediate_size": 100, "vocab_size": 50, "max_position_embeddings": 700}
@@ -30,6 +30,17 @@ CONFIGS = {
     "clip_vision_model": IMAGE,
     "whisper": WHISPER,
 }
+DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
+SLIDING = DECODER | {"sliding_window": 5}
+GEMMA = SLIDING | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+DECODERS = {
+    **dict.fromkeys(["llama", "qwen2", "qwen3"], DECODER),
+    "mistral": SLIDING,
+    "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 10},
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 10},
+    "phi3": TEXT | {"num_key_value_heads": 2, "pad_token_id": 0, "partial_rotary_factor": 0.5},
+    "gpt2": {"n_embd": 48, "n_head": 4, "n_layer": DEPTH, "vocab_size": 50, "pad_token_id": 0},
+}
 TEXT_MODELS = [name for name, config in CONFIGS.items() if "vocab_size" in config]
 
 SPARSE = [tsx.Prune(BLOCKS, 0.8), tsx.Quantize(BLOCKS, 4)]
@@ -47,7 +58,9 @@ def randomized(model):
 
 
 def plain(name="bert", auto=transformers.AutoModel, **options):
-    model = auto.from_config(transformers.AutoConfig.for_model(name, **CONFIGS[name] | options))
+    model = auto.from_config(
+        transformers.AutoConfig.for_model(name, **(CONFIGS | DECODERS)[name] | options)
+    )
     return randomized(model.encoder if name == "whisper" else model)
 
 
@@ -64,7 +77,7 @@ def torch_encoder(features=48, heads=4, inner=100, depth=DEPTH, rules=SPARSE, **
 def inputs_for(name="bert", lengths=(9, 9), pad_left=False):
     if name == "whisper":
         return {"input_features": torch.randn(len(lengths), 80, 60)}
-    if name not in TEXT_MODELS:
+    if name not in (*TEXT_MODELS, *DECODERS):
         return {"pixel_values": torch.randn(len(lengths), 3, 20, 20)}
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
     ids = torch.randint(3, 50, mask.shape)
@@ -73,14 +86,21 @@ def inputs_for(name="bert", lengths=(9, 9), pad_left=False):
 
 @contextmanager
 def native_calls():
-    """Yield a list that gains the number of blocks in each native call."""
-    calls, run = [], stacks.run_natively
+    """Yield a list that gains the number of blocks in each native call, other than a probe's."""
+    calls, run, probe = [], runs.run_natively, plan.check_on_probe
 
-    def counting(blocks, *args):
-        calls.append(len(blocks))
-        return run(blocks, *args)
+    def counting(chain, *args):
+        calls.append(len(chain))
+        return run(chain, *args)
 
-    with mock.patch.object(stacks, "run_natively", counting):
+    def uncounted(*args):
+        with mock.patch.object(runs, "run_natively", run):
+            probe(*args)
+
+    with (
+        mock.patch.object(runs, "run_natively", counting),
+        mock.patch.object(plan, "check_on_probe", uncounted),
+    ):
         yield calls
 
 

@@ -18,7 +18,7 @@ from tests.fusion.models import (
     plain,
     torch_encoder,
 )
-from torchsparse_ext.fusion import stacks
+from torchsparse_ext.fusion import runs
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -112,8 +112,8 @@ def test_a_classifier_does_not_compute_its_trailing_padding(monkeypatch, name, p
     model = tsx.compress(
         plain(name, transformers.AutoModelForSequenceClassification), SPARSE
     ).pack()
-    outputs, run = [], stacks.run_natively
-    monkeypatch.setattr(stacks, "run_natively", lambda *a: outputs.append(run(*a)) or outputs[-1])
+    outputs, run = [], runs.run_natively
+    monkeypatch.setattr(runs, "run_natively", lambda *a: outputs.append(run(*a)) or outputs[-1])
     inputs = inputs_for(name, (20, 3), pad_left)
     check(model, **inputs)
     assert bool(outputs[-1][1, 3:].any()) == pad_left

@@ -119,9 +119,13 @@ def test_a_hook_inside_a_block_runs(model, register):
     check(model, **inputs_for())
 
 
-def test_a_hook_on_all_modules_runs(model):
-    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+def test_a_hook_on_all_modules_sees_only_the_users_calls():
+    model, seen = packed(), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
         check(model, **inputs_for(), calls=[])
+        assert statuses(model)[0] == "not fused: there is a hook on all modules"
+    assert set(seen) <= set(model.modules())
+    check(model, **inputs_for())
 
 
 def test_hooks_on_a_block_itself_get_plain_tensors_and_may_change_them(model):
@@ -230,6 +234,10 @@ CHANGES = {
         lambda b: setattr(b, "feed_forward_chunk", lambda x: x / 2),
         "method feed_forward_chunk replaced",
     ),
+    "expanded bias": (
+        lambda b: setattr(bias := b.output.dense.bias, "data", bias.data[:1].expand(48)),
+        "contiguous",
+    ),
     "strided bias": (
         lambda b: setattr(b.output.dense.bias, "data", torch.randn(96)[::2]),
         "contiguous",
@@ -268,6 +276,36 @@ def test_the_probe_catches_a_new_version_of_the_library(monkeypatch, formula):
     ).pack()  # zero biases
     check(model, **inputs_for(), calls=[])
     assert all("on a probe" in status for status in statuses(model))
+
+
+def test_a_replaced_attention_function_is_noticed(model, monkeypatch):
+    registry = modeling_bert.ALL_ATTENTION_FUNCTIONS
+    original = registry["sdpa"]
+
+    def windowed(module, query, key, value, mask, **options):
+        near = (torch.arange(9)[:, None] - torch.arange(9)).abs() < 5
+        return original(module, query, key, value, near, **options)
+
+    monkeypatch.setitem(type(registry)._global_mapping, "sdpa", windowed)
+    check(model, **inputs_for(), calls=[])
+    assert "calls a replacement for sdpa attention" in statuses(model)[0]
+
+
+def test_a_replaced_function_of_the_models_module_is_noticed(monkeypatch):
+    model, original = packed(attn_implementation="eager"), modeling_bert.eager_attention_forward
+    check(model, **inputs_for())
+    monkeypatch.setattr(modeling_bert, "eager_attention_forward", lambda *a, **k: original(*a, **k))
+    check(model, **inputs_for(), calls=[])
+
+
+def test_keywords_that_reach_the_blocks_unused():
+    inputs = inputs_for("distilbert")
+    check(packed("distilbert"), **inputs, token_type_ids=torch.zeros_like(inputs["input_ids"]))
+
+
+def test_fx_still_treats_torchs_block_as_a_leaf():
+    model, x = nn.Sequential(torch_encoder().layers[0]), torch.randn(2, 5, 48)
+    check(torch.fx.symbolic_trace(model), x, calls=[1])
 
 
 def test_a_renamed_attribute_costs_only_speed(model):

@@ -1,12 +1,22 @@
 """The native executor on every instruction set: sizes, layouts, quantized inputs and threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import torch
+import transformers
 
 import torchsparse_ext as tsx
-from tests.fusion.models import BLOCKS, check, native_calls, torch_encoder
+from tests.fusion.models import (
+    BLOCKS,
+    DEPTH,
+    check,
+    inputs_for,
+    native_calls,
+    packed,
+    torch_encoder,
+)
 from tests.ops.conftest import NATIVE_BUILDS
 from torchsparse_ext.backends.native import extension
 
@@ -53,29 +63,70 @@ def test_float_inputs_stay_floats(weights):
         check(model, torch.randn(batch, length, 64), calls=[2])
 
 
-@pytest.mark.parametrize("options", [{"symmetric": False}, {}, {"static": True}], ids=str)
+@pytest.mark.parametrize("options", [{"symmetric": False}, {"bits": 4}, {"static": True}], ids=str)
 @pytest.mark.parametrize("weights", WEIGHTS)
 @torch.no_grad()
 def test_inputs_are_quantized_where_a_rule_says(weights, options):
-    """A last bit can move a code, and with it a token, so the typical token is the one judged."""
+    """A last bit can move a code, and with it a token. So each place must be right only once."""
     targets = "linear1|out_proj" if weights == "a mixture" else BLOCKS
     layer = torch.nn.TransformerEncoderLayer(64, 2, 300, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).eval()
     compressor = tsx.compress(
-        model, [*WEIGHTS[weights], tsx.QuantizeActivations(targets, 4, **options)]
+        model, [*WEIGHTS[weights], tsx.QuantizeActivations(targets, **options)]
     )
     if options.get("static"):
         compressor.calibrate([torch.randn(4, 20, 64)])
     compressor.pack()
-    errors = {length: [] for length in (1, 3, 9, 70)}
-    for length, found in errors.items():
-        for x in torch.randn(3, 1 + length // 50, length, 64):
+    for shape in ((1, 1), (1, 3), (1, 9), (2, 35)):
+        errors = []
+        for x in torch.randn(4, *shape, 64):
             with native_calls() as calls:
                 fused = model(x)
             with tsx.use_fusion(False):
-                found.append((fused - model(x)).abs().amax(2).quantile(0.8))
+                errors.append((fused - model(x)).abs().amax(2))
             assert calls == [1]
-    assert all(sorted(found)[1] < 1e-4 for found in errors.values()), errors
+        assert torch.stack(errors).amin(0).max() < 2e-5, shape
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "gpt2"])
+@pytest.mark.parametrize("weights", ["sparse 4 bits", "dense 4 bits", "dense 8 bits"])
+@torch.no_grad()
+def test_a_decoder_reads_a_prompt_and_then_a_few_tokens(name, weights):
+    model = packed(name, WEIGHTS[weights], attn_implementation="eager")
+    ids, mask = inputs_for(name, (75, 40), pad_left=True).values()
+
+    def read():
+        cache, ends = transformers.DynamicCache(config=model.config), (0, 70, 71, 72, 75)
+        return [
+            model(ids[:, a:b], attention_mask=mask[:, :b], past_key_values=cache)[0]
+            for a, b in pairwise(ends)
+        ]
+
+    with native_calls() as calls:
+        fused = read()
+    with tsx.use_fusion(False):
+        torch.testing.assert_close(fused, read(), rtol=2e-4, atol=2e-4)
+    assert calls == [DEPTH] * 4
+
+
+@pytest.mark.parametrize(
+    "weights", ["sparse 4 bits", "dense 4 bits", "dense 8 bits", "plain floats"]
+)
+@torch.no_grad()
+def test_a_decoder_quantizes_its_inputs_on_any_number_of_threads(set_threads, weights):
+    rules = [*WEIGHTS[weights], tsx.QuantizeActivations(BLOCKS, symmetric=False)]
+    model = packed("llama", rules, num_hidden_layers=1, intermediate_size=700, hidden_size=128)
+    for length in (1, 3, 70):
+        errors = []
+        for ids in torch.randint(50, (4, 1, length)):
+            set_threads(1)
+            fused = model(ids)[0]
+            set_threads(3)
+            with native_calls() as calls:
+                assert torch.equal(model(ids)[0], fused) and calls == [1]
+            with tsx.use_fusion(False):
+                errors.append((fused - model(ids)[0]).abs().amax(2))
+        assert torch.stack(errors).amin(0).max() < 5e-5, length
 
 
 @pytest.mark.parametrize("weights", ["sparse 4 bits", "dense 8 bits", "a mixture"])

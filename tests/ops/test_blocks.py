@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from tests.numerics import DTYPES, assert_identical, assert_product_close
-from tests.ops.weights import GRIDS, packed_as
+from tests.ops.weights import GRIDS, packed_as, random_matrix
 from torchsparse_ext import ops
 from torchsparse_ext.formats import (
     BlockSlices,
     Matrix,
+    NarrowPanels,
     PairedSlices,
     Panels,
     Plain,
@@ -69,8 +70,11 @@ def test_every_width_of_token_block(device):
         (GRIDS[0], 0.7, 1, False, Panels),
         (GRIDS[0], 0.9, 4, False, Panels),
         (GRIDS[0], 0.3, 1, False, Slices),
-        (GRIDS[0], 0.3, 1, True, Panels),
-        (GRIDS[0], 0.1, 1, True, Slices),
+        (GRIDS[0], 0.5, 1, True, Panels),
+        (GRIDS[0], 0.3, 1, True, PairedSlices),
+        (GRIDS[1], 0.05, 1, True, Slices),
+        ((3, 32, True), 0.9, 1, False, NarrowPanels),
+        ((3, 48, True), 0.9, 1, False, Panels),
         (GRIDS[0], 0.1, 4, False, BlockSlices),
     ],
 )
@@ -80,9 +84,9 @@ def test_the_layout_follows_the_zeros(grid, density, height, rounds_input, expec
         assert type(choose_layout(form, form.count_nonzero(), rounds_input)) is expected
 
 
-@pytest.mark.parametrize(("has_byte_products", "expected"), [(False, Slices), (True, Panels)])
+@pytest.mark.parametrize(("has_byte_products", "expected"), [(False, PairedSlices), (True, Panels)])
 def test_byte_products_keep_codes_dense_for_longer(has_byte_products, expected):
-    matrix = block_matrix(128, 256, GRIDS[0], density=0.18, height=1)
+    matrix = block_matrix(128, 256, GRIDS[2], density=0.27, height=1)
     assert type(choose_layout(matrix, matrix.count_nonzero(), True, has_byte_products)) is expected
 
 
@@ -102,3 +106,21 @@ def test_paired_slices_cost_little_memory(bits, group_size, symmetric, has_byte_
     assert chosen[0.5] is Panels
     if (group_size or 768) >= 128:
         assert chosen[0.9 if bits == 8 else 0.7] is PairedSlices
+
+
+@pytest.mark.parametrize(
+    "grid", [(3, 32, True), (3, 96, False), (2, 64, False), (2, None, True), (1, 32, True)], ids=str
+)
+@pytest.mark.parametrize(("rows", "cols"), [(1, 96), (37, 160), (100, 1024)])
+def test_narrow_panels_take_only_their_own_bits(device, rows, cols, grid):
+    matrix = random_matrix(rows, cols, grid, density=5)
+    weight, layout = packed_as(NarrowPanels, matrix, device), NarrowPanels(matrix.encoding)
+    assert layout.view(weight.data, "words").nbytes * 8 == layout.panels * 16 * cols * max(
+        grid[0], 2
+    )
+    assert torch.equal(weight.data, layout.pack(matrix))
+    assert_identical(weight.matrix().values, matrix.values)
+    assert_identical(weight.decode(), matrix.decode())
+    for tokens in (1, 3, 7, 50):
+        x = torch.randn(tokens, cols)
+        assert_product_close(ops.packed_linear(x, weight), x, matrix.decode().T)

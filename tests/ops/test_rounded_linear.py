@@ -10,6 +10,7 @@ from torchsparse_ext.formats import (
     Encoding,
     GridParams,
     Matrix,
+    NarrowPanels,
     PairedSlices,
     Panels,
     Plain,
@@ -53,6 +54,25 @@ def test_every_count_of_tokens(device, kind, grid):
     matrix = random_matrix(50, 300, grid, density=0.1)
     for tokens in (*range(1, 20), *range(23, 140, 8), 257):
         check(kind, matrix, torch.randn(tokens, 300), ROUNDINGS[1])
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS[:2], ids=str)
+@pytest.mark.parametrize(
+    "grid", [(3, 32, True), (3, 96, False), (2, 32, False), (2, 64, True)], ids=str
+)
+def test_narrow_panels(device, grid, rounding):
+    matrix = random_matrix(37, 160, grid, density=5)
+    for tokens in (1, 2, 4, 5, 30):
+        check(NarrowPanels, matrix, torch.randn(tokens, 160), rounding)
+
+
+@pytest.mark.parametrize("grid", [(4, 32, True), (4, 50, False), (8, None, False)], ids=str)
+@pytest.mark.parametrize("outliers", [0, 1, 9, 10, 11, 200])
+def test_a_few_tokens_with_levels_beyond_a_signed_byte(device, grid, outliers):
+    x = torch.randn(3, 320) / 10
+    x[0, torch.randperm(320)[:outliers]], x[2, torch.randperm(320)[:outliers]] = 9.0, -9.0
+    for tokens in (1, 3):
+        check(Panels, random_matrix(37, 320, grid, density=5), x[:tokens], ROUNDINGS[1])
 
 
 @integer_layouts

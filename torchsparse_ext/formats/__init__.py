@@ -6,10 +6,10 @@
 
 from .layouts.base import KernelLayout
 from .layouts.choice import choose_layout, parse_layout
-from .layouts.panels import Panels
+from .layouts.panels import NarrowPanels, Panels
 from .layouts.plain import Plain
 from .layouts.slices import BlockSlices, PairedSlices, Slices
 from .matrix import DTYPES, MAX_SIDE, Encoding, GridParams, Matrix, dtype_name
 
 # Those that native code can read without being told the names of their kernels.
-BUILT_IN_LAYOUTS = (Plain, Panels, Slices, BlockSlices, PairedSlices)
+BUILT_IN_LAYOUTS = (Plain, Panels, NarrowPanels, Slices, BlockSlices, PairedSlices)

@@ -3,12 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.modules import module as torch_modules
 
 from ..backends.dispatch import requested
 from ..backends.native import extension
@@ -16,11 +16,11 @@ from ..backends.native.cpu.fast_path import is_plain_inference
 from ..model.blocks import find_blocks
 from ..model.modules import unwrap
 from ..model.save_guard import has_packed_layers
-from .calls import read_call
 from .description import Describe, NotFusable, architecture_of
-from .plan import Plan, is_recorded
+from .plan import Plan
+from .runs import Run
 from .snapshot import PLAN_ATTRIBUTE
-from .stacks import Deferred, Run, Scope, may_defer
+from .stacks import Deferred, Scope, close_all_scopes, computed, output_of
 from .switch import is_enabled
 from .transformers_library import returns_only_logits
 
@@ -50,24 +50,24 @@ def _fused_class(plain: type[nn.Module]) -> type[nn.Module]:
 
     @functools.wraps(plain.forward)
     def forward(self: FusedBlock, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
+        if is_compiling():
+            return plain.forward(self, *args, **kwargs)
+        try:
             given = dict(zip(names, args, strict=False), **kwargs)
-            is_valid = len(given) == len(args) + len(
-                kwargs
-            )  # or else Python will say what is wrong
-            output = _try_natively(self, given.pop(names[0], None), given) if is_valid else None
-            if output is not None:
-                return output
-            args = tuple(map(_computed, args))
-            kwargs = {name: _computed(value) for name, value in kwargs.items()}
-        return plain.forward(self, *args, **kwargs)
+            # With too many arguments, or one given twice, Python will say what is wrong.
+            if len(given) == len(args) + len(kwargs):
+                output = _try_natively(self, given.pop(names[0], None), given)
+                if output is not None:
+                    return output
+            keywords = {name: computed(value) for name, value in kwargs.items()}
+            return plain.forward(self, *map(computed, args), **keywords)
+        except KeyboardInterrupt:
+            close_all_scopes()
+            raise
 
-    members = {"__module__": __name__, "forward": forward, "plain_class": plain}
+    # Other tools, such as torch.fx, treat a module by where its class is from.
+    members = {"__module__": plain.__module__, "forward": forward, "plain_class": plain}
     return type(plain.__name__, (FusedBlock, plain), members)
-
-
-def _computed(value: Any) -> Any:
-    return value.run.output if type(value) is Deferred else value
 
 
 def _current_plan(block: FusedBlock) -> Plan:
@@ -80,26 +80,24 @@ def _current_plan(block: FusedBlock) -> Plan:
 
 def _try_natively(block: FusedBlock, x: Any, given: dict[str, Any]) -> Any:
     """Return the block's output, or None if this call must take its own `forward`."""
-    earlier = x.run if type(x) is Deferred else None
-    if block.training or not is_enabled() or not is_plain_inference(earlier.x if earlier else x):
-        return None
-    if (plan := _current_plan(block)).obstacle():
-        return None
-    native, signature = plan.native, plan.signature
-    if earlier and earlier.can_continue_with(native, signature, given):
-        run = replace(earlier, blocks=[*earlier.blocks, native])
+    if type(x) is Deferred:  # the block before it has just passed these checks
+        source = x.run
+    elif is_enabled() and is_plain_inference(x) and not _has_global_hooks():
+        source = x
     else:
-        x = _computed(x)
-        if x.dim() != 3 or x.shape[2] != native.features or x.dtype is not native.dtype:
-            return None
-        x = x if signature.is_batch_first else x.transpose(0, 1)
-        try:
-            run = Run(x, signature, given, read_call(signature, native, x, given), [native])
-        except NotFusable:
-            return None
-    defers = may_defer(block) and not is_recorded(block)
-    output = Deferred.of(run) if defers else run.output
-    return (output,) if signature.returns_tuple else output
+        return None
+    if block.training or (plan := _current_plan(block)).obstacle():
+        return None
+    try:
+        run = Run(plan.native, source, given)
+    except NotFusable:
+        return None
+    output = output_of(block, run)
+    return (output,) if plan.native.signature.returns_tuple else output
+
+
+def _has_global_hooks() -> bool:
+    return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
 
 
 def fuse_blocks(model: nn.Module) -> None:
@@ -107,18 +105,21 @@ def fuse_blocks(model: nn.Module) -> None:
     modules = dict(model.named_modules())
     stacks = {}
     for name, block in modules.items():
-        if architecture_of(type(block)) and has_packed_layers(block):
-            plain: Any = type(block)
+        plain: Any = type(block)
+        if (
+            not isinstance(block, FusedBlock)
+            and architecture_of(plain)
+            and has_packed_layers(block)
+        ):
             block.__class__, stacks[name.rpartition(".")[0]] = _fused_class(plain), plain.__module__
     for path, home in stacks.items():
         parts = path.split(".")
         for depth in range(len(parts)) if isinstance(modules[path], nn.ModuleList) else ():
             ancestor, is_parent = modules[".".join(parts[:depth])], depth == len(parts) - 1
             # Only the library's own classes are known to keep a block's output to themselves.
-            if type(ancestor).__module__ == home and (
-                is_parent or returns_only_logits(type(ancestor))
-            ):
-                Scope(".".join(parts[depth:]), includes_last=not is_parent).attach(ancestor)
+            is_known = type(ancestor).__module__ == home
+            if is_known and (is_parent or returns_only_logits(type(ancestor))):
+                Scope(".".join(parts[depth:]), is_for_last=not is_parent).attach(ancestor)
 
 
 @torch.no_grad()
@@ -141,7 +142,7 @@ def _why_off() -> str | None:
         return "fusion is turned off"
     if requested() not in (None, "native"):
         return f"the {requested()} backend was asked for"
-    return extension.FAILURE
+    return "there is a hook on all modules" if _has_global_hooks() else extension.FAILURE
 
 
 def _known_base(block: nn.Module) -> type | None:
@@ -151,7 +152,7 @@ def _known_base(block: nn.Module) -> type | None:
 def _why_unknown(block: nn.Module) -> str:
     base, name = _known_base(block), type(block).__name__
     if base is type(block):
-        return "its layers were packed one by one; call pack() on the model"
+        return "it was not packed as a whole by this release; save() the model and load() it"
     if base is not None:
         return f"{name} is a subclass of {base.__name__}, and may compute anything"
     return f"{name} is not a known architecture"

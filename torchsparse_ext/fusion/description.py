@@ -5,6 +5,7 @@ csrc/cpu/blocks.h has the formulas. An architecture is a function from a block t
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -15,11 +16,12 @@ class NotFusable(Exception):
 
 
 class Part(NamedTuple):
-    """A linear layer, or one of several equal parts of its outputs."""
+    """A linear layer, or the outputs from `start` to `stop` parts in `whole` of it."""
 
     layer: nn.Module | Tensor  # a tensor is the [outputs, inputs] weight of a layer with no module
-    place: int = 0
-    parts: int = 1
+    start: int = 0
+    stop: int = 1
+    whole: int = 1
     bias: Tensor | None = None  # for a layer whose bias is held elsewhere
     scaled_by: tuple[nn.Module, str] | None = None  # a module that multiplies by that parameter
 
@@ -27,26 +29,48 @@ class Part(NamedTuple):
 Linear = nn.Module | Part
 
 
-def split(layer: nn.Module | Tensor, count: int, bias: Tensor | None = None) -> list[Linear]:
-    return [Part(layer, index, count, bias) for index in range(count)]
+def split(
+    layer: nn.Module | Tensor, *shares: int, bias: Tensor | None = None
+) -> tuple[Linear, ...]:
+    """Divide a layer's outputs in these proportions."""
+    edges = pairwise(accumulate(shares, initial=0))
+    return tuple(Part(layer, start, stop, sum(shares), bias) for start, stop in edges)
+
+
+class RmsNorm(NamedTuple):
+    """A module that divides by the root mean square, and multiplies by gain_offset + `weight`."""
+
+    module: nn.Module
+    epsilon: float
+    gain_offset: float = 0
+
+
+Norm = nn.Module | RmsNorm  # a module alone is an nn.LayerNorm
 
 
 class Attention(NamedTuple):
-    norm: nn.Module
+    norm: Norm
     query: Linear
     key: Linear
     value: Linear
     output: Linear
     head_size: int
     scale: float
+    # The rest is for decoders.
+    cache_index: int = 0
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    output_norm: Norm | None = None
+    soft_cap: float = 0
 
 
 class FeedForward(NamedTuple):
-    norm: nn.Module
+    norm: Norm
     up: Linear
     down: Linear
     activation: Callable[[Tensor], Tensor]
     multiplier: Linear | None = None
+    output_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +89,15 @@ class Signature:
     ignored: frozenset[str] = frozenset()
     is_batch_first: bool = True
     returns_tuple: bool = False
+    cache: str | None = None  # a block that takes one is a decoder's
+    rotary: str | None = None  # cosines and sines, each [batch, tokens, features]
+
+    def check_names(self, given: dict[str, Any], *known: str | None) -> None:
+        """Raise NotFusable for an argument other than the mask, the ignored and the `known`."""
+        for name, value in given.items():
+            is_known = name == self.mask or name in known or name in self.ignored
+            if not (is_known or value is None or value is False):
+                raise NotFusable(f"it was given {name}")
 
 
 class Description(NamedTuple):

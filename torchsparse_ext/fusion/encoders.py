@@ -80,7 +80,7 @@ def dinov2(block: Any) -> Description:
     a, f = block.attention.attention, block.mlp
     output = Part(block.attention.output.dense, scaled_by=(block.layer_scale1, "lambda1"))
     is_gated = hasattr(f, "weights_in")
-    up, multiplier = split(f.weights_in, 2) if is_gated else (f.fc1, None)
+    up, multiplier = split(f.weights_in, 1, 1) if is_gated else (f.fc1, None)
     down = Part(f.weights_out if is_gated else f.fc2, scaled_by=(block.layer_scale2, "lambda1"))
     return Description(
         Attention(block.norm1, a.query, a.key, a.value, output, a.attention_head_size, a.scaling),
@@ -122,7 +122,7 @@ def torch_encoder(block: Any) -> Description:
     if a.bias_k is not None or a.add_zero_attn:
         raise NotFusable("its attention adds keys of its own")
     joint = a._modules.get(PROJECTIONS[0], a.in_proj_weight)
-    query, key, value = split(joint, 3, a.in_proj_bias)
+    query, key, value = split(joint, 1, 1, 1, bias=a.in_proj_bias)
     return Description(
         Attention(block.norm1, query, key, value, a.out_proj, a.head_dim, a.head_dim**-0.5),
         FeedForward(block.norm2, block.linear1, block.linear2, block.activation),

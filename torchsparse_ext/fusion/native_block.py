@@ -1,5 +1,6 @@
 """Turns a description into the struct that the extension runs, checking all that it will trust."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ..backends.native.cpu.packed import native_encoding, native_layout
 from ..backends.native.cpu.quantization import native_grid
 from ..formats import BUILT_IN_LAYOUTS, Encoding, GridParams, Plain, parse_layout
 from ..nn import PackedLinear
-from .description import Description, Linear, NotFusable, Part
+from .description import Description, Linear, Norm, NotFusable, Part, RmsNorm, Signature
 
 # The activations in csrc/cpu/elementwise.h. A block's own is recognized by its values.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -28,26 +29,45 @@ _FLOAT_INPUT = GridParams(0, True)
 
 class NativeBlock(NamedTuple):
     struct: Any
+    signature: Signature
     tensors: list[Tensor]  # all that the struct points to
+    storages: list[Any]  # their memory, which stays if a tensor is given other data
     modules: set[Any]  # the layers, norms and activation whose work it does
     features: int
     heads: int
+    key_heads: int
+    head_size: int
+    cache_index: int
     dtype: torch.dtype
+    interface: str  # equal for blocks that can read their arguments alike
 
 
 def to_native(description: Description, names: dict[nn.Module, str]) -> NativeBlock:
     """Return the block for the extension, or raise NotFusable. Messages use these `names`."""
-    a, f, builder = description.attention, description.feed_forward, _Builder(names)
-    features = builder.shape(a.query)[1]
-    width, inner = builder.shape(a.query)[0], builder.shape(f.up)[0]
-    if type(a.head_size) is not int or a.head_size < 1 or width % a.head_size:
-        raise NotFusable(f"its {width} query features are not whole heads of {a.head_size}")
+    (a, f, norms_first, signature), builder = description, _Builder(names)
+    (width, features), key_width, inner = (
+        builder.shape(a.query),
+        builder.shape(a.key)[0],
+        builder.shape(f.up)[0],
+    )
+    if a.head_size < 1 or key_width % a.head_size or not key_width or width % key_width:
+        raise NotFusable(f"its queries and keys are not whole heads of {a.head_size} features")
+    if not signature.cache and (width != key_width or a.query_norm or a.key_norm):
+        raise NotFusable("only a decoder's heads may share or normalize their keys")
+    if not norms_first and (a.output_norm or f.output_norm):
+        raise NotFusable("it has two norms in a row")
     attention = extension.module.Attention(
         builder.norm(a.norm, features),
-        *(builder.layer(part, width, features) for part in (a.query, a.key, a.value)),
+        builder.layer(a.query, width, features),
+        builder.layer(a.key, key_width, features),
+        builder.layer(a.value, key_width, features),
         builder.layer(a.output, features, width),
         a.head_size,
         a.scale,
+        builder.norm(a.query_norm, a.head_size),
+        builder.norm(a.key_norm, a.head_size),
+        builder.norm(a.output_norm, features),
+        a.soft_cap,
     )
     feed_forward = extension.module.FeedForward(
         builder.norm(f.norm, features),
@@ -55,12 +75,25 @@ def to_native(description: Description, names: dict[nn.Module, str]) -> NativeBl
         None if f.multiplier is None else builder.layer(f.multiplier, inner, features),
         builder.layer(f.down, features, inner),
         builder.activation(f.activation),
+        builder.norm(f.output_norm, features),
     )
     if len(builder.dtypes) > 1:
         raise NotFusable("its parameters have several dtypes")
-    struct = extension.module.Block(attention, feed_forward, description.norms_first)
     heads, (dtype,) = width // a.head_size, builder.dtypes
-    return NativeBlock(struct, builder.tensors, builder.modules, features, heads, dtype)
+    return NativeBlock(
+        extension.module.Block(attention, feed_forward, norms_first),
+        signature,
+        builder.tensors,
+        [tensor.untyped_storage() for tensor in builder.tensors],
+        builder.modules,
+        features,
+        heads,
+        key_width // a.head_size,
+        a.head_size,
+        a.cache_index,
+        dtype,
+        sys.intern(f"{signature} {features} {heads} {a.head_size} {dtype}"),
+    )
 
 
 def _as_part(linear: Linear) -> Part:
@@ -81,17 +114,19 @@ class _Builder:
         self.dtypes: set[torch.dtype] = set()
 
     def shape(self, linear: Linear) -> tuple[int, int]:
-        layer, _, count, *_ = _as_part(linear)
+        layer, start, stop, whole, *_ = _as_part(linear)
         if type(layer) is PackedLinear:
             rows, cols = layer.packed_weight.shape
         elif type(layer) in _PLAIN_LINEAR or isinstance(layer, Tensor):
             rows, cols = _plain_weight(layer).shape
         else:
             raise self._refusal(layer, f"is a {type(layer).__name__}, not a packed or plain Linear")
-        return rows // count, cols
+        if rows % whole:
+            raise self._refusal(layer, f"has {rows} outputs, which are not {whole} equal parts")
+        return rows // whole * (stop - start), cols
 
     def layer(self, linear: Linear, rows: int, cols: int) -> Any:
-        layer, index, count, bias, scaled_by = _as_part(linear)
+        layer, start, stop, whole, bias, scaled_by = _as_part(linear)
         if self.shape(linear) != (rows, cols) or not rows * cols:
             raise self._refusal(layer, f"is not {rows} x {cols}, as its neighbours need")
         if isinstance(layer, nn.Module):
@@ -109,18 +144,25 @@ class _Builder:
         if scaled_by is not None:
             self.modules.add(scaled_by[0])
             scales = getattr(*scaled_by)
-        vectors = [self._vector(layer, vector, rows * count) for vector in (bias, scales)]
+        part = rows // (stop - start)
+        vectors = [self._vector(layer, vector, whole * part) for vector in (bias, scales)]
         address = self._address(layer, data)
         return extension.module.Layer(
-            layout, address, index * rows, rows, native_grid(grid), *vectors
+            layout, address, start * part, rows, native_grid(grid), *vectors
         )
 
-    def norm(self, norm: nn.Module, features: int) -> Any:
-        if type(norm) is not nn.LayerNorm or tuple(norm.normalized_shape) != (features,):
+    def norm(self, norm: Norm | None, features: int) -> Any:
+        if norm is None:
+            return None
+        if isinstance(norm, RmsNorm):
+            module, shift, settings = norm.module, None, (norm.epsilon, norm.gain_offset, False)
+        elif type(norm) is nn.LayerNorm and tuple(norm.normalized_shape) == (features,):
+            module, shift, settings = norm, norm.bias, (norm.eps, 0, True)
+        else:
             raise self._refusal(norm, f"is not a LayerNorm of {features} features")
-        self.modules.add(norm)
-        gain, shift = (self._vector(norm, vector, features) for vector in (norm.weight, norm.bias))
-        return extension.module.Norm(gain, shift, norm.eps)
+        self.modules.add(module)
+        vectors = (self._vector(module, vector, features) for vector in (module.weight, shift))
+        return extension.module.Norm(*vectors, *settings)
 
     def activation(self, function: Callable[[Tensor], Tensor]) -> Any:
         sizes = torch.logspace(-2, 6, 97, dtype=torch.float32, device="cpu")

@@ -5,8 +5,9 @@ quantized, and everything is float32, so that the two answers must agree closely
 gain and scale is random, so that none can be swapped or left out unseen.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from ..formats import parse_layout
 from ..nn import PackedLayer
 from ..ops._packed_weight import PackedWeight
 from ..utils.module_attributes import shallow_copy
-from .calls import read_call, run_natively
 from .description import Describe, NotFusable, Signature
-from .native_block import to_native
+from .kv_cache import cache_classes
+from .native_block import NativeBlock, to_native
+from .runs import Run
 
 _BATCH, _LENGTH = 2, 4
 _TOLERANCE = 1e-4  # of the size of the output; rounding makes about 1e-6
@@ -31,16 +33,53 @@ def check_on_probe(block: nn.Module, plain_class: type, describe: Describe) -> N
     generator = torch.Generator().manual_seed(0)  # the user's random numbers stay as they are
     twin = _float_copy(block, generator)
     twin.__class__ = plain_class
-    description = describe(twin)
-    native, signature = to_native(description, {}), description.signature
-    x = _random(generator, _BATCH, _LENGTH, native.features)
-    for given in _arguments(signature, _random(generator, _BATCH, native.heads, _LENGTH, _LENGTH)):
-        ours = run_natively([native], x, read_call(signature, native, x, given))
-        theirs = twin.forward(x.clone() if signature.is_batch_first else x.transpose(0, 1), **given)
-        (theirs,) = theirs if signature.returns_tuple else (theirs,)
-        theirs = theirs if signature.is_batch_first else theirs.transpose(0, 1)
-        if theirs.shape != x.shape or not (ours - theirs).norm() <= _TOLERANCE * theirs.norm():
-            raise NotFusable("on a probe, its forward gave another answer than its description")
+    native = to_native(describe(twin), {})
+    check = _check_decoder if native.signature.cache else _check_encoder
+    check(twin, native, partial(_random, generator))
+
+
+def _check_encoder(twin: nn.Module, native: NativeBlock, random: Callable[..., Tensor]) -> None:
+    s = native.signature
+    x = random(_BATCH, _LENGTH, native.features)
+    x = x if s.is_batch_first else x.transpose(0, 1)
+    for given in _encoder_arguments(s, random(_BATCH, native.heads, _LENGTH, _LENGTH)):
+        theirs = twin.forward(x.clone(), **given)
+        _compare([Run(native, x, given).output()], theirs if s.returns_tuple else [theirs])
+
+
+def _check_decoder(twin: nn.Module, native: NativeBlock, random: Callable[..., Tensor]) -> None:
+    """Read a prompt and then one token: left-padded, and again with a sliding window."""
+    s, known = native.signature, cache_classes()
+    causal = random(_LENGTH, _LENGTH).fill_(1).tril().bool()[None, None]
+    padded = torch.cat([causal, causal & ~causal[..., :1, :]])
+    window = None if s.uses_sdpa else causal[..., :-1, :-1]
+    for make_layer, batch, masks in (
+        (known.DynamicLayer, _BATCH, (padded[..., :-1, :-1], padded[..., -1:, :])),
+        (partial(known.DynamicSlidingWindowLayer, _LENGTH - 1), 1, (window, None)),
+    ):
+        caches = known.DynamicCache(), known.DynamicCache()
+        for cache in caches:
+            cache.layers.extend(make_layer() for _ in range(native.cache_index + 1))
+        for length, mask in zip((_LENGTH - 1, 1), masks, strict=True):
+            if mask is not None and not s.uses_sdpa:
+                mask = (~mask).float() * torch.finfo(torch.float32).min
+            x, given = random(batch, length, native.features), {str(s.mask): mask}
+            if s.rotary:
+                given[s.rotary] = tuple(random(2, batch, length, native.head_size))
+            ours = Run(native, x, given | {str(s.cache): caches[0]}).output()
+            theirs = twin.forward(x.clone(), **given, **{str(s.cache): caches[1]})
+            left, right = (vars(cache.layers[-1]) for cache in caches)
+            _compare([ours, *map(left.get, right)], [theirs, *right.values()])
+
+
+def _compare(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+    def agree(a: Any, b: Any) -> bool:
+        if not (isinstance(b, Tensor) and b.is_floating_point()):
+            return bool(a == b)
+        return a.shape == b.shape and bool((a - b).norm() <= _TOLERANCE * b.norm())
+
+    if len(ours) != len(theirs) or not all(map(agree, ours, theirs)):
+        raise NotFusable("on a probe, its forward gave another answer than its description")
 
 
 def _random(generator: torch.Generator, *shape: int) -> Tensor:
@@ -76,7 +115,7 @@ def _float_weight(copy: PackedWeight) -> PackedWeight:
     return copy.float()
 
 
-def _arguments(s: Signature, score_bias: Tensor) -> Iterator[dict[str, Any]]:
+def _encoder_arguments(s: Signature, score_bias: Tensor) -> Iterator[dict[str, Any]]:
     """Yield the keywords of a call with no mask, one with padding, and a causal one."""
     yield {s.mask: None} if s.mask else {}
     if s.mask is None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..backends.native import extension
 from ..nn import PackedLayer
+from .transformers_library import tables_behind
 
 PLAN_ATTRIBUTE = "_fusion_plan"  # where a block keeps its plan, and so this snapshot
 
@@ -26,24 +27,34 @@ class Snapshot:
         tables = [t for m in (block, *modules) for t in (m._modules, m._parameters, m._buffers)]
         tables += map(vars, (*modules, *configs.values()))
         classes = list({plain_class, *self._classes})
+        tables += {id(table): table for cls in classes for table in tables_behind(cls)}.values()
         self._tables: list[Any] = tables + classes
         self._entries = [v for table in (*tables, *map(vars, classes)) for v in _values(table)]
 
         tensors = (entry for entry in self._entries if type(entry) in (Tensor, nn.Parameter))
         self._tensors = [t for t in tensors if t.layout is torch.strided and t.numel()]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._floats = [tensor for tensor in self._tensors if tensor.is_floating_point()]
+        self._memory = self._find_memory()
         # Holding the memory keeps a new tensor from appearing at an old address.
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]
+        self._version: int | None = None  # of the tables, when they last matched
 
     def matches(self, block: nn.Module) -> bool:
-        own = _own_entries(block)
+        version = extension.module.version_of_tables(vars(block), self._tables)
+        if version is None or version != self._version:
+            own = _own_entries(block)
+            is_same = len(own) == len(self._own) and all(map(is_, own, self._own))
+            if not (is_same and extension.module.holds_same_objects(self._tables, self._entries)):
+                return False
+            self._version = version
         return (
-            len(own) == len(self._own)
-            and all(map(is_, own, self._own))
-            and extension.module.holds_same_objects(self._tables, self._entries)
-            and list(map(type, self._modules)) == self._classes
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            list(map(type, self._modules)) == self._classes and self._find_memory() == self._memory
         )
+
+    def _find_memory(self) -> list[Any]:
+        """Return what changes if a tensor is given other `data`, or another view of its own."""
+        views = (*map(Tensor.is_contiguous, self._floats), *map(Tensor.numel, self._floats))
+        return [*map(Tensor.data_ptr, self._tensors), *views]
 
 
 def _own_entries(block: nn.Module) -> list[Any]:

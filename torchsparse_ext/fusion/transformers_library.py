@@ -7,13 +7,11 @@ from typing import Any
 from .description import NotFusable, Signature
 
 # Transformers hands its keywords down to every block. These have no effect on one that is fused.
-_IGNORED = (
-    "position_ids",
-    "output_hidden_states",
-    "return_dict",
-    "use_cache",
-    "num_items_in_batch",
+_IGNORED = frozenset(
+    {"position_ids", "token_type_ids", "cache_position", "use_cache"}
+    | {"output_hidden_states", "return_dict", "num_items_in_batch"}
 )
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _RECORDING = "transformers.utils.output_capturing"
 
 
@@ -23,14 +21,49 @@ def classes(**by_model: str) -> list[str]:
 
 
 def signature_of(attention: Any, takes_mask: bool = True) -> Signature:
-    """Return the signature of a block whose `attention` runs the function that its config names."""
-    implementation = attention.config._attn_implementation or "eager"
-    if implementation not in ("eager", "sdpa"):
-        raise NotFusable(f"its attention is {implementation!r}; use 'sdpa' or 'eager'")
+    """Return the signature of an encoder's block whose `attention` has a config."""
     if attention.is_causal:
         raise NotFusable("it is set up as a decoder")
     mask = "attention_mask" if takes_mask else None
-    return Signature(mask, uses_sdpa=implementation == "sdpa", ignored=frozenset(_IGNORED))
+    return Signature(mask, uses_sdpa=_uses_sdpa(attention), ignored=_IGNORED)
+
+
+def decoder_signature_of(attention: Any) -> Signature:
+    if not attention.is_causal:
+        raise NotFusable("it is set up as an encoder")
+    return Signature(
+        "attention_mask",
+        uses_sdpa=_uses_sdpa(attention),
+        ignored=_IGNORED,
+        cache="past_key_values",
+        rotary="position_embeddings",
+    )
+
+
+def _uses_sdpa(attention: Any) -> bool:
+    implementation = attention.config._attn_implementation or "eager"
+    if implementation not in ("eager", "sdpa"):
+        raise NotFusable(f"its attention is {implementation!r}; use 'sdpa' or 'eager'")
+    return implementation == "sdpa"
+
+
+def attention_functions(module: Any) -> dict[str, Any]:
+    """Return the function that is registered for the attention in a module's config, by name."""
+    registry = getattr(sys.modules.get(type(module).__module__), _REGISTRY, {})
+    name = getattr(vars(module).get("config"), "_attn_implementation", None)
+    return {f"{name} attention": registry[name]} if name in registry else {}
+
+
+def tables_behind(cls: type) -> list[Any]:
+    """Return the dicts in which a user could replace a function that `cls` calls."""
+    if not cls.__module__.startswith("transformers.models."):
+        return []
+    names = vars(sys.modules[cls.__module__])
+    holders = (vars(names[_REGISTRY]), vars(type(names[_REGISTRY]))) if _REGISTRY in names else ()
+    return [
+        names,
+        *(table for holder in holders for table in holder.values() if type(table) is dict),
+    ]
 
 
 def what_hook_records(hook: Callable[..., Any]) -> Collection[str] | None:

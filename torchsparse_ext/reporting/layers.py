@@ -148,9 +148,10 @@ def _speed_note(layer: PackedLayer, is_timed: bool) -> str | None:
         return None
     if weights < _SMALL_LAYER:
         return "so small that it is slower than dense on a few tokens"
-    if layout == "panels" and not (packed.rounds_input and packed.data.is_cpu):
+    is_dense = layout in ("panels", "narrow")
+    if is_dense and not (packed.rounds_input and packed.data.is_cpu):
         return "faster than dense on a few tokens; about level on many"
-    if layout != "panels" and packed.nonzeros > 0.35 * weights:
+    if not is_dense and packed.nonzeros > 0.35 * weights:
         return "with so few zeros, at best a little faster than dense"
     return None
 

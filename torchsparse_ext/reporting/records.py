@@ -1,6 +1,7 @@
 """The objects that `report` returns, and how they print."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from .table import Table, bit_widths, group_across_blocks
 
@@ -42,6 +43,9 @@ class Report:
     dense_nbytes: int
     # For each block that has a packed layer: "fused", or "not fused: " and the reason.
     blocks: dict[str, str] = field(default_factory=dict, hash=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"blocks": {}} | state)  # version 0.1.0 pickled none
 
     @property
     def sparsity(self) -> float:

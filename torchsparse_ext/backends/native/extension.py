@@ -59,7 +59,9 @@ def cpu_kernels() -> Any:
 
 def call_kernel(name: str, *args: Any) -> Any:
     """Call a CPU kernel on torch's threads. Tensors, which must be contiguous, go as addresses."""
-    plain = [arg.data_ptr() if hasattr(arg, "data_ptr") else arg or 0 for arg in args]
+    plain = [
+        arg.data_ptr() if hasattr(arg, "data_ptr") else 0 if arg is None else arg for arg in args
+    ]
     return getattr(cpu_kernels(), name)(*plain, torch.get_num_threads())
 
 
