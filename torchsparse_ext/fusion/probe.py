@@ -63,7 +63,8 @@ def _check_decoder(twin: nn.Module, native: NativeBlock, random: Callable[..., T
         for length, mask in zip((_LENGTH - 1, 1), masks, strict=True):
             if mask is not None and not s.uses_sdpa:
                 mask = (~mask).float() * torch.finfo(torch.float32).min
-            x, given = random(batch, length, native.features), {str(s.mask): mask}
+            x = random(batch, length, native.features)
+            given: dict[str, Any] = {str(s.mask): mask}
             if s.rotary:
                 given[s.rotary] = tuple(random(2, batch, length, native.head_size))
             ours = Run(native, x, given | {str(s.cache): caches[0]}).output()

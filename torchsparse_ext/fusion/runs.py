@@ -30,23 +30,25 @@ class Run:
         self.block, self.given = block, given
         self.result: Tensor | None = None
         self.before: Run | None = None
+        self.x: Tensor
         if isinstance(source, Run) and source._can_continue_with(block, given):
             self.before, self.x = source, source.x
         else:
             x = source.output() if isinstance(source, Run) else source
             if x.dim() != 3 or x.shape[2] != block.features or x.dtype is not block.dtype:
                 raise NotFusable("its input has another shape or dtype")
-            self.x: Tensor = x if block.signature.is_batch_first else x.transpose(0, 1)
+            self.x = x if block.signature.is_batch_first else x.transpose(0, 1)
 
         self.call: Any
+        self.inputs: Any = None
+        self.room: Any = None  # keeps the memory that `inputs` points to
         if self.before and _are_same(given, self.before.given):
             self.call = self.before.call
         else:
             read = DecoderCall if block.signature.cache else read_encoder_call
             self.call = read(block, self.x, given)
-        self.inputs, self.room = (
-            self.call.inputs_for(block) if block.signature.cache else (None, None)
-        )
+        if block.signature.cache:
+            self.inputs, self.room = self.call.inputs_for(block)
 
     @property
     def shape(self) -> tuple[int, ...]:
