@@ -5,7 +5,7 @@ BIN := .venv/bin
 CXX_FILES := $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test test-reference test-emulated test-sanitized test-huge fuzz
-.PHONY: bench bench-engines gpu-wheels gpu-check gpu-tune lint format wheel clean
+.PHONY: bench bench-engines bench-generation gpu-wheels gpu-check gpu-tune lint format wheel clean
 
 # With no compiler for pip, the extension is built once, by the next rule.
 .venv/installed: pyproject.toml constraints.txt
@@ -69,6 +69,14 @@ bench: build
 bench-engines: build
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/engine_requirements.txt
 	$(BIN)/python -m benchmarks benchmarks/bench_engines.py $(ARGS)
+
+# llama.cpp is compiled for this processor, so neither a ready wheel nor a cached one will do.
+LLAMA_CMAKE := -DLLAVA_BUILD=OFF \
+	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/llama_library_only.cmake
+bench-generation: build
+	CMAKE_ARGS="$(LLAMA_CMAKE)" $(BIN)/pip install --quiet --no-cache-dir -c constraints.txt \
+		--no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf==0.19.0
+	$(BIN)/python -m benchmarks benchmarks/bench_generation.py $(ARGS)
 
 # For the GPU machine, which may have no network: Linux on x86-64, with Python 3.12.
 gpu-wheels:

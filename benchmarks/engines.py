@@ -4,16 +4,16 @@ Converted models are kept in build/engines. Delete that folder after changing a 
 """
 
 import os
-import tempfile
 import warnings
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 from torch import nn
 
-CACHE = Path(__file__).parent.parent / "build" / "engines"
+from .build_cache import BUILD, made_once
+
+CACHE = BUILD / "engines"
 PACKAGES = ("onnx", "onnxruntime", "openvino", "nncf")
 MISSING = [package for package in PACKAGES if not find_spec(package)]
 
@@ -46,14 +46,9 @@ def converted(encoder, convert, file_name, packages):
     """Return the cached file that `convert(encoder, file)` writes, converting if there is none."""
     key = "_".join(versions([*packages, "torch", "transformers"]))
     folder = CACHE / encoder.name.replace("/", "--") / key
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # tracing warns of every Python branch
-            (unfinished := Path(scratch) / "model").mkdir()
-            convert(encoder, unfinished / file_name)
-            unfinished.rename(folder)
-    return folder / file_name
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # tracing warns of every Python branch
+        return made_once(folder, lambda empty: convert(encoder, empty / file_name)) / file_name
 
 
 def convert_for_onnxruntime(encoder, file):

@@ -125,15 +125,20 @@ def empty_caches():
 
 
 @cache
+def memory_bandwidth(threads):
+    """The bytes a second that memory delivers, once torch has been set to `threads`."""
+    return _ballast().nbytes / min(seconds_of(empty_caches) for _ in range(10))
+
+
+@cache
 def ceilings(threads):
     """The bytes a second that memory delivers, and torch's best float32 operations a second."""
     square = torch.randn(2048, 2048)
     products = [partial(torch.mm, square, square, out=torch.empty_like(square))]
     if torch.backends.mkldnn.is_available():  # on AMD's processors it is well ahead of MKL
         products.append(partial(torch.nn.functional.linear, *[square.to_mkldnn()] * 2))
-    reading = min(seconds_of(empty_caches) for _ in range(10))
     multiplying = min(seconds_of(product) for product in products * 4)
-    return _ballast().nbytes / reading, 2 * 2048**3 / multiplying
+    return memory_bandwidth(threads), 2 * 2048**3 / multiplying
 
 
 @cache

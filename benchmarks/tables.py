@@ -98,6 +98,7 @@ def rivals_then_ours(cases):
     """Return, for each section, the peers' times and then our speed over the fastest rival."""
     columns = list(by_info(cases, "column"))
     lines = [["", "", *columns]]
+    cases = sorted(cases, key=lambda case: case["extra_info"]["threads"])
     for section, own in by_info(cases, "section").items():
         rows = defaultdict(dict)
         for info in (case["extra_info"] for case in own):
