@@ -71,13 +71,20 @@ bool holds_same_objects(const py::list& tables, const py::list& expected) {
   return next == PyList_GET_SIZE(expected.ptr());
 }
 
-// A number that changes with any of the tables (PEP 509), or None where Python keeps no such count.
-std::optional<uint64_t> version_of_tables([[maybe_unused]] const py::handle first,
-                                          [[maybe_unused]] const py::list& others) {
+// A number that changes with any of these tables (PEP 509), and with the class of any other object.
+// None where Python keeps no such count. Its reads do not wait for each other, which matters after
+// the weights have pushed all of these out of the caches.
+std::optional<uint64_t> version_of([[maybe_unused]] const py::dict& first,
+                                   [[maybe_unused]] const py::list& others) {
 #if PY_VERSION_HEX < 0x030c0000
-  uint64_t sum = ((PyDictObject*)dict_of(first))->ma_version_tag;
-  for (const py::handle table : others) sum += ((PyDictObject*)dict_of(table))->ma_version_tag;
-  return sum;
+  uint64_t version = ((PyDictObject*)first.ptr())->ma_version_tag;
+  for (const py::handle own : others) {
+    const bool is_table = PyDict_Check(own.ptr()) || PyType_Check(own.ptr());
+    version =
+        version * 0x9e3779b97f4a7c15 +
+        (is_table ? ((PyDictObject*)dict_of(own))->ma_version_tag : uintptr_t(Py_TYPE(own.ptr())));
+  }
+  return version;
 #else
   return std::nullopt;
 #endif
@@ -163,7 +170,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("advise_huge_pages", advise_huge_pages);
   module.def("holds_same_objects", holds_same_objects);
-  module.def("version_of_tables", version_of_tables);
+  module.def("version_of", version_of);
   // os.getenv takes a microsecond to find that a name is unset. A str's view ends in a null byte.
   module.def("getenv", [](std::string_view name) -> const char* { return getenv(name.data()); });
   module.attr("openmp") = GOMP_parallel != nullptr;

@@ -25,7 +25,6 @@ class Plan:
     def __init__(self, block: nn.Module, plain_class: type, describe: Describe) -> None:
         names = {module: name for name, module in block.named_modules() if module is not block}
         self._names, self.snapshot = names, Snapshot(block, plain_class)
-        self._hooks = [t for m in names for t in (m._forward_hooks, m._forward_pre_hooks)]
         self.refusal: str | None = None
         try:
             if any(module.training for module in block.modules()):
@@ -51,7 +50,7 @@ class Plan:
             return self.refusal
         if torch.is_grad_enabled() and any(map(_NEEDS_GRADIENT, self.native.tensors)):
             return "its parameters need gradients"
-        if any(self._hooks):
+        if self.snapshot.has_hooks:
             for module, name in self._names.items():
                 if module._forward_pre_hooks or is_recorded(module, allowed="hidden_states"):
                     return f"{name} has a hook"

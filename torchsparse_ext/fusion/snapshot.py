@@ -37,19 +37,24 @@ class Snapshot:
         self._memory = self._find_memory()
         # Holding the memory keeps a new tensor from appearing at an old address.
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]
-        self._version: int | None = None  # of the tables, when they last matched
+        self._hooks = [t for m in modules for t in (m._forward_hooks, m._forward_pre_hooks)]
+        self._watched = [*self._tensors, *self._tables, *self._hooks, *modules]
+        self._version: int | None = None  # of those, when they last matched
+        self.has_hooks = any(self._hooks)  # inside the block; `matches` keeps it up to date
 
     def matches(self, block: nn.Module) -> bool:
-        version = extension.module.version_of_tables(vars(block), self._tables)
+        version = extension.module.version_of(vars(block), self._watched)
         if version is None or version != self._version:
             own = _own_entries(block)
-            is_same = len(own) == len(self._own) and all(map(is_, own, self._own))
-            if not (is_same and extension.module.holds_same_objects(self._tables, self._entries)):
+            if not (
+                len(own) == len(self._own)
+                and all(map(is_, own, self._own))
+                and list(map(type, self._modules)) == self._classes
+                and extension.module.holds_same_objects(self._tables, self._entries)
+            ):
                 return False
-            self._version = version
-        return (
-            list(map(type, self._modules)) == self._classes and self._find_memory() == self._memory
-        )
+            self.has_hooks, self._version = any(self._hooks), version
+        return self._find_memory() == self._memory
 
     def _find_memory(self) -> list[Any]:
         """Return what changes if a tensor is given other `data`, or another view of its own."""
