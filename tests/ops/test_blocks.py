@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from tests.numerics import DTYPES, assert_identical, assert_product_close
-from tests.ops.weights import GRIDS, packed_as, random_matrix
+from tests.ops.weights import GRIDS, encoded, packed_as, random_matrix
 from torchsparse_ext import ops
 from torchsparse_ext.formats import (
     BlockSlices,
-    Matrix,
     NarrowPanels,
     PairedSlices,
     Panels,
@@ -26,7 +25,7 @@ def block_matrix(rows, cols, grid, dtype=torch.float32, density=0.2, height=4):
     weight = torch.where(mask, (1 + torch.rand(rows, cols)) * torch.randn(rows, cols).sign(), 0).to(
         dtype
     )
-    return Matrix.of_floats(weight) if grid is None else quantize(weight, *grid, mask)
+    return encoded(weight, grid, mask)
 
 
 @pytest.mark.parametrize("grid", [None, *GRIDS], ids=str)

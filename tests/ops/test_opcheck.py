@@ -22,6 +22,7 @@ def arguments(name):
         "fake_quantize": (weight, 4, 3, True, mask),
         "scheduled_fake_quantize": (weight, torch.tensor(4), None, False, None),
         "stochastic_fake_quantize": (weight, torch.tensor(4), 3, True, noise, mask),
+        "full_range_fake_quantize": (weight, torch.tensor(4), 3, noise, mask),
         "deepspeed_fake_quantize": (weight, torch.tensor(4), 2, False, noise),
         "masked_matmul": (x, weight, mask, bias),
         "masked_outer": (torch.randn(3, 4, requires_grad=True), x, mask),

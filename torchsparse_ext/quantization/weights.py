@@ -11,7 +11,7 @@ from ..formats import Matrix
 from ..ops._apply_mask import apply_mask
 from ..transform import Serialized, Transform, count_from_tensor
 from ..utils.errors import check_number
-from .grids import GRIDS, DefaultGrid, Grid
+from .grids import GRIDS, DefaultGrid, FullRangeGrid, Grid
 from .roundings import ROUNDINGS, NoiseRounding
 
 
@@ -80,7 +80,7 @@ class WeightQuantizer(Transform):
     @property
     def is_rowwise(self) -> bool:
         """Whether any selection of rows is known to quantize the same without the rest."""
-        return self.noise is None and type(self.grid) is DefaultGrid
+        return self.noise is None and type(self.grid) in (DefaultGrid, FullRangeGrid)
 
     @property
     def is_blending(self) -> bool:

@@ -6,3 +6,4 @@ A new grid is one class in one file, imported here; `Grid` says what it needs.
 from .base import GRIDS, Grid
 from .deepspeed import DeepSpeedActivationGrid
 from .default import DefaultGrid
+from .full_range import FullRangeGrid

@@ -42,6 +42,10 @@ class Grid:
         """Raise a ValueError that starts with `where` unless weights can have `bits` bits."""
         check_grid(where, bits, self.group_size, self.symmetric)
 
+    def keeps_signs(self, bits: int) -> bool:
+        """Return whether weights of `bits` bits are chosen by their signs, instead of rounded."""
+        return self.symmetric and bits < 3
+
     def fake_quantize(
         self, weight: Tensor, bits: Tensor | int, mask: Tensor | None, noise: Tensor | None
     ) -> Tensor:

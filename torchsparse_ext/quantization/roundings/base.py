@@ -42,7 +42,7 @@ class NoiseRounding(Rounding, ABC):
     def check(self, grid: Grid, bits: int) -> None:
         if not grid.takes_noise:
             raise ValueError(f"grid {grid.name!r} only rounds to nearest; use rounding='nearest'")
-        if grid.symmetric and bits < 3:
+        if grid.keeps_signs(bits):
             raise ValueError(
                 "ternary and binary weights are chosen by sign, not rounded; use "
                 "rounding='nearest', or 3 bits or more"
@@ -56,6 +56,7 @@ class CalibratedRounding(Rounding, ABC):
     """
 
     needs_targets: ClassVar[bool] = False  # whether `data.cross` aims at the original's outputs
+    needs_sensitivity: ClassVar[bool] = False  # whether tokens count by their effect on the output
 
     @abstractmethod
     def solve(
