@@ -227,7 +227,7 @@ def test_options_are_saved_whole_or_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: tsx.Quantize(".", 4, grid="fixed_step", rounding="gptq"), "default grid only"),
+        (lambda: tsx.Quantize(".", 4, grid="fixed_step", rounding="gptq"), "default grid and"),
         (lambda: tsx.Quantize(".", 4, grid=FixedStep(), rounding="stochastic"), "only rounds to"),
         (lambda: tsx.Quantize(".", 4, grid={"type": "fixed_step", "x": 1}), "does not take"),
         (lambda: tsx.Quantize(".", 4, grid="deepspeed"), "use compat.deepspeed"),

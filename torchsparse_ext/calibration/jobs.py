@@ -55,12 +55,11 @@ class Job:
         A tied weight serves other layers too, and a grouped convolution's groups share statistics.
         """
         is_plain = self.layers == self.products[:1] and getattr(self.owner, "groups", 1) == 1
-        methods = [*self.criteria, self._rounding] if self.bits else self.criteria
-        return is_plain and any(cast(Any, method).needs_targets for method in methods)
+        return is_plain and any(method.needs_targets for method in self._methods)
 
     @property
     def needs_sensitivity(self) -> bool:
-        return any(criterion.needs_sensitivity for criterion in self.criteria)
+        return any(method.needs_sensitivity for method in self._methods)
 
     def masked_weight(self) -> Tensor:
         """Return a float32 [outputs, inputs] copy of the weight, masked but not quantized."""
@@ -121,6 +120,10 @@ class Job:
             mean_squares, gram = data.mean_squares[order], data.gram[order][:, order]
             data = data._replace(mean_squares=mean_squares, gram=gram, cross=cross)
         return solve(weight[:, order], mask[:, order], data)[:, order.argsort()]
+
+    @property
+    def _methods(self) -> Sequence[Calibrated | CalibratedRounding]:
+        return [*self.criteria, self._rounding] if self.bits else self.criteria
 
     @property
     def _rounding(self) -> CalibratedRounding:

@@ -1,1 +1,1 @@
-"""Least-squares code shared by the calibrated pruning criteria and by GPTQ rounding."""
+"""Least-squares code shared by the calibrated pruning criteria and roundings."""

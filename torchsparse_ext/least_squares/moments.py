@@ -21,6 +21,7 @@ class Regression(NamedTuple):
     cross: Tensor | None = None  # t' x, [outputs, inputs]
     importance: Tensor | None = None  # the weight of each output's error, [outputs]
     noise: float = 0.0  # the variance that rounding a typical token to 8 bits adds to each input
+    tokens: int = 0  # how many the means are over
 
 
 class Moments:
@@ -103,7 +104,8 @@ class Moments:
             cross = cross.addr(total, mean - offset).div_(self._weight)
         # Averaged before it is squared, so that a few tokens with huge outliers do not set it.
         step = float(self._ranges / self._weight) / 255
-        return Regression(variances + mean.square(), gram, cross, importance, step**2 / 12)
+        mean_squares = variances + mean.square()
+        return Regression(mean_squares, gram, cross, importance, step**2 / 12, self.tokens)
 
     def best_bias(self, key: Hashable, weight: Tensor) -> Tensor:
         """Return the bias that minimizes the error of `weight` on the target `key`."""

@@ -28,9 +28,10 @@ class BitWidth(NamedTuple):
 class Quantize(BitsRule):
     """Quantizes the weights of `targets` to `bits`, in groups of `group_size` along the inputs.
 
-    Symmetric, 2 bits are ternary and 1 bit is binary. With `blend` (steps, or a share of
-    `total_steps`), each new bit width fades in from the float weight over that long. `rounding` is
-    "nearest", "stochastic", or "gptq", which takes effect only in `Compressor.calibrate`.
+    Symmetric, 2 bits are ternary and 1 bit is binary, but `grid="full_range"` uses all 2^bits
+    codes. With `blend` (steps, or a share of `total_steps`), each new bit width fades in from the
+    float weight over that long. `rounding` is "nearest" or "stochastic"; or "gptq" or "refit",
+    which take effect only in `Compressor.calibrate`.
     """
 
     slot = "quantization"

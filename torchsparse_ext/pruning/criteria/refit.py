@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...least_squares.conjugate_gradients import refine_
 from ...least_squares.error_feedback import cholesky
 from ...least_squares.moments import Regression
 from ...utils.errors import check_count, check_flag, check_number, located
@@ -13,7 +14,6 @@ from .base import CRITERIA
 from .calibrated import Calibrated, PruningRequest, input_norms
 
 _ADMM_PENALTY = 1.0
-_CONJUGATE_GRADIENT_STEPS = 5
 
 
 @CRITERIA.register
@@ -60,7 +60,7 @@ class Refit(Calibrated):
             return request.rank(candidate.square().mul_(importance), request.sparsity - remaining)
 
         weight, mask = self._admm(weight, gram, rhs, rank)
-        return _refine_(weight, gram, rhs, mask).div_(norms)
+        return refine_(weight, gram, rhs, mask).div_(norms)
 
     def _admm(
         self, weight: Tensor, gram: Tensor, rhs: Tensor, rank: Callable[[Tensor, float], Tensor]
@@ -76,21 +76,3 @@ class Refit(Calibrated):
             weight = dense * mask
             dual = dense.sub_(weight)
         return weight, mask
-
-
-def _refine_(weight: Tensor, gram: Tensor, rhs: Tensor, mask: Tensor) -> Tensor:
-    """Run conjugate gradients on `weight @ gram = rhs` within `mask`, for all rows at once."""
-    residual = torch.addmm(rhs, weight, gram, alpha=-1).mul_(mask)
-    direction, size = residual.clone(), _dot(residual, residual)
-    for _ in range(_CONJUGATE_GRADIENT_STEPS):
-        image = (direction @ gram).mul_(mask)
-        step = size / _dot(direction, image).clamp_(min=1e-30)
-        weight.addcmul_(direction, step)
-        residual.addcmul_(image, step, value=-1)
-        previous, size = size, _dot(residual, residual)
-        direction.mul_(size / previous.clamp(min=1e-30)).add_(residual)
-    return weight
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.vecdot(a, b)[:, None]

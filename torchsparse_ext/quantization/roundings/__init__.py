@@ -6,4 +6,5 @@ in training, or from `CalibratedRounding` if it needs data.
 
 from .base import ROUNDINGS, CalibratedRounding, Nearest, NoiseRounding, Rounding
 from .gptq import GPTQ
+from .refit import RefitRounding
 from .stochastic import Stochastic
