@@ -12,12 +12,14 @@ import json
 import math
 import re
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torchsparse_ext as tsx
+from torchsparse_ext.rules.recipe import read_recipe
 
 from . import quality_tables
 from .harness import seconds_of
@@ -28,12 +30,23 @@ BLOCKS = r"\.(layers|h)\.\d+\."
 WINDOW, CALIBRATION_WINDOWS, TEST_WINDOWS = 512, 16, 16
 PROMPT_TOKENS, ROUNDS = 128, 5
 
+ENDS = "lm_head|embed_tokens|wte"
+RECIPE = ROOT / "recipes" / "causal-lm.yaml"
 PATTERNS = {"50%": {"sparsity": 0.5}, "2:4": {"pattern": "2:4"}, "70%": {"sparsity": 0.7}}
 SCOPES = {"magnitude": "layer", "wanda": "row", "sparsegpt": "layer", "refit": "layer"}
 SETTINGS = {
     "dense": None,
     **{f"int4 {r}": [tsx.Quantize(BLOCKS, 4, rounding=r)] for r in ("nearest", "gptq")},
-    "causal-lm.yaml": ROOT / "recipes" / "causal-lm.yaml",
+    "int4/32 gptq": [
+        tsx.Quantize(BLOCKS, 4, group_size=32, symmetric=False, rounding="gptq"),
+        tsx.Quantize(ENDS, 8),
+    ],
+    "causal-lm.yaml": RECIPE,
+    "int3/32 gptq": [
+        tsx.Quantize(BLOCKS, 3, group_size=32, symmetric=False, rounding="gptq"),
+        tsx.Quantize(ENDS, 8, group_size=32),
+    ],
+    "int3/32 refit": [replace(r, bits=3) if r.bits == 4 else r for r in read_recipe(RECIPE)],
     **{
         f"{name} {criterion}": [tsx.Prune(BLOCKS, **pattern, criterion=criterion, scope=scope)]
         for name, pattern in PATTERNS.items()
@@ -60,6 +73,16 @@ def perplexity(model, test):
     return math.exp(statistics.mean(float(model(ids, labels=ids).loss) for ids in test.split(1)))
 
 
+@torch.inference_mode()
+def divergence(dense, model, test):
+    """Return the KL divergence of the next token's distribution from `dense`'s, as a mean."""
+    means = []
+    for ids in test.split(1):
+        theirs, ours = (m(ids).logits[0, :-1].log_softmax(1) for m in (dense, model))
+        means.append(float((theirs.exp() * (theirs - ours)).sum(1).mean()))
+    return statistics.mean(means)
+
+
 def file_of(folder, name, setting):
     return folder / (re.sub(r"\W+", "-", f"{name} {setting}") + ".safetensors")
 
@@ -77,7 +100,8 @@ def measure_quality(name, setting, options):
         model = tsx.load(dense_model(name), path)
     nbytes = sum(p.nbytes for p in model.parameters()) if rules is None else path.stat().st_size
     test = windows(tokenizer, options.test, TEST_WINDOWS)
-    return {"perplexity": perplexity(model, test), "megabytes": nbytes / 1e6}
+    kl = divergence(dense_model(name), model, test)
+    return {"perplexity": perplexity(model, test), "kl": kl, "megabytes": nbytes / 1e6}
 
 
 @torch.inference_mode()

@@ -3,7 +3,8 @@
 from .tables import markdown, rewrite, times
 
 SPEEDS = {"reading": "Reading a prompt", "writing": "Writing a token"}
-MARKERS = {"int4": "D", "50%": "o", "2:4": "s", "70%": "^", "causal-lm.yaml": "*"}
+MARKERS = {"int4": "D", "50%": "o", "2:4": "s", "70%": "^"}
+MARKERS |= {"int4/32": "P", "int3/32": "X", "causal-lm.yaml": "*"}
 
 
 def publish(results, docs):
@@ -36,14 +37,16 @@ def draw(results, path):
             for setting, row in rows.items():
                 if task in row:
                     target, _, method = setting.partition(" ")
-                    colour = colours.setdefault(method or "gptq", f"C{len(colours)}")
+                    colour = colours.setdefault(method or "refit", f"C{len(colours)}")
                     axes.plot(row[task], row["perplexity"], MARKERS[target], color=colour, ms=7)
             axes.axhline(rows["dense"]["perplexity"], color="grey", linestyle="--")
             axes.axvline(1, color="grey", linestyle="--")
             axes.set(yscale="log", xlabel=f"{title}: speed over dense", title=name.split("/")[1])
             axes.grid(alpha=0.3)
         line[0].set_ylabel("Perplexity (lower is better)")
-    shapes = [Line2D([], [], c="black", marker=m, ls="", label=n) for n, m in MARKERS.items()]
+    timed = {s.split()[0] for rows in results.values() for s in rows if rows[s].keys() & SPEEDS}
+    markers = {name: marker for name, marker in MARKERS.items() if name in timed}
+    shapes = [Line2D([], [], c="black", marker=m, ls="", label=n) for n, m in markers.items()]
     methods = [Patch(color=colour, label=method) for method, colour in colours.items()]
     dense = Line2D([], [], color="grey", linestyle="--", label="dense")
     figure.legend(handles=[*shapes, *methods, dense], loc="outside right center")

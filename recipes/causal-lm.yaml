@@ -1,19 +1,22 @@
 # For causal language models: needs one calibrate() call and no training. See docs/accuracy.md.
+# These are the defaults of `torchsparse-ext compress --calibration TEXT` for such a model.
 version: 1
 rules:
+  # The grid is GGUF's Q4_0.
   - type: quantize
     targets: '\.(layers|h)\.\d+\.'
     bits: 4
     group_size: 32
-    symmetric: false
-    rounding: gptq
-  # Round the blocks' inputs, so that they multiply in integers. If that hurts a model with large
-  # outlier features, exclude the layers that read them, typically down_proj.
-  - type: quantize_activations
-    targets: '\.(layers|h)\.\d+\.'
-    symmetric: false
+    grid: full_range
+    rounding: refit
   # The output head keeps 8 bits: its errors go straight into the logits, with no later layer to
-  # absorb them.
+  # absorb them. One scale a row is the fastest.
   - type: quantize
     targets: 'lm_head|embed_tokens|embed_in|embed_out|wte'
     bits: 8
+    group_size: null
+  # Round the layers' inputs, so that they multiply in integers. If that hurts a model with large
+  # outlier features, exclude the layers that read them, typically down_proj.
+  - type: quantize_activations
+    targets: '\.(layers|h)\.\d+\.|lm_head|embed_out'
+    symmetric: false

@@ -24,7 +24,7 @@ def test_the_recipe_for_language_models_keeps_their_outputs(build):
     assert {bits[name] for name in bits if not re.search(BLOCKS, name)} == {8}
     layers = dict(model.named_modules())
     rounded = {name for name in bits if getattr(layers[name], "activation_quantizer", None)}
-    assert rounded == {name for name in bits if re.search(BLOCKS, name)}
+    assert rounded == {name for name in bits if re.search(BLOCKS, name)} | {"lm_head"}
     nearest = tsx.compress(copy.deepcopy(dense), tsx.Quantize(BLOCKS, 4)).pack()
     ids = models.tokens(seed=50, batch=32)
     assert error(model, dense, ids) < 0.7 * error(nearest, dense, ids)
@@ -52,10 +52,11 @@ def test_the_language_model_benchmark_runs_on_a_tiny_model(tmp_path, monkeypatch
         monkeypatch.setattr(script, name, value)
     files = [f"--{role}={tmp_path / 'text.txt'}" for role in ("calibration", "test")]
     for measure in ("quality", "speed"):
-        options = [f"--folder={tmp_path / 'runs'}", "-k", "dense|gptq|2:4 refit"]
+        options = [f"--folder={tmp_path / 'runs'}", "-k", "dense|int4 gptq|2:4 refit"]
         monkeypatch.setattr(sys, "argv", ["language_models", measure, *files, *options])
         script.main()
     refit, dense, gptq = (json.loads(p.read_text()) for p in sorted(tmp_path.glob("runs/*.json")))
     for row in (refit, gptq):
         assert row["perplexity"] == pytest.approx(dense["perplexity"], rel=0.05)
         assert row["megabytes"] < dense["megabytes"] and row.keys() >= {"reading", "writing"}
+        assert dense["kl"] == 0 < row["kl"] < 0.05

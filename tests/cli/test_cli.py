@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ pytest.importorskip("typer", reason="needs the extra 'cli'")
 
 from torchsparse_ext.cli import info_command, measurements
 from torchsparse_ext.cli.calibration_text import cut_passages
+from torchsparse_ext.cli.flag_rules import Flags
 
 UP = "model.layers.1.mlp.up_proj"
 BRIEFLY = "--calibration text --samples 3 --length 16"
@@ -75,6 +77,54 @@ def test_the_defaults_give_a_folder_that_generates(run):
     assert ids.shape[1] == prompt["input_ids"].shape[1] + 7
     assert sorted(os.listdir()) == ["in", "new", "text"]
     assert {path.stat().st_mode for path in Path("new/out").iterdir()} == {os.stat("text").st_mode}
+
+
+def described(model, **given):
+    """Return each rule that the flags give with calibration data, without its targets."""
+    flags = Flags(**dict.fromkeys(Flags.__annotations__) | given)
+    shown = ("bits", "group_size", "symmetric", "grid", "rounding")
+    return [
+        tuple(getattr(rule, name) for name in shown if hasattr(rule, name))
+        for rule in flags.rules(model, calibrated=True)
+    ]
+
+
+BLOCKS_4, INPUTS_8 = (4, 32, True, "full_range", "refit"), (8, False, None)
+HEAD_8 = (8, None, True, None, "nearest")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, [BLOCKS_4, INPUTS_8, HEAD_8, INPUTS_8]),
+        ({"activation_bits": 0}, [BLOCKS_4, HEAD_8]),
+        ({"activation_bits": 6}, [BLOCKS_4, (6, False, None), HEAD_8, INPUTS_8]),
+        ({"bits": 0}, [HEAD_8]),
+        ({"bits": 3, "embedding_bits": 0}, [(3, 32, True, "full_range", "refit"), INPUTS_8]),
+        ({"bits": 1, "embedding_bits": 0}, [(1, 32, True, None, "refit"), INPUTS_8]),
+        ({"bits": 0, "group_size": 16}, [(8, 16, True, "full_range", "nearest")]),
+        ({"bits": 0, "embedding_bits": 4}, [(4, 32, True, "full_range", "nearest")]),
+    ],
+    ids=str,
+)
+def test_flags_override_the_defaults_of_a_causal_language_model(given, expected):
+    assert described(models.llama(), **given) == expected
+
+
+@pytest.mark.parametrize("build", [models.bert, models.t5])
+def test_other_models_are_asymmetric_by_gptq_and_keep_float_inputs(build):
+    blocks, ends = (4, 32, False, None, "gptq"), (8, 32, True, None, "nearest")
+    assert described(build()) == [blocks, ends]
+    assert described(build(), activation_bits=8) == [blocks, (8, True, None), ends]
+
+
+@pytest.mark.parametrize("build", [hub.smollm, models.gpt2])
+def test_the_recipe_for_language_models_is_the_default(run, build):
+    hub.publish(build(), "lm")
+    shutil.copy(Path(__file__).parents[2] / "recipes" / "causal-lm.yaml", "r.yaml")
+    run(f"compress lm --out out {BRIEFLY}")
+    run(f"compress lm --out again --recipe r.yaml {BRIEFLY}")
+    assert torch.equal(models.logits(loaded()), models.logits(loaded("again")))
 
 
 def test_the_figures_are_those_of_the_two_models(run):
@@ -262,6 +312,7 @@ def recipe(rule):
         ("in --sparsity 0,5", None, "--sparsity: write it as 0.5"),
         ("in --sparsity 2:5", None, "model.layers.0.*divisible by 5"),
         ("in --bits 0 --embedding-bits 0", None, "nothing to do"),
+        ("in --activation-bits 1", None, "--activation-bits: give 2 to 8, or 0"),
         ("in --device tpu9", None, "--device: torch cannot compute on 'tpu9'"),
         ("in --recipe r --bits 4", None, "--bits and --recipe cannot"),
         ("in --recipe r", None, "r: No such file"),

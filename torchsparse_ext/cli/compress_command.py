@@ -52,7 +52,13 @@ def compress(
         int | None, _integer("Bit width of the token embedding and output head. [default: 8]", 0, 8)
     ] = None,
     activation_bits: Annotated[
-        int | None, _integer("Also quantize the blocks' activations, to this bit width.", 2, 8)
+        int | None,
+        _integer(
+            "Bit width of the blocks' activations; 0 keeps floats. "
+            "[default: 8 for a causal language model, else 0]",
+            0,
+            8,
+        ),
     ] = None,
     samples: Annotated[int, _integer("Maximum number of calibration passages.", 1)] = 32,
     length: Annotated[int, _integer("Maximum number of tokens in a passage.", 2)] = 256,
