@@ -13,7 +13,8 @@
 namespace tsx::cpu::TSX_ISA {
 namespace {
 
-constexpr int kFewTokens = 4;
+// Up to here a second pass over the weight, for its sums of codes, costs more than it saves.
+constexpr int kFewTokens = std::max(4, kLanes / 2);
 
 // Each token is quantized on its own, and all of them make one tile.
 //
@@ -220,7 +221,9 @@ Product integer_product(const Panels& layout, const GridParams& input_grid, cons
                         input_grid};
   if (layout.encoding.code_bits == 4) return make_for<Nibbles>(product, tokens);
 #if defined(TSX_AMX) || !defined(TSX_DOT) && (defined(TSX_AVX2) || defined(TSX_AVX512))
-  if (layout.groups == 1 && tokens > kFewTokens) return whole_rows_product(product, tokens);
+  constexpr int kLeastForWholeRows = 5;
+  if (layout.groups == 1 && tokens >= kLeastForWholeRows)
+    return whole_rows_product(product, tokens);
 #endif
   return make_for<Octets>(product, tokens);
 }
