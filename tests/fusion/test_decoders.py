@@ -147,6 +147,28 @@ def test_a_token_does_not_copy_the_cache_or_change_what_it_showed():
     assert torch.equal(shown, before)
 
 
+@pytest.mark.parametrize("name", ["keys", "values"])
+def test_a_cache_may_be_given_other_data(name):
+    model, ids = language_model(), torch.randint(3, 50, (2, 9))
+
+    def continue_after_doubling():
+        cache = model(ids).past_key_values
+        for layer in cache.layers:
+            getattr(layer, name).data = getattr(layer, name) * 2
+        return model(ids[:, :1], past_key_values=cache).logits
+
+    found, expected, _ = both_ways(continue_after_doubling)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_spare_room_of_a_cache_is_zeros(monkeypatch):
+    model, empty = language_model(), torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *sizes, **options: empty(*sizes, **options).fill_(1))
+    keys = model(torch.randint(3, 50, (2, 9))).past_key_values.layers[0].keys
+    whole = torch.tensor([]).set_(keys.untyped_storage())
+    assert whole.numel() > keys.numel() == whole.count_nonzero()
+
+
 def test_caches_and_masks_that_the_kernels_do_not_know():
     model, inputs = language_model(), inputs_for("llama", (6,))
     check_generate(model, inputs, [], cache_implementation="static", disable_compile=True)

@@ -21,7 +21,7 @@ _SPARE_TOKENS = 64  # at least; a long cache has a quarter of its length to spar
 class Room:
     """Buffers for one layer's keys and values, which hold tokens [start, end) of their capacity."""
 
-    __slots__ = ("capacity", "end", "form", "keys", "shown", "start", "values")
+    __slots__ = ("addresses", "capacity", "end", "form", "keys", "shown", "start", "values")
 
     def __init__(self, form: Form, capacity: int) -> None:
         batch, heads, size, dtype = self.form = form
@@ -30,11 +30,23 @@ class Room:
             self.values = torch.empty_like(self.keys)
         self.capacity, self.start, self.end = capacity, 0, 0
         self.shown = self.keys, self.values  # views that begin at `start`
+        self.addresses = self.keys.data_ptr(), self.values.data_ptr()  # of those
+
+    def show_(self) -> None:
+        """Make the views of tokens [start, end), in a fraction of the time of `narrow`."""
+        batch, heads, size, _ = self.form
+        view = (batch, heads, self.end - self.start, size), self.keys.stride(), self.start * size
+        keys, values = self.shown = self.keys.as_strided(*view), self.values.as_strided(*view)
+        self.addresses = keys.data_ptr(), values.data_ptr()
+
+    def is_shown_by(self, layer: Any) -> bool:
+        keys, values = self.shown
+        is_same = keys is layer.keys and values is layer.values
+        return is_same and (keys.data_ptr(), values.data_ptr()) == self.addresses
 
     def native_fields(self) -> tuple[int, int, int, int]:
         """Return the addresses of the first key and value, the capacity, and the tokens held."""
-        keys, values = self.shown
-        return keys.data_ptr(), values.data_ptr(), self.capacity, self.end - self.start
+        return *self.addresses, self.capacity, self.end - self.start
 
 
 _ROOMS: WeakKeyDictionary[Any, Room] = WeakKeyDictionary()
@@ -66,8 +78,7 @@ def room_for(layer: Any, form: Form, new: int) -> Room:
     if layer is None:
         return Room(form, new)
     room = _ROOMS.get(layer)
-    is_current = room is not None and room.shown[0] is layer.keys and room.shown[1] is layer.values
-    if room is not None and is_current and room.form == form and room.end + new <= room.capacity:
+    if room and room.is_shown_by(layer) and room.form == form and room.end + new <= room.capacity:
         return room
     held = _count_held(layer, form)
     room = Room(form, held + new + max(_SPARE_TOKENS, (held + new) // 4))
@@ -76,6 +87,8 @@ def room_for(layer: Any, form: Form, new: int) -> Room:
             layer.keys.detach(),
             layer.values.detach(),
         )
+    # Saving a view writes its whole buffer, which must not show what the memory held before.
+    room.keys[:, :, held + new :] = room.values[:, :, held + new :] = 0
     room.end = held
     _ROOMS[layer] = room
     return room
@@ -90,11 +103,8 @@ def extend_layer(layer: Any, room: Room, new: int) -> None:
         layer.cumulative_length += new
         if not layer.record_past and layer.sliding_window > 1:
             room.start = max(room.start, room.end - layer.sliding_window + 1)
-    start, held = room.start, room.end - room.start
-    room.shown = layer.keys, layer.values = (
-        room.keys.narrow(2, start, held),
-        room.values.narrow(2, start, held),
-    )
+    room.show_()
+    layer.keys, layer.values = room.shown
 
 
 def _count_held(layer: Any, form: Form) -> int:
