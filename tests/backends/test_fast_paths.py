@@ -148,7 +148,7 @@ def test_a_tied_head_that_rounds_its_input_gets_an_integer_kernel(tmp_path):
         model[1].weight = model[0].weight
         return model
 
-    rules = [tsx.Prune("0", 0.75), tsx.Quantize("0", 8), tsx.QuantizeActivations("1")]
+    rules = [tsx.Prune("0", 0.9), tsx.Quantize("0", 8), tsx.QuantizeActivations("1")]
     tsx.save(packed := tsx.compress(build(), rules).pack(), tmp_path / "file")
     for model in (packed, tsx.load(build(), tmp_path / "file")):
         assert tsx.report(model)["0"].kernel.endswith("pairs")
@@ -226,3 +226,13 @@ def test_the_fast_path_yields_to_the_environment_and_to_modes(op_calls, monkeypa
     assert_outputs_close(layer(x), expected)
     monkeypatch.delenv("TORCHSPARSE_EXT_BACKEND")
     assert torch.equal(layer(x), expected) and len(op_calls) == 3
+
+
+@pytest.mark.parametrize("count", [1, 64, 65])
+def test_a_lookup_is_the_same_with_the_op_or_without(count):
+    layer = tsx.PackedEmbedding.from_dense(tsx.SparseEmbedding(30, 16, bits=4))
+    ids = torch.randint(30, (count, 2))[:, :1]
+    assert torch.equal(layer(ids), layer.weight[ids])
+    for wrong in (-1, 30):
+        with pytest.raises(IndexError, match=f"index {wrong} is outside"):
+            layer(ids.clone().fill_(wrong))

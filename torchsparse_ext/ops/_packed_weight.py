@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends
+from ..backends.native.cpu.fast_path import try_lookup
 from ..backends.native.extension import has_byte_products
 from ..formats import Encoding, Matrix, choose_layout, dtype_name, parse_layout
 from ..formats.matrix import scale_rows
@@ -58,7 +59,9 @@ class PackedWeight(nn.Module):
 
     def lookup(self, indices: Tensor) -> Tensor:
         """Decode the rows at `indices`, as `F.embedding` would look them up."""
-        rows = packed_lookup(indices, self.data, self.layout).to(self.dtype)
+        if (rows := try_lookup(self.layout, self.data, indices)) is None:
+            rows = packed_lookup(indices, self.data, self.layout)
+        rows = rows.to(self.dtype)
         return rows if self.row_factors is None else scale_rows(rows, self.row_factors[indices])
 
     def kernel(self, op: str) -> str:

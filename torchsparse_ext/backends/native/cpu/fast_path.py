@@ -19,7 +19,9 @@ from ...dispatch import requested
 from ...reference import packed as reference
 from .. import extension
 from .outputs import empty
-from .packed import OptionalGrid, Product, linear, product
+from .packed import OptionalGrid, Product, linear, lookup, product
+
+_FEW_ROWS = 64  # Python checks so many indices sooner than torch does
 
 
 def _active_modes() -> tuple[Any, ...]:
@@ -100,6 +102,19 @@ def try_linear(
     ):
         return None
     return multiply(data, x, bias)
+
+
+def try_lookup(key: str, data: Any, indices: Tensor) -> Tensor | None:
+    """Return a few rows of a packed weight, or None for a call that needs the op."""
+    if _needs_dispatcher(indices) or type(data) is not Tensor or not data.is_cpu:
+        return None
+    if indices.dtype is not torch.int64 or indices.numel() > _FEW_ROWS:
+        return None
+    layout, flat = parse_layout(key), indices.flatten()
+    rows, cols = layout.encoding.rows, layout.encoding.cols
+    if "lookup" not in layout.cpu_kernels or not all(0 <= row < rows for row in flat.tolist()):
+        return None
+    return lookup(layout, data, flat).view(*indices.shape, cols)
 
 
 def move_channels(images: Tensor, to_last: bool) -> Tensor:
