@@ -262,3 +262,28 @@ def test_options_come_from_a_recipe_and_are_checked():
         tsx.Refit(iterations=0)
     with pytest.raises(ValueError, match="SparseGPT: damping must be a number"):
         tsx.SparseGPT(damping=0)
+
+
+class WritesInPlace(nn.Sequential):
+    """Changes a tensor that the backward pass needs, as RWKV does in eval mode."""
+
+    def forward(self, x):
+        y = self[1](hidden := self[0](x).tanh())
+        hidden.mul_(2)
+        return y
+
+
+@pytest.mark.parametrize(
+    ("rule", "most_error"),
+    [
+        (Prune("", 0.2, criterion="refit", scope="global"), 0.25),
+        (Quantize("", 4, group_size=16, rounding="refit"), 0.1),
+    ],
+    ids=["criterion", "rounding"],
+)
+def test_refit_goes_on_if_the_backward_pass_fails(rule, most_error):
+    model, x = WritesInPlace(nn.Linear(32, 32), nn.Linear(32, 8)), torch.randn(256, 32)
+    dense, compressor = copy.deepcopy(model), tsx.compress(model, rule)
+    with pytest.warns(UserWarning, match="WritesInPlace: its backward pass failed"):
+        compressor.calibrate([x])
+    assert 0 < error(compressor.pack(), dense, x) < most_error

@@ -23,7 +23,7 @@ def test_the_recipe_for_language_models_keeps_their_outputs(build):
     assert {bits[name] for name in bits if re.search(BLOCKS, name)} == {4}
     assert {bits[name] for name in bits if not re.search(BLOCKS, name)} == {8}
     layers = dict(model.named_modules())
-    rounded = {name for name in bits if getattr(layers[name], "activation_quantizer", None)}
+    rounded = {name for name in layers if getattr(layers[name], "activation_quantizer", None)}
     assert rounded == {name for name in bits if re.search(BLOCKS, name)} | {"lm_head"}
     nearest = tsx.compress(copy.deepcopy(dense), tsx.Quantize(BLOCKS, 4)).pack()
     ids = models.tokens(seed=50, batch=32)

@@ -82,6 +82,7 @@ def test_timing_sums_a_layers_calls_and_names_the_slower_layers(monkeypatch):
     model = models.one_shot(models.gpt2()).pack().train()
     model.transformer.h[0].eval()
     modes = [module.training for module in model.modules()]
+    hooks = [len(module._forward_pre_hooks) for module in model.modules()]
 
     def microseconds(layer, x):
         assert layer(x).shape[:2] == (4, 10)
@@ -98,7 +99,7 @@ def test_timing_sums_a_layers_calls_and_names_the_slower_layers(monkeypatch):
     assert "Slower than dense on this input: transformer.wte." in str(report)
     assert "66 100 1.52x" in " ".join(str(report).split())
     assert [module.training for module in model.modules()] == modes
-    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert [len(module._forward_pre_hooks) for module in model.modules()] == hooks
 
 
 @pytest.mark.parametrize(

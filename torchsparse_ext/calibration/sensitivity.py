@@ -16,10 +16,15 @@ from ..distributed.ddp import Replicas
 from ..model.batches import Padding, first_tensor, logits_in, only_input
 from ..model.rollback import restoring
 from ..nn import SparseLayer
+from ..utils.errors import warn
 from ..utils.progress import tracked
 from .batch import Batch
 
 _FLOOR = 0.1  # this share of the mean is added, since other data may use what these batches do not
+_NO_BACKWARD = (
+    "{}: its backward pass failed ({}), so calibration counts all outputs and tokens alike, which "
+    "is a little less accurate."
+)
 
 
 class Sensitivity:
@@ -54,7 +59,15 @@ class Sensitivity:
                         hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
                     probe = _probe(batch.run(), batch.padding, generator)
                 if probe is not None and probe.requires_grad:
-                    torch.autograd.grad(probe, anchor, allow_unused=True)
+                    try:
+                        torch.autograd.grad(probe, anchor, allow_unused=True)
+                    except RuntimeError as error:
+                        self._outputs.clear()
+                        self._tokens.clear()
+                        warn(
+                            _NO_BACKWARD.format(type(model).__name__, str(error).partition(":")[0])
+                        )
+                        break
         for layer, outputs in list(self._outputs.items()):
             if not 0 < float(outputs.sum()) < torch.inf:
                 del self._outputs[layer], self._tokens[layer]
