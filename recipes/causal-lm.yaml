@@ -1,8 +1,9 @@
 # For causal language models: needs one calibrate() call and no training. See docs/accuracy.md.
-# These are the defaults of `torchsparse-ext compress --calibration TEXT` for such a model.
+# These are the defaults of `torchsparse-ext compress --calibration TEXT` for such a model. The
+# targets are the names in Llama, GPT-2 and their like; the command finds those of any model.
 version: 1
 rules:
-  # The grid is GGUF's Q4_0.
+  # GGUF's Q4_0 holds this grid exactly.
   - type: quantize
     targets: '\.(layers|h)\.\d+\.'
     bits: 4

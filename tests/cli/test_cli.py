@@ -79,13 +79,13 @@ def test_the_defaults_give_a_folder_that_generates(run):
     assert {path.stat().st_mode for path in Path("new/out").iterdir()} == {os.stat("text").st_mode}
 
 
-def described(model, **given):
-    """Return each rule that the flags give with calibration data, without its targets."""
+def described(model, calibrated=True, **given):
+    """Return each rule that the flags give, without its targets."""
     flags = Flags(**dict.fromkeys(Flags.__annotations__) | given)
     shown = ("bits", "group_size", "symmetric", "grid", "rounding")
     return [
         tuple(getattr(rule, name) for name in shown if hasattr(rule, name))
-        for rule in flags.rules(model, calibrated=True)
+        for rule in flags.rules(model, calibrated)
     ]
 
 
@@ -102,13 +102,21 @@ HEAD_8 = (8, None, True, None, "nearest")
         ({"bits": 0}, [HEAD_8]),
         ({"bits": 3, "embedding_bits": 0}, [(3, 32, True, "full_range", "refit"), INPUTS_8]),
         ({"bits": 1, "embedding_bits": 0}, [(1, 32, True, None, "refit"), INPUTS_8]),
-        ({"bits": 0, "group_size": 16}, [(8, 16, True, "full_range", "nearest")]),
+        ({"bits": 0, "group_size": 16}, [(8, 16, True, None, "nearest")]),
         ({"bits": 0, "embedding_bits": 4}, [(4, 32, True, "full_range", "nearest")]),
     ],
     ids=str,
 )
 def test_flags_override_the_defaults_of_a_causal_language_model(given, expected):
     assert described(models.llama(), **given) == expected
+
+
+@pytest.mark.parametrize(
+    ("bits", "symmetric", "grid"), [(3, False, None), (4, True, "full_range"), (5, False, None)]
+)
+def test_without_calibration_only_4_bits_take_the_full_range(bits, symmetric, grid):
+    blocks = described(models.llama(), calibrated=False, bits=bits)[0]
+    assert blocks == (bits, 32, symmetric, grid, "nearest")
 
 
 @pytest.mark.parametrize("build", [models.bert, models.t5])

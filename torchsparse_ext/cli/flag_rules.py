@@ -75,11 +75,15 @@ class Flags:
         return rules
 
     def _quantize(self, targets: list[str], bits: int, rounding: str, is_causal: bool) -> Quantize:
-        """Return a rule on the full-range grid, or else one that is asymmetric from 2 to 7 bits."""
+        """Return a rule on the full-range grid, or else one that is asymmetric from 2 to 7 bits.
+
+        Rounded to nearest, the asymmetric grid is the more accurate. But at 4 bits, the full range
+        is all that GGUF's Q4_0 can hold.
+        """
         rule = partial(
             Quantize, targets, bits, group_size=self.group_size or GROUP_SIZE, rounding=rounding
         )
-        if is_causal and bits > 1:
+        if is_causal and (bits == 4 or (bits > 1 and rounding == "refit")):
             return rule(grid="full_range")
         return rule(symmetric=bits in (1, 8))
 
