@@ -37,7 +37,7 @@ SECONDS = 2  # for all rounds of one model, case and thread count
 def rules(bits, group_size=32, sparsity=None):
     return [
         *([tsx.Prune(BLOCKS, sparsity=sparsity)] if sparsity else []),
-        tsx.Quantize(BLOCKS, bits, group_size=group_size),
+        tsx.Quantize(BLOCKS, bits, group_size=group_size, grid="full_range"),
         tsx.Quantize("embed_tokens|lm_head", 8, group_size=None),
         tsx.QuantizeActivations(nn.Linear, symmetric=False),
     ]
