@@ -144,7 +144,7 @@ def test_blocks_get_their_kernel_after_a_reload(tmp_path):
 
 def test_a_tied_head_that_rounds_its_input_gets_an_integer_kernel(tmp_path):
     def build():
-        model = nn.Sequential(nn.Embedding(40, 64), nn.Linear(64, 40, bias=False))
+        model = nn.Sequential(nn.Embedding(64, 256), nn.Linear(256, 64, bias=False))
         model[1].weight = model[0].weight
         return model
 

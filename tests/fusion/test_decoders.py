@@ -161,6 +161,7 @@ def test_a_cache_may_be_given_other_data(name):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@torch.no_grad()
 def test_the_spare_room_of_a_cache_is_zeros(monkeypatch):
     model, empty = language_model(), torch.empty
     monkeypatch.setattr(torch, "empty", lambda *sizes, **options: empty(*sizes, **options).fill_(1))
