@@ -68,6 +68,8 @@ FLASH, NO_FLASH = "llama.cpp Q4_0, flash attention", "llama.cpp Q4_0, no flash a
 # float SmolLM2 and 0.57 from the random weights; another prompt's logits are 0.8 and 1.4 away. Ours
 # are up to 0.12 from their references, since one input that rounds the other way moves later ones.
 LLAMA_TOLERANCES, OUR_TOLERANCE = {"smollm2": 0.4, "llama500m": 0.75}, 0.2
+# Pruned by magnitude to 70%, SmolLM2 amplifies that: unfused, its steps are 0.19 from one pass.
+OUR_TOLERANCES = dict.fromkeys(VARIANTS, OUR_TOLERANCE) | {"sparse70": 0.35}
 
 
 class Setting(NamedTuple):
@@ -134,11 +136,11 @@ def checked_llama(setting, name):
 def checked_variant(setting, variant):
     model, case, _ = setting
     job, before_packing = our_job(model, case, variant), packed_model(model, variant)[1]
-    logits, ids = job.logits()
+    (logits, ids), tolerance = job.logits(), OUR_TOLERANCES[variant]
     assert logits.shape[1] == case.steps, f"{variant} stopped after {logits.shape[1]} steps"
-    check_logits(f"{variant}, packed,", logits[:, 0], before_packing[case.shape], OUR_TOLERANCE)
+    check_logits(f"{variant}, packed,", logits[:, 0], before_packing[case.shape], tolerance)
     if case.is_writing:
-        check_logits(f"{variant}, fused,", logits, job.unfused_logits(ids), OUR_TOLERANCE)
+        check_logits(f"{variant}, fused,", logits, job.unfused_logits(ids), tolerance)
     return job
 
 

@@ -38,7 +38,11 @@ int main() {
 #endif
       });
     }
-    unroll<kChains>([&](auto i) TSX_LAMBDA { asm volatile("" : : "m"(sums[i])); });
+    unroll<kChains>([&](auto i) TSX_LAMBDA {
+      keep_in_register(sums[i]);  // or GCC 12 copies every sum on each round
+      const Ints sum = sums[i];
+      asm volatile("" : : "m"(sum));
+    });
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     best = std::max(best, double(kRounds) * kChains * sizeof(Words) / seconds.count());
   }
