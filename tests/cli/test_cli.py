@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -213,6 +214,34 @@ def test_a_model_of_images_keeps_its_preprocessor_and_replaces_all_of_an_earlier
     assert {layer["bits"] for layer in run("inspect out --json")["layers"]} == {4}
 
 
+def test_all_that_lies_beside_the_weights_is_carried_over_unchanged(run):
+    carried = ["modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "modeling.py"]
+    carried += ["additional_chat_templates/tools.jinja", "LICENSE"]
+    for name in [*carried, "onnx/model.onnx", "pytorch_model.bin", ".git/HEAD"]:
+        Path("in", name).parent.mkdir(exist_ok=True)
+        Path("in", name).write_text("{}")
+    for out in ("in/first", "in/second", "in/second --overwrite"):
+        run(f"compress in --out {out} {BRIEFLY}")
+    found = {
+        str(p.relative_to("in/second")): p for p in Path("in/second").rglob("*") if p.is_file()
+    }
+    carried += ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    assert found.keys() == {*carried, "chat_template.jinja", "config.json", "model.safetensors"}
+    assert all(found[name].read_bytes() == Path("in", name).read_bytes() for name in carried)
+
+    hub.publish(hub.distilgpt2(), "other")
+    run("compress other --out in/second --overwrite")
+    assert not any(found[name].exists() for name in (*carried[:3], carried[4]))
+
+
+def test_sigterm_leaves_nothing_behind(monkeypatch):
+    before = files()
+    monkeypatch.setattr(measurements, "_speed", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        main(["compress", "in", "--out", "out"])
+    assert files() == before
+
+
 def test_a_model_that_needs_more_than_tokens_is_compressed_untimed(run):
     tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
     tower |= {"num_attention_heads": 2}
@@ -348,7 +377,7 @@ def test_a_save_that_is_cut_short_leaves_the_old_folder_whole(monkeypatch, failu
 
     hub.publish(hub.smollm(), "out")
     before = files()
-    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "save_pretrained", fail)
+    monkeypatch.setattr(shutil, "copyfile", fail)
     status = main(["compress", "in", "--out", "out", "--overwrite"])
     assert status == (1 if isinstance(failure, OSError) else 130) and files() == before
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..distributed.fsdp import gather_state, has_shards, ranks_of, resharded
 from ..model.modules import first_names, plain_key, prefix_of, unwrap
+from ..model.rescaling import undo_rescaling_
 from ..model.ties import Tie, find_ties
 from ..nn import PackedLayer
 from ..nn.packed_state import DESCRIPTION_KEY, INPUT_KEY
@@ -58,6 +59,8 @@ def serialize(
     named = [*model.named_parameters(), *model.named_buffers()]
     if lazy := [name for name, tensor in named if nn.parameter.is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]} has no values yet; run the model once before saving it")
+    if state_dict is None:
+        undo_rescaling_(model)
     own = model.state_dict() if state_dict is None else state_dict
     state = {plain_key(model, key): value for key, value in own.items()}
     layers, names = [], first_names(model)

@@ -85,7 +85,7 @@ def compress(
                 passages = cut_passages(text, loaded.tokenizer, loaded.model, samples, length)
         rules = rules or flags.rules(loaded.model, calibrated=bool(text))
         _pack_(loaded.model, rules, passages.calibration, recipe)
-        loaded.save(staging)
+        loaded.save(staging, out)
         after = measure(loaded.model, passages.held_out, "packed")
         after["file_nbytes"] = weights_nbytes(str(staging))
         del loaded  # so that only one model is in memory at a time

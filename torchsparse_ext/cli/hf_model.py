@@ -1,5 +1,6 @@
-"""Loads and saves a Hugging Face model together with its tokenizer and preprocessor."""
+"""Loads and saves a Hugging Face model together with the files beside its weights."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,15 +9,16 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.utils import cached_file, logging
 
 from ..integrations import transformers as _  # noqa: F401
 from ..model.step_state import STEP
 from ..utils.errors import located
+from .companion_files import copy_companions
 from .terminal import is_terminal
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
-_COPIED_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Pretrained:
@@ -30,16 +32,20 @@ class Pretrained:
                 raise ValueError(_first_line(error)) from None
         self.name, self.model = name, model.eval().to(device)
 
-    def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        # transformers saves an unpacked model's weights as readable by their owner only.
-        for path in folder.glob("*.safetensors"):
-            shutil.copymode(folder / "config.json", path)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
-        for name in _COPIED_FILES:
-            if source := _find(self.name, name):
-                shutil.copyfile(source, folder / name)
+    def save(self, staging: Path, out: Path) -> None:
+        """Write the model, and all that lay beside its weights, for the folder `out`."""
+        try:
+            self.model.save_pretrained(staging)
+            # transformers saves an unpacked model's weights as readable by their owner only.
+            for path in staging.glob("*.safetensors"):
+                shutil.copymode(staging / "config.json", path)
+            copy_companions(self.name, staging, out)
+            for path in filter(Path.is_file, staging.rglob("*")):
+                with open(path, "r+b") as file:
+                    os.fsync(file.fileno())
+        except (OSError, SafetensorError) as error:
+            cause = error.__cause__ or error
+            raise OSError(f"{out}: could not be written, and is left as it was: {cause}") from None
 
 
 def weights_nbytes(name: str) -> int | None:

@@ -54,3 +54,8 @@ def first_names(model: nn.Module) -> dict[nn.Module, str]:
 
 def prefix_of(name: str) -> str:
     return f"{name}." if name else ""
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Return whether it is a model of Transformers, without importing that library."""
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)

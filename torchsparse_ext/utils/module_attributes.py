@@ -1,11 +1,14 @@
 """Low-level changes to the attributes of a module, made without `nn.Module.__setattr__`."""
 
 import weakref
+from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
 COMPRESSOR_LINK = "_compressor_link"
+_ACCELERATE_ATTRIBUTES = ("forward", "_old_forward", "_hf_hook")
 
 
 class CompressorLink:
@@ -31,11 +34,42 @@ def compressor_of(module: nn.Module) -> Any:
     return vars(module)[COMPRESSOR_LINK].compressor() if has_compressor(module) else None
 
 
+def _forward_attribute(module: nn.Module) -> str:
+    """Name the attribute that holds what the module computes, inside any hook of Accelerate's."""
+    forward = vars(module).get("forward")
+    is_hook = isinstance(forward, partial) and forward.func.__module__ == "accelerate.hooks"
+    return "_old_forward" if is_hook else "forward"
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Return whether an attribute replaces the `forward` of the module's class."""
+    own = vars(module).get(_forward_attribute(module))
+    return own is not None and own != MethodType(type(module).forward, module)
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Return whether Accelerate loads the module's weights only for the length of a call."""
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook]))
+
+
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change a module's class. Accelerate's hook stays, and calls the new class's `forward`."""
+    name, follows_class = _forward_attribute(module), not has_own_forward(module)
+    module.__class__ = cls
+    if follows_class and vars(module).pop(name, None) and name != "forward":
+        vars(module)[name] = MethodType(cls.forward, module)
+
+
 def shallow_copy(module: nn.Module) -> nn.Module:
-    """Return a module with the same tensors, children and hooks, in containers of its own."""
+    """Return a module with the same tensors, children and hooks, in containers of its own.
+
+    Accelerate's hook is left out, as it would call the original.
+    """
     twin = object.__new__(type(module))
+    left_out = (COMPRESSOR_LINK, *(() if has_own_forward(module) else _ACCELERATE_ATTRIBUTES))
     for name, value in vars(module).items():
-        if name != COMPRESSOR_LINK:
+        if name not in left_out:
             vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
     return twin
 

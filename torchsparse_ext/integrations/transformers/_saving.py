@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,10 +15,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
-from ...checkpoint.folders import CONFIG_NAME, move_in
+from ...checkpoint.folders import CONFIG_NAME, move_in, staging_folder
 from ...checkpoint.saving import serialize
-from ...model.save_guard import has_packed_layers
+from ...model.save_guard import has_packed_layers, needs_original_config
 from ...nn import SparseLayer
+from ...shrinking.depth import config_to_save
 from ...shrinking.width import resized_modules
 from ...utils.errors import located
 from ...utils.module_attributes import shallow_copy
@@ -42,7 +42,8 @@ def _save_pretrained(plain: Callable[..., Any], model: Any, /, *args: Any, **kwa
     if _internals.saves_only_adapter(model):
         return plain(model, **options)
     is_training = any(isinstance(module, SparseLayer) for module in model.modules())
-    if has_packed_layers(model) or (not is_training and resized_modules(model)):
+    is_reshaped = resized_modules(model) or needs_original_config(model)
+    if has_packed_layers(model) or (is_reshaped and not is_training):
         return _save(plain, model, **options)
     return plain(model, **(_RESUMABLE if is_training else {}) | options)
 
@@ -77,18 +78,19 @@ def _save(
             raise ValueError("another method has quantized this model too; save a model with one")
         marked = shallow_copy(model)  # other threads may be saving the model itself
         vars(marked)["hf_quantizer"] = _Writer(*serialize(model, state_dict))
+        vars(marked)["config"] = config_to_save(model)
     if folder.is_file():
         raise NotADirectoryError(f"{folder}: is a file; name a folder.")
     options["save_original_format"] = False  # the manifest uses the modules' present names
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=folder) as staging:
+        with staging_folder(folder) as staging:
             plain(marked, staging, **options)
-            if (config := Path(staging, CONFIG_NAME)).exists():  # else another process saves
+            if (config := staging / CONFIG_NAME).exists():  # else another process saves
                 fields = json.loads(config.read_bytes()) | CONFIG_FIELDS
                 config.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
-                _flush(Path(staging), folder)
-                move_in(Path(staging), folder, options.get("variant"))
+                _flush(staging, folder)
+                move_in(staging, folder, options.get("variant"))
     except (OSError, SafetensorError) as error:
         raise OSError(f"{folder}: could not be written: {error}") from error
 
