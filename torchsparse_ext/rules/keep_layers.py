@@ -7,6 +7,7 @@ from numbers import Integral
 from torch import nn
 
 from ..model.modules import first_names
+from ..model.save_guard import guard_save_pretrained
 from ..shrinking.depth import is_stack, keep_layers_
 from ..utils.errors import located
 from ..utils.targets import Targets, as_list, describe, matches
@@ -52,3 +53,4 @@ class KeepLayers(Rule):
             parts = name.split(".") if name else []
             if not any(".".join(parts[:length]) in chosen for length in range(len(parts))):
                 keep_layers_(model, name, self.layers)
+        guard_save_pretrained(model)

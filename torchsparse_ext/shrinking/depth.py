@@ -7,15 +7,18 @@ from typing import Any
 from torch import nn
 
 from ..model.modules import first_names, unwrap
+from ..model.save_guard import NEEDS_ORIGINAL_CONFIG, needs_original_config
 from ..utils.errors import located
+from .layer_settings import LayerSettings, changed_copy, index_attributes
 
 # An attribute of a reduced stack: (original length, original indices kept). `save` records it.
 _KEPT = "_layers_kept"
 
-# The attributes that count layers: on a stack's parent, and in a Hugging Face config.
-_DEPTHS = ("num_layers", "n_layers", "n_layer")
-_CONFIG_DEPTHS = ("encoder_layers", "num_hidden_layers")
-_DECODER_DEPTHS = ("decoder_layers", "num_decoder_layers")
+# An attribute of a module above it: the settings of its config that reduction has changed, as they
+# were before. The stack has it too, empty, unless it was loaded from a config that was short.
+_ORIGINAL_SETTINGS = "_settings_before_reduction"
+
+_DEPTHS = ("num_layers", "n_layers", "n_layer")  # the attributes of a parent that count layers
 
 
 def reduced_stacks(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -62,28 +65,61 @@ def keep_layers_(model: nn.Module, name: str, layers: Sequence[int]) -> None:
             raise ValueError(
                 f"layer 0 has parameters that layer {layers[0]} lacks; keep layer 0 as the first"
             )
-    keys = list(stack._modules)
+        settings = LayerSettings(ancestors, name, len(blocks), layers)
+        # A loader cannot tell that the config of a stack of the same length is reordered already.
+        is_reordered = len(layers) == original_length and any(
+            isinstance(value, list | tuple) for value in settings.changes.values()
+        )
+        is_described = settings.is_exact and not (is_reordered and [*layers] != sorted(layers))
+        if not is_described and earlier is not None and _ORIGINAL_SETTINGS not in vars(stack):
+            raise ValueError(
+                f"no config describes the layers {list(layers)} of this reduced model; keep "
+                "layers of the original model instead"
+            )
+    numbering, keys = index_attributes(blocks), list(stack._modules)
     numbered = all(key.isdigit() for key in keys)
     stack._modules.clear()
     for position, index in enumerate(layers):
         stack.add_module(str(position) if numbered else keys[index], blocks[index])
         for module in blocks[index].modules():
-            if type(vars(module).get("layer_idx")) is int:
-                vars(module)["layer_idx"] = position
+            vars(module).update(
+                {n: position for n in numbering if type(vars(module).get(n)) is int}
+            )
     kept = tuple(layers) if earlier is None else tuple(earlier[i] for i in layers)
     vars(stack)[_KEPT] = (original_length, kept)
 
     for parent in ancestors[-1:]:
         vars(parent).update({n: len(layers) for n in _DEPTHS if vars(parent).get(n) == len(blocks)})
-    configs = {id(c): c for m in ancestors if (c := vars(m).get("config")) is not None}
-    for place, config in enumerate(configs.values(), 1):
-        names = _depth_attributes(config, "decoder" in name.split("."), place == len(configs))
-        counts = [n for n in names if getattr(config, n, None) == len(blocks)]
-        changes: dict[str, Any] = dict.fromkeys(counts, len(layers))
-        if isinstance(types := vars(config).get("layer_types"), list) and len(types) == len(blocks):
-            changes["layer_types"] = [types[index] for index in layers]
-        if changes:
-            _replace_config(model, config, changes)
+    for module, attributes in zip(ancestors, settings.attributes, strict=True):
+        vars(module).update(attributes)
+    _update_configs_(model, ancestors, settings)
+    if earlier is None:
+        vars(stack)[_ORIGINAL_SETTINGS] = {}
+    if not is_described:
+        vars(stack)[NEEDS_ORIGINAL_CONFIG] = True
+
+
+def config_to_save(model: Any) -> Any:
+    """Return the model's config, or the one from before reduction if no shorter one is exact."""
+    if not needs_original_config(model):
+        return model.config
+    originals = {
+        (id(module.config), name): value
+        for module in model.modules()
+        for name, value in vars(module).get(_ORIGINAL_SETTINGS, {}).items()
+    }
+    return changed_copy(model.config, originals)
+
+
+def _update_configs_(model: nn.Module, ancestors: Sequence[Any], settings: LayerSettings) -> None:
+    owners = {id(config): m for m in ancestors if (config := vars(m).get("config")) is not None}
+    configs = [owner.config for owner in owners.values()]  # so that no id is used again
+    for config in configs:
+        owner = owners[id(config)]
+        if changes := {n: v for (key, n), v in settings.changes.items() if key == id(config)}:
+            before = {name: getattr(owner.config, name) for name in changes}
+            vars(owner)[_ORIGINAL_SETTINGS] = before | vars(owner).get(_ORIGINAL_SETTINGS, {})
+            _replace_config(model, owner.config, changes)
 
 
 def _modules_along(model: nn.Module, name: str) -> list[Any]:
@@ -96,20 +132,18 @@ def _modules_along(model: nn.Module, name: str) -> list[Any]:
     return path
 
 
-def _depth_attributes(config: Any, in_decoder: bool, is_innermost: bool) -> tuple[str, ...]:
-    """Return the attributes of a Hugging Face config that may count the layers of a stack."""
-    has_two_stacks = any(hasattr(config, name) for name in _DECODER_DEPTHS)
-    names = _DECODER_DEPTHS if in_decoder and has_two_stacks else _CONFIG_DEPTHS
-    if in_decoder and is_innermost and getattr(config, "is_decoder", False):
-        return (*names, "num_layers")  # T5's decoder has a config of its own
-    return names
-
-
 def _replace_config(model: nn.Module, old: Any, changes: Mapping[str, Any]) -> None:
-    """Give the model a changed copy of the config `old`, which its teacher may share."""
+    """Give the model a changed copy of the config `old`, which its teacher may share.
+
+    A config that holds it as a part is replaced in turn.
+    """
     new = copy.copy(old)
     for name, value in changes.items():
         setattr(new, name, value)
     for module in model.modules():
         if vars(module).get("config") is old:
             vars(module)["config"] = new
+    for module in model.modules():
+        outer = getattr(vars(module).get("config"), "__dict__", {})
+        if parts := {name: new for name, part in outer.items() if part is old}:
+            _replace_config(model, module.config, parts)
