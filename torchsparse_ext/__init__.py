@@ -9,7 +9,7 @@ from .utils.private_names import check_torch
 
 if TYPE_CHECKING:
     from .checkpoint import load, save
-    from .compressor import Compressor, compress, pack
+    from .compressor import Compressor, compress, pack, unpack
     from .distillation import Distillation
     from .fusion import use_fusion
     from .nn import (
@@ -58,6 +58,7 @@ __all__ = [
     "pack",
     "report",
     "save",
+    "unpack",
     "use_backend",
     "use_fusion",
 ]

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.quantizers import HfQuantizer, auto
@@ -35,6 +37,17 @@ FAMILIES = {
     "vit": (models.vit, transformers.AutoModelForImageClassification),
 }
 EVERYTHING = [nn.Linear, nn.Embedding, nn.Conv2d, transformers.pytorch_utils.Conv1D]
+
+
+@pytest.mark.parametrize("key", ["model.norm.weight", "model.embed_tokens.weight"])
+def test_a_weight_that_the_folder_lacks_is_an_error(key, tmp_path):
+    tsx.compress(tied_llama(), tsx.Quantize("layers", 4)).pack().save_pretrained(tmp_path)
+    with safe_open(file := tmp_path / "model.safetensors", "pt") as saved:
+        names, metadata = set(saved.keys()) - {key}, saved.metadata()
+        tensors = {name: saved.get_tensor(name).clone() for name in names}
+    save_file(tensors, file, metadata)
+    with pytest.raises(ValueError, match=key):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def packed(model, *more):

@@ -137,7 +137,6 @@ def test_a_plain_layer_packs_with_whatever_zeros_it_has():
 def test_a_packed_weight_is_read_only(sparsity):
     packed = tsx.PackedLinear.from_dense(tsx.SparseLinear(8, 4, sparsity=sparsity))
     before = packed.weight
-    packed.weight.zero_()
     with pytest.raises(AttributeError, match="read-only"):
         packed.weight = nn.Parameter(torch.ones(4, 8))
     assert torch.equal(packed.weight, before)

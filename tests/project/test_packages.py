@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "torchsparse_ext"
 # Test folders that cut across the packages.
 CROSS_CUTTING = {
+    "sweep",
     *("csrc", "emulation", "end_to_end", "fixtures", "gpu", "hardening", "project", "release"),
 }
 

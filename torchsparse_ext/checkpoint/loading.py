@@ -12,8 +12,11 @@ from ..distributed.fsdp import has_shards
 from ..formats import dtype_name
 from ..fusion import fuse_blocks
 from ..model import step_state
+from ..model.device_marker import mark_device
 from ..model.load_hooks import start_counting
 from ..model.modules import plain_key, prefix_of, unwrap, walk
+from ..model.offload import load_offloaded_
+from ..model.rescaling import undo_rescaling_
 from ..model.rollback import rolled_back_on_error
 from ..model.save_guard import guard_save_pretrained
 from ..model.ties import Tie, find_ties
@@ -54,7 +57,9 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             raise ValueError(
                 "the model is sharded; load it before fully_shard or parallelize_module"
             )
+        undo_rescaling_(loader.model)
         with rolled_back_on_error(loader.model):
+            load_offloaded_(loader.model)
             loader.reshape()
             for key, own in loader.expected.items():
                 if isinstance(own, Tensor) and not nn.parameter.is_lazy(own) and own.is_meta:
@@ -156,6 +161,7 @@ class Loader:
         for swap in self._swaps:
             swap()
         update_fused_paths(self.model)
+        mark_device(self.model)
         fuse_blocks(self.model)
         guard_save_pretrained(self.model)
 

@@ -1,12 +1,18 @@
 """Connects a compressor to an optimizer: counts its real steps, and gives it scores to train."""
 
-from collections.abc import Callable, Iterable
+import gc
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..distributed import count_nonzero
+
+Score = tuple[str, Tensor, Tensor]  # a criterion's parameter with its name, and the scored weight
+
+_ONCE_ATTACHED: WeakSet[Optimizer] = WeakSet()
 
 
 def unwrap_optimizer(optimizer: Any) -> Optimizer:
@@ -21,8 +27,8 @@ def unwrap_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def add_parameters(optimizer: Optimizer, scores: Iterable[tuple[str, Tensor, Tensor]]) -> None:
-    """Add each missing parameter of (name, parameter, weight) to the group of its weight.
+def add_parameters(optimizer: Optimizer, scores: Iterable[Score]) -> None:
+    """Add each missing score to the group of its weight.
 
     A new group would not be known to learning-rate schedulers.
     """
@@ -45,11 +51,42 @@ def remove_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Non
         optimizer.state.pop(parameter, None)
 
 
+def _held_by(optimizers: Iterable[Optimizer]) -> set[int]:
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def _held_by_others(optimizer: Optimizer) -> set[int]:
+    """Return the ids of the parameters of optimizers that train beside this one.
+
+    torch keeps no list of optimizers. One that was attached earlier has been replaced by this one.
+    """
+    found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+    wrappers = [each for each in found if "optimizer" in vars(each)]
+    return _held_by({*found} - {optimizer, *_ONCE_ATTACHED, *wrappers})
+
+
+def add_scores(optimizer: Optimizer, scores: Iterable[Score]) -> list[Tensor]:
+    """Give the optimizer the scores that no optimizer has, and return those."""
+    own = _held_by([optimizer])
+    if missing := [score for score in scores if id(score[1]) not in own]:
+        elsewhere = _held_by_others(optimizer)
+        missing = [score for score in missing if id(score[1]) not in elsewhere]
+    add_parameters(optimizer, missing)
+    return [parameter for _, parameter, _ in missing]
+
+
 class Attachment:
     """The handle that `Compressor.attach` returns."""
 
-    def __init__(self, optimizer: Optimizer, on_step: Callable[[], None]) -> None:
+    _added: Sequence[Tensor] = ()  # the scores that it gave the optimizer, until the first step
+
+    def __init__(
+        self, optimizer: Optimizer, on_step: Callable[[], None], scores: list[Score]
+    ) -> None:
         self.optimizer, self._on_step, self._stepping = optimizer, on_step, False
+        self.scores, self._added = scores, add_scores(optimizer, scores)
+        _ONCE_ATTACHED.add(optimizer)
         self._hooks = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -64,7 +101,13 @@ class Attachment:
         while self._hooks:
             self._hooks.pop().remove()
 
+    def take_scores_back(self) -> None:
+        remove_parameters(self.optimizer, [parameter for _, parameter, _ in self.scores])
+
     def _before(self, *_: Any) -> None:
+        if self._added:  # another optimizer may have been made since
+            elsewhere, added, self._added = _held_by_others(self.optimizer), self._added, []
+            remove_parameters(self.optimizer, [score for score in added if id(score) in elsewhere])
         self._stepping = True
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._old_paths import set_renamed_state
 from ..calibration import calibrate
@@ -16,6 +16,7 @@ from ..model import step_state
 from ..model.batches import Forward
 from ..model.load_hooks import start_counting
 from ..model.modules import prefix_of, unwrap, walk
+from ..model.offload import load_offloaded_
 from ..model.rollback import rolled_back_on_error
 from ..model.ties import Tie
 from ..nn import SparseLayer
@@ -23,14 +24,21 @@ from ..nn.convert import update_fused_paths
 from ..quantization import ActivationQuantizer
 from ..rules import KeepLayers, LayerRule, Rule
 from ..utils.errors import located, warn
+from ..utils.memory import release_freed_memory
 from ..utils.module_attributes import COMPRESSOR_LINK, CompressorLink, compressor_of, has_compressor
-from .attachment import Attachment, add_parameters, remove_parameters, unwrap_optimizer
+from .attachment import Attachment, Score, unwrap_optimizer
 from .distributed import check_wrappers, commit_ranges_, join_ranks
 from .finishing import check_weights, finalize_ties, pack_ties, training_ties
 from .gradient_hooks import GradientHooks
 from .meta_device import MetaDeviceStart
 from .plan import Assignment, plan
-from .warnings import FirstStepChecks, finishing_warnings, warn_of_lost_zeros
+from .warnings import (
+    FirstStepChecks,
+    finishing_warnings,
+    stale_masks,
+    unmet_targets,
+    warn_of_lost_zeros,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 Rules = Rule | Sequence[Rule | Mapping[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
@@ -60,7 +68,11 @@ def pack(model: Model) -> Model:
     with resharded(model):
         if not (ties := training_ties(model, "pack")):
             raise ValueError("The model has no training layers to pack; see compress().")
-        pack_ties(model, ties)
+        for message in (*unmet_targets(ties), *stale_masks(ties)):
+            warn(message)
+        with rolled_back_on_error(model):
+            pack_ties(model, ties)
+    release_freed_memory()
     return model
 
 
@@ -88,6 +100,7 @@ class Compressor:
     def _install(self, found: list[Rule], total_steps: int | None) -> None:
         model = self.model
         with rolled_back_on_error(model):
+            load_offloaded_(self._root)
             for rule in found:
                 if isinstance(rule, KeepLayers):
                     rule.apply_(self._root)
@@ -136,7 +149,7 @@ class Compressor:
     def attach(self, optimizer: Any, *, total_steps: int | None = None) -> Attachment:
         """Advance the schedules after each real step of `optimizer`, until `.remove()`.
 
-        Trainable scores that the optimizer lacks join the parameter group of their weight.
+        Trainable scores that no optimizer has join the parameter group of their weight.
         """
         self._check_unfinished("attach")
         if self._is_attached:
@@ -151,8 +164,7 @@ class Compressor:
             step_state.write(self._root, self.steps, total_steps)
         elif total_steps != self.total_steps:
             self._move_to([], self.steps, total_steps, catch_up=True)
-        add_parameters(optimizer, self._scores())
-        self._attachment = Attachment(optimizer, self._advance)
+        self._attachment = Attachment(optimizer, self._advance, self._scores())
         return self._attachment
 
     def step(self) -> None:
@@ -218,7 +230,7 @@ class Compressor:
     def _is_attached(self) -> bool:
         return self._attachment is not None and self._attachment.active
 
-    def _scores(self) -> list[tuple[str, Tensor, Tensor]]:
+    def _scores(self) -> list[Score]:
         """Return (name, parameter, the weight that it scores) for each parameter of a criterion."""
         return [
             (name, parameter, layer.weight)
@@ -239,7 +251,7 @@ class Compressor:
         self._meta_start.start_now(action)
 
     def _on_new_weight(self, layer: SparseLayer) -> None:
-        """Move hooks to a weight that sharding or `to_empty` has put on `layer`."""
+        """Move hooks to a weight that a load, a move or sharding has put on `layer`."""
         self._gradient_hooks.move_to_new_weight(layer)
         self._meta_start.keep_hook_first()
 
@@ -326,22 +338,27 @@ class Compressor:
         for assignment in self._assignments:
             for message in finishing_warnings(assignment, present, self.steps):
                 warn(message)
+        for message in () if self.steps else stale_masks(ties):
+            warn(message)
         return ties
 
     def _finish(self, action: str, convert: Callable[[nn.Module, list[Tie]], None]) -> nn.Module:
-        if self._finished_by == action:
-            return self.model
-        self._check_unfinished(action)
-        self._make_weights_ready(action)
-        with resharded(self.model):
-            ties, scores, final = self._prepare_to_finish(action), self._scores(), self._progress
-            convert(self.model, ties)
+        if self._finished_by != action:
+            self._check_unfinished(action)
+            self._make_weights_ready(action)
+            with resharded(self.model):
+                ties, final = self._prepare_to_finish(action), self._progress
+                if self._attachment is not None:
+                    self._attachment.scores = self._scores()
+                with rolled_back_on_error(self.model, self):
+                    convert(self.model, ties)
+                    self._finished_by, self._final_progress = action, final
         if self._attachment is not None:
             self._attachment.remove()
-            remove_parameters(self._attachment.optimizer, [score for _, score, _ in scores])
+            self._attachment.take_scores_back()
             self._attachment = None
         self._gradient_hooks.remove()
-        self._finished_by, self._final_progress = action, final
+        release_freed_memory()
         return self.model
 
 

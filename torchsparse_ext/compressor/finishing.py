@@ -1,14 +1,18 @@
 """Turns training layers into plain or packed ones. Every check comes before any change."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..distributed import are_finite, count_nonzero
+from ..distributed import are_finite, assign_, count_nonzero, local
 from ..distributed.fsdp import make_whole_
 from ..fusion import fuse_blocks
 from ..model import step_state
+from ..model.device_marker import mark_device
+from ..model.rollback import restoring
 from ..model.save_guard import guard_save_pretrained
 from ..model.ties import Tie, find_ties
 from ..nn import SparseLayer
@@ -19,7 +23,6 @@ from ..nn.sparse import check_finite
 from ..pruning import StructuredPruning
 from ..shrinking.width import ShrinkPlan
 from ..utils.errors import and_more, located, warn
-from ..utils.memory import release_freed_memory
 from ..utils.module_attributes import COMPRESSOR_LINK, remove_attributes
 
 
@@ -76,14 +79,11 @@ def finalize_ties(model: nn.Module, ties: list[Tie], shrink: bool) -> None:
                 "little from those in training; pack() keeps that."
             )
             break
-    for tie in ties:
-        write_back_(_layers(tie))
-    for tie in ties:
-        make_plain(_layers(tie))
-    if shrinking:
-        make_whole_(model)
-    shrinking.apply_()
-    _tidy_up(model)
+    with _finishing(ties, written=ties):
+        if shrinking:
+            make_whole_(model)
+        shrinking.apply_()
+        _tidy_up(model)
 
 
 def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
@@ -105,15 +105,44 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
             "match its weight exactly: it is still blended, or codes cannot hold its grid, such as "
             "DeepSpeed's with several scales to a row, over 8 bits, or trained since cleaning."
         )
-    for tie in ties:
-        write_back_(_layers(tie), weight=tie.name in dense)
-    for tie in ties:
-        make_plain(_layers(tie))
-    make_whole_(model, unneeded={id(layers[0].weight) for layers, _, _ in packing})
-    shrinking.apply_()
-    for layers, packed, inputs in packing:
-        make_packed(layers, packed, inputs)
-    _tidy_up(model)
+    with _finishing(ties, written=[tie for tie in ties if tie.name in dense]):
+        make_whole_(model, unneeded={id(layers[0].weight) for layers, _, _ in packing})
+        shrinking.apply_()
+        for layers, packed, inputs in packing:
+            make_packed(layers, packed, inputs)
+        _tidy_up(model)
+
+
+@contextmanager
+def _finishing(ties: list[Tie], written: list[Tie]) -> Iterator[None]:
+    """Make the layers plain, the `written` ones with their effective weights, and run the body.
+
+    On an error or an interrupt, each layer gets back the values that it needs to compute as before.
+    The caller restores how the model is put together.
+    """
+    names = {tie.name for tie in written}
+    with ExitStack() as undo, torch.no_grad():
+        for tie in ties:
+            layer = _layers(tie)[0]
+            undo.enter_context(restoring(layer.parameters(recurse=False), "requires_grad"))
+            if tie.name not in names:
+                write_back_(_layers(tie), weight=False)
+                continue
+            raw = [(layer.weight, layer.weight.clone())]
+            undo.callback(_restore_, raw)
+            write_back_(_layers(tie))
+            if torch.equal(local(layer.effective_weight()), local(layer.weight)):
+                raw.clear()  # masking and rounding it again change nothing
+        for tie in ties:
+            make_plain(_layers(tie))
+        yield
+        undo.pop_all()
+
+
+@torch.no_grad()
+def _restore_(saved: list[tuple[Tensor, Tensor]]) -> None:
+    for parameter, values in saved:
+        assign_(parameter, values)
 
 
 def _tidy_up(model: nn.Module) -> None:
@@ -121,9 +150,9 @@ def _tidy_up(model: nn.Module) -> None:
         step_state.stop_counting(module)
         remove_attributes(module, COMPRESSOR_LINK)
     update_fused_paths(model)
+    mark_device(model)
     fuse_blocks(model)
     guard_save_pretrained(model)
-    release_freed_memory()
 
 
 def _ends_dense(layer: SparseLayer) -> bool:

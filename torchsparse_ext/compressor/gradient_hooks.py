@@ -69,9 +69,16 @@ class GradientHooks:
 
     def _add_hook(self, layer: SparseLayer) -> None:
         if (weight := layer.weight).requires_grad:
-            self._hooks[layer] = weight.register_post_accumulate_grad_hook(self._catch)
+            # The collector cannot see a tensor's hooks, so it never frees a cycle through one.
+            catch = partial(self._catch_weakly, weakref.ref(self))
+            self._hooks[layer] = weight.register_post_accumulate_grad_hook(catch)
             # `to_empty` swaps a sharded weight's contents, and autograd then forgets its hooks.
             weight._post_accumulate_grad_hooks = weight._post_accumulate_grad_hooks
+
+    @staticmethod
+    def _catch_weakly(hooks: "weakref.ref[GradientHooks]", weight: Tensor) -> None:
+        if (self := hooks()) is not None:
+            self._catch(weight)
 
     def _catch(self, weight: Tensor) -> None:
         self._caught[id(weight)] = (weight.detach().clone(), weight.grad)

@@ -1,20 +1,29 @@
 """Warnings raised by `compress`, the first step, `finalize` and `pack`."""
 
+import math
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 from ..distributed import count_nonzero
 from ..model.ties import Tie
 from ..nn import SparseLayer
 from ..nn.compilations import times_compiled
-from ..pruning import Pruning, count_to_prune
-from ..utils.errors import warn
+from ..nn.sparse import if_enabled
+from ..pruning import Calibrated, Pruning, count_to_prune
+from ..utils.errors import and_more, warn
 from .plan import Assignment
 
 # A share of zeros above what ternary quantization leaves, and so likely from earlier pruning.
 _PRUNED_FROM = 0.48
+_FEWEST_UNITS = 100  # both pruned and kept, for a mask to be told from chance
+_COPY_THE_MASKS = (
+    "If this is a copy of a model in training, such as a moving average, give it the masks and "
+    "counters of that model's state dict too; they are not floats."
+)
 
 
 def warn_of_lost_zeros(assignments: Sequence[Assignment], values: Sequence[Any]) -> None:
@@ -53,6 +62,51 @@ def finishing_warnings(
             f"{rule}: its criterion has learned nothing in {steps} steps, so magnitude "
             "chose the masks; attach() the optimizer, and see that gradients reach them."
         )
+
+
+def unmet_targets(ties: Sequence[Tie]) -> Iterator[str]:
+    """Yield a message if layers with no compressor, such as a copy's, are short of their rules."""
+    pools: dict[Any, list[tuple[str, Pruning]]] = defaultdict(list)
+    short = []
+    for tie in ties:
+        layer = cast(SparseLayer, tie.layers[0])
+        for pruning in (p for p in layer.prunings() if p.target):
+            pools[pruning.pool, pruning.target, pruning.scope].append((tie.name, pruning))
+        for quantizer in map(if_enabled, (layer.quantization, layer.activation_quantizer)):
+            if quantizer is not None and int(quantizer.bits) != quantizer.target_bits:
+                short.append(
+                    f"{tie.name or 'the model'}: is not yet at {quantizer.target_bits} bits"
+                )
+    for (_, target, _), pool in pools.items():
+        prunings = [pruning for _, pruning in pool]
+        pruned = sum(pruning.count_pruned() for pruning in prunings)
+        if pruned < 0.99 * count_to_prune(prunings, target):
+            sparsity = pruned / sum(pruning.mask.numel() for pruning in prunings)
+            name = (pool[0][0] or "the model") + and_more(pool)
+            short.insert(0, f"{name}: has sparsity {sparsity:.3g}, short of its rule's {target:g}")
+    yield from (f"{message}. {_COPY_THE_MASKS}" for message in short[:1])
+
+
+@torch.no_grad()
+def stale_masks(ties: Sequence[Tie]) -> Iterator[str]:
+    """Yield a message if a mask is hardly nearer than chance to what its criterion would choose."""
+    for tie in ties:
+        layer = cast(SparseLayer, tie.layers[0])
+        pruning = if_enabled(layer.pruning)
+        if pruning is None or layer.is_sharded or isinstance(pruning.criterion, Calibrated):
+            continue
+        chance = pruning.count_pruned() / pruning.mask.numel()
+        units = pruning.mask.numel() / math.prod(pruning.pattern.unit_shape)
+        if min(chance, 1 - chance) * units < _FEWEST_UNITS:
+            continue
+        fresh = pruning.ranked_afresh(layer.updated_matrix(), chance)
+        agreement = 1 - count_nonzero(fresh & ~pruning.mask) / pruning.count_pruned()
+        if agreement < chance + (1 - chance) / 4:
+            yield (
+                f"{tie.name or 'the model'}: its mask is stale, as it was chosen for other weights "
+                f"than these. {_COPY_THE_MASKS}"
+            )
+            return
 
 
 class FirstStepChecks:

@@ -98,6 +98,18 @@ class Matrix:
         rows, cols = weight.shape
         return Matrix(Encoding(rows, cols, weight.dtype, None, cols), weight.contiguous())
 
+    @staticmethod
+    def of_zeros(e: Encoding) -> "Matrix":
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device="cpu")
+
+        bitmask = zeros(torch.uint8, e.rows, ceil_div(e.cols, 8))
+        if e.bits is None:
+            return Matrix(e, zeros(e.dtype, 0), bitmask=bitmask)
+        scales = zeros(torch.bfloat16, e.rows, e.groups)
+        zero_points = None if e.symmetric else zeros(torch.uint8, e.rows, e.groups)
+        return Matrix(e, zeros(torch.uint8, 0), scales, zero_points, bitmask)
+
     def count_nonzero(self) -> int:
         """Count the non-zero weights. A sparse matrix counts every value that it stores."""
         if self.bitmask is not None:

@@ -122,6 +122,15 @@ def fuse_blocks(model: nn.Module) -> None:
                 Scope(".".join(parts[depth:]), is_for_last=not is_parent).attach(ancestor)
 
 
+def unfuse_blocks(model: nn.Module) -> None:
+    """Give every fused block its own class again, and remove the hooks around them."""
+    for module in model.modules():
+        Scope.detach_all(module)
+        if isinstance(module, FusedBlock):
+            vars(module).pop(PLAN_ATTRIBUTE, None)
+            module.__class__ = module.plain_class  # type: ignore[assignment]
+
+
 @torch.no_grad()
 def describe_fusion(model: nn.Module) -> dict[str, str | None]:
     """Return, for each block with a packed layer, why it is not fused, or None if it is."""

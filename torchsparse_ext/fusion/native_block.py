@@ -115,7 +115,7 @@ class _Builder:
 
     def shape(self, linear: Linear) -> tuple[int, int]:
         layer, start, stop, whole, *_ = _as_part(linear)
-        if type(layer) is PackedLinear:
+        if isinstance(layer, PackedLinear):
             rows, cols = layer.packed_weight.shape
         elif type(layer) in _PLAIN_LINEAR or isinstance(layer, Tensor):
             rows, cols = _plain_weight(layer).shape

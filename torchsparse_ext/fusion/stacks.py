@@ -100,6 +100,15 @@ class Scope:
             module.register_forward_pre_hook(self.enter, with_kwargs=True)
             module.register_forward_hook(self.leave, always_call=True, prepend=True)
 
+    @staticmethod
+    def detach_all(module: nn.Module) -> None:
+        for hooks, flags in (
+            (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
+            (module._forward_hooks, module._forward_hooks_always_called),
+        ):
+            for key in [key for key, hook in hooks.items() if _scope_of(hook)]:
+                del hooks[key], flags[key]
+
     def enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if is_compiling() or wants_hidden_states(module, kwargs):
             return

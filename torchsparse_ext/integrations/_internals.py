@@ -5,7 +5,7 @@ The libraries are optional, so their classes and objects are passed in.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 
@@ -82,6 +82,11 @@ def dtype_plan(model: Any, dtype: Any) -> Mapping[str, Any]:
 def skip_initialization(weight: Any) -> None:
     """Flag a meta weight as initialized. If the flag is ignored, that only costs a little time."""
     weight._is_hf_initialized = True
+
+
+def keys_left_unsaved(model: Any) -> Collection[str]:
+    """Return the keys that `save_pretrained` leaves out, as the model computes their values."""
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
 
 
 def ignore_in_report(model: Any, **patterns: Iterable[str]) -> dict[str, Any]:

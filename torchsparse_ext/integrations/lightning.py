@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from .._old_paths import set_renamed_state
 from ..compressor import Compressor
-from ..compressor.attachment import add_parameters
+from ..compressor.attachment import add_scores
 from ..distillation import Distillation
 from ._internals import lightning_logs_now
 from ._training_run import TrainingRun
@@ -34,7 +34,7 @@ class CompressionCallback(Callback):
         """Add the trainable scores to the optimizer, before a checkpoint restores its state."""
         self._run.check_model(pl_module)
         self._optimizer = self._find_optimizer(trainer)
-        add_parameters(self._optimizer, self._run.compressor._scores())
+        add_scores(self._optimizer, self._run.compressor._scores())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches  # -1 or infinite if the run has no known end

@@ -8,9 +8,12 @@ from torch import nn
 from .step_state import StepState
 
 
-def snapshot(model: nn.Module) -> Callable[[], None]:
-    """Return a function that restores every module's class, attributes, children and tensors."""
-    owners: list[object] = [*model.modules()]
+def snapshot(model: nn.Module, *others: object) -> Callable[[], None]:
+    """Return a function that restores every module's class, attributes, children and tensors.
+
+    It restores the attributes of the `others` too.
+    """
+    owners: list[object] = [*model.modules(), *others]
     owners += [v for module in owners for v in vars(module).values() if isinstance(v, StepState)]
     saved = []
     for owner in owners:
@@ -30,8 +33,8 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
 
 
 @contextmanager
-def rolled_back_on_error(model: nn.Module) -> Iterator[None]:
-    restore = snapshot(model)
+def rolled_back_on_error(model: nn.Module, *others: object) -> Iterator[None]:
+    restore = snapshot(model, *others)
     try:
         yield
     except BaseException:

@@ -68,7 +68,7 @@ def own_matrices(module: nn.Module) -> list[Tensor]:
     return [p for p in parameters if not isinstance(p, nn.UninitializedParameter) and p.dim() > 1]
 
 
-def _walk_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def walk_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield what `walk` does, and the input projections of each attention as layers."""
     projections: dict[nn.Module, dict[str, nn.Module]] = {}
     for name, module in walk(model):
@@ -83,7 +83,7 @@ def find_ties(model: nn.Module) -> list[Tie]:
     holders: dict[int, list[tuple[str, str]]] = defaultdict(list)  # of each parameter, by its id
     lineages: dict[str, list[nn.Module]] = {}  # from the model down to each module
     bypassed = {}
-    for name, module in _walk_layers(model):
+    for name, module in walk_layers(model):
         if isinstance(module, Transform):
             continue
         ancestors = lineages[name.rpartition(".")[0]] if name else []

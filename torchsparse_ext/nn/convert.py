@@ -14,9 +14,10 @@ from ..distributed import assign_
 from ..pruning import Pruning, StructuredPruning
 from ..quantization import InputGrid
 from ..transform import Transform
-from ..utils.module_attributes import set_child
+from ..utils.module_attributes import set_child, set_class
+from .compressed_reads import update_reader_
 from .encoding import Packed
-from .kind import CompressedLayer, Kind, kind_of, mixed_class
+from .kind import CompressedLayer, Kind, kind_of
 from .kinds.attention import UnfusedAttention, is_attention
 from .packed import PackedLayer
 from .projection import Projection
@@ -63,8 +64,7 @@ def make_packed(
 ) -> None:
     """Turn the layers into packed ones. `inputs` says how each quantizes its activations."""
     for layer, grid in zip(tied, inputs, strict=True):
-        cls = cast(Kind, kind_of(layer)).packed_class() or mixed_class(PackedLayer, layer)
-        cls.convert_(layer, packed, grid, owned=layer is tied[0])
+        PackedLayer.convert_(layer, packed, grid, owned=layer is tied[0])
 
 
 @torch.no_grad()
@@ -84,10 +84,11 @@ def make_plain(tied: Sequence[SparseLayer]) -> None:
 
 
 def update_fused_paths(model: nn.Module) -> None:
-    """Turn off each of torch's fused paths that would skip a compressed layer; restore the rest."""
+    """Reroute each parent that would skip a compressed layer's `forward`, and restore the rest."""
     for module in model.modules():
+        update_reader_(module)
         if is_attention(module):
-            module.__class__ = UnfusedAttention if _is_changed(module) else nn.MultiheadAttention
+            set_class(module, UnfusedAttention if _is_changed(module) else nn.MultiheadAttention)
         if isinstance(peeked := module._modules.get("wo"), PackedLayer):  # T5's feed-forward block
             peeked.is_peeked_at = True
         for parent, switch in _FUSED_SWITCHES.items():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..distributed import is_sharded
 from ..formats import DTYPES, MAX_SIDE, dtype_name
 from ..pruning.patterns import Side
+from ..utils.module_attributes import has_own_forward, is_offloaded
 from ..utils.registry import Registry
 from .projection import Projection
 
@@ -194,8 +195,10 @@ def why_unsupported(module: nn.Module) -> str | None:
         return "max_norm rewrites its weight inside forward"
     if "kind" in vars(module) and not isinstance(module, CompressedLayer):
         return "it has an attribute 'kind', which a compressed layer needs; rename that"
-    if "forward" in vars(module):
+    if has_own_forward(module):
         return "its forward has been replaced"
+    if is_offloaded(module):
+        return "its weight is offloaded; give the whole model to compress()"
     if not isinstance(module, CompressedLayer | Projection) and (method := _own_method(module)):
         return f"{type(module).__name__} defines its own {method}()"
     return None

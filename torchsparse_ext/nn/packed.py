@@ -3,7 +3,7 @@
 import threading
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +13,20 @@ from ..ops._packed_linear import packed_linear, try_rounded_linear
 from ..ops._packed_weight import PackedWeight
 from ..quantization import InputGrid
 from ..transform import json_from_tensor, json_to_tensor
-from ..utils.errors import located
-from ..utils.module_attributes import remove_attributes, set_child, shallow_copy
+from ..utils.errors import located, warn
+from ..utils.module_attributes import remove_attributes, set_child, set_class, shallow_copy
+from .decoded_weight import READ_ONLY, DecodedWeight, Source, rewritten
 from .encoding import Packed, any_in_integers, input_grid, pack_weight
-from .kind import KINDS, CompressedLayer, Kind, bias_of, kind_of
+from .kind import KINDS, CompressedLayer, Kind, bias_of, kind_of, mixed_class
 from .lazy_tensor import LazyTensor
 from .packed_state import DESCRIPTION_KEY, INPUT_KEY, STATE_KEYS, Description, read_weight
 from .projection import Projection
 from .sparse import SparseLayer, check_finite
+from .trainer_guard import check_trainer
 
 Self = TypeVar("Self", bound="PackedLayer")
+
+_MARKER = "device_marker"  # see `_add_marker_`; it is in no state dict
 
 
 class _Visited(threading.local):
@@ -38,6 +42,7 @@ class _Visited(threading.local):
 
 
 _VISITED = _Visited()
+_TIED: WeakKeyDictionary[PackedWeight, WeakSet["PackedLayer"]] = WeakKeyDictionary()
 
 
 class PackedLayer(CompressedLayer):
@@ -83,15 +88,17 @@ class PackedLayer(CompressedLayer):
         if isinstance(layer, Projection):
             layer.take_weight_()
         if not isinstance(layer, PackedLayer):
-            shape = cast(Tensor, layer.weight).shape
-            vars(layer).update(kind=kind_of(layer), plain_class=type(layer), weight_shape=shape)
+            shape, kind = cast(Tensor, layer.weight).shape, cast(Kind, kind_of(layer))
+            packed_class = mixed_class(kind.packed_class() or PackedLayer, layer)
+            vars(layer).update(kind=kind, plain_class=type(layer), weight_shape=shape)
             remove_attributes(layer, "weight")
             # Hidden by the property. transformers' `tie_weights()` looks for the name in buffers.
             # State dicts leave it out, yet it is persistent: `torch.export` reads any other buffer
             # as an attribute, and would store the decoded weight.
             layer.register_buffer("weight", packed.weight.data.new_empty(0))
-            layer.__class__ = cls
+            set_class(layer, cls if issubclass(cls, packed_class) else packed_class)
         set_child(layer, "packed_weight", packed.weight, owned)
+        _TIED.setdefault(packed.weight, WeakSet()).add(cast(Self, layer))
         vars(layer).update(_description=packed.description, activation_quantizer=inputs)
         return cast(Self, layer)
 
@@ -115,14 +122,65 @@ class PackedLayer(CompressedLayer):
 
     @property
     def weight(self) -> Tensor:
-        """The weight as floats. It is decoded on every read, so writing to it changes nothing."""
-        if self.is_peeked_at and not torch.compiler.is_dynamo_compiling():
-            packed = self.packed_weight
-            return LazyTensor(self._decoded, self.weight_shape, packed.dtype, packed.data.device)
-        return self._decoded()
+        """The weight as floats, decoded on every read. A write to it takes effect or raises."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._decoded()
+        packed = self.packed_weight
+        if self.is_peeked_at:
+            return LazyTensor(self._linked, self.weight_shape, packed.dtype, packed.data.device)
+        return self._linked()
+
+    def _linked(self) -> Tensor:
+        if torch.compiler.is_compiling() or self.packed_weight.data.is_meta:
+            return self._decoded()
+        with torch.inference_mode(False):  # so that it counts its writes
+            whole = self._decoded()
+        return DecodedWeight.of(whole, Source(self, whole))
 
     def _decoded(self) -> Tensor:
+        """Return the weight as floats, in a tensor of its own."""
         return self.kind.from_matrix(self.packed_weight.decode(), self.weight_shape).contiguous()
+
+    def _write_(self, weight: Tensor) -> None:
+        """Make `weight` the layer's, or raise a RuntimeError if its codes or zeros would change."""
+        if weight.shape != self.weight_shape:
+            raise RuntimeError(READ_ONLY)
+        if not torch.equal(weight, self._decoded()):
+            packed, is_pruned = self.packed_weight, self._description.pruned > 0
+            with torch.inference_mode(False):
+                packed.assign(rewritten(packed.matrix(), self.kind.to_matrix(weight), is_pruned))
+
+    def _resize_(self, weight: Tensor) -> None:
+        """Take a weight of another shape, as `resize_token_embeddings` gives, by unpacking."""
+        warn(
+            f"A {type(self).__name__} of {list(self.weight_shape)} was resized, so it and any tied "
+            "layer now hold trainable floats; compress() and pack() them again to make them small."
+        )
+        self._unpack_(nn.Parameter(weight.detach().clone()))
+
+    def _unpack_(self, weight: nn.Parameter) -> None:
+        """Turn this layer, and all that are tied to it, into plain ones that share `weight`."""
+        packed = self.packed_weight
+        for layer in {self, *_TIED.get(packed, ())}:
+            if getattr(layer, "packed_weight", None) is packed:
+                _make_plain_(layer, weight)
+
+    def _add_marker_(self) -> None:
+        """Add an empty parameter, for a model that finds its device and dtype by its first one."""
+        packed = self.packed_weight
+        with torch.inference_mode(False):
+            empty = packed.data.new_empty(0, dtype=packed.dtype)
+        self._parameters[_MARKER] = nn.Parameter(empty, requires_grad=False)
+
+    def train(self: Self, mode: bool = True) -> Self:
+        if mode:
+            check_trainer()
+        return super().train(mode)
+
+    def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            warn(f"A {type(self).__name__}'s weight cannot be trained; unpack() it for that.")
+        return super().requires_grad_(requires_grad)
 
     @property
     def description(self) -> Description:
@@ -130,11 +188,8 @@ class PackedLayer(CompressedLayer):
 
     def to_dense(self) -> nn.Module:
         """Return a new plain layer with the decoded weight. It does not quantize its input."""
-        plain, weight = _with_own_bias(self, trainable=True), nn.Parameter(self._decoded())
-        own = ("kind", "plain_class", "weight_shape", "_description", "packed_weight", "weight")
-        remove_attributes(plain, *own, "activation_quantizer", "is_peeked_at")
-        plain.__class__ = self.plain_class
-        plain._parameters = {"weight": weight, **plain._parameters}
+        plain = cast(PackedLayer, _with_own_bias(self, trainable=True))
+        _make_plain_(plain, nn.Parameter(self._decoded()))
         return plain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -144,13 +199,17 @@ class PackedLayer(CompressedLayer):
             if factors.bits is not None:
                 self.packed_weight.row_factors = factors.bits.view(torch.float32)
             remove_attributes(self, "_factors")
+        if isinstance(self, nn.Linear) and self.kind.transposed:  # likewise
+            set_class(self, mixed_class(self.kind.packed_class(), _empty_like(self)))
+        _TIED.setdefault(self.packed_weight, WeakSet()).add(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
         elif not (isinstance(value, Tensor) and torch.equal(value, self.weight)):  # else it re-ties
             raise AttributeError(
-                f"The weight of a {type(self).__name__} is read-only; call to_dense() to change it."
+                f"The weight of a {type(self).__name__} is read-only; call "
+                "torchsparse_ext.unpack(model) first."
             )
 
     def _save_to_state_dict(
@@ -166,6 +225,7 @@ class PackedLayer(CompressedLayer):
             destination[prefix + INPUT_KEY] = json_to_tensor(self.activation_quantizer.to_json())
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}weight"]
+        destination.pop(prefix + _MARKER, None)
 
     def _load_from_state_dict(
         self,
@@ -187,25 +247,46 @@ class PackedLayer(CompressedLayer):
             self.activation_quantizer = inputs
         if key in state_dict:
             packed.rounds_input |= any_in_integers([inputs])
-            packed.assign(matrix.convert(packed.dtype, packed.data.device))
+            # As for a parameter: `assign=True` takes the saved dtype and device.
+            if local_metadata.get("assign_to_params_buffers"):
+                packed.assign(matrix)
+                self._buffers["weight"] = packed.data.new_empty(0)
+            elif not packed.data.is_meta:
+                packed.assign(matrix.convert(packed.dtype, packed.data.device))
             self._description, _VISITED.loaded[packed] = description, missing_keys
             for name in STATE_KEYS:
                 state_dict.pop(prefix + name, None)
         elif _VISITED.loaded.get(packed) is not missing_keys:
             missing_keys.append(key)
-        placeholder = self._buffers.pop("weight")
+        placeholder, marker = self._buffers.pop("weight"), self._parameters.pop(_MARKER, None)
         try:
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing_keys, *args
             )
         finally:
             self._buffers["weight"] = placeholder
+            if marker is not None:
+                self._add_marker_()
 
     def extra_repr(self) -> str:
         e = self.packed_weight.encoding
         grid = f", bits={e.bits}, group_size={e.group_size}" if e.bits else ""
         sparsity = self._description.pruned / (e.rows * e.cols)
         return f"weight={list(self.weight_shape)}, sparsity={sparsity:.3g}{grid}"
+
+
+def _make_plain_(layer: PackedLayer, weight: nn.Parameter) -> None:
+    plain_class = layer.plain_class
+    own = ("kind", "plain_class", "weight_shape", "_description", "packed_weight", "weight")
+    remove_attributes(layer, *own, "activation_quantizer", "is_peeked_at", _MARKER)
+    set_class(layer, plain_class)
+    layer._parameters = {"weight": weight, **layer._parameters}
+
+
+def _empty_like(layer: PackedLayer) -> nn.Module:
+    """Return a module of the layer's plain class, with its attributes."""
+    vars(plain := object.__new__(layer.plain_class)).update(vars(layer))
+    return plain
 
 
 def _with_own_bias(layer: nn.Module, trainable: bool) -> nn.Module:

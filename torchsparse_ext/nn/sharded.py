@@ -64,7 +64,7 @@ class Shardable(CompressedLayer):
         """Shard the transforms to match the weight, which has just replaced `before`."""
         weight = self.weight
         if not (is_sharded(weight) or is_sharded(before)):
-            return
+            return self._tell_compressor()
         sharding = matrix_sharding(self)
         for transform in self.transforms().values():
             transform.match_sharding_(sharding, from_first_rank)
@@ -87,10 +87,8 @@ class Shardable(CompressedLayer):
         remove_attributes(self, "is_sharded", "is_gathered")
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        was_meta = self.weight.is_meta
         super()._apply(fn, recurse)
-        if self.is_sharded or was_meta:
-            self._tell_compressor()
+        self._tell_compressor()
         return self
 
     def _tell_compressor(self) -> None:

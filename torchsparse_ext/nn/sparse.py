@@ -16,7 +16,7 @@ from ..pruning.patterns import check_sparsity, parse_pattern
 from ..quantization import ActivationQuantizer, DefaultGrid, Submatrix, WeightQuantizer
 from ..transform import Transform
 from ..utils.errors import located
-from ..utils.module_attributes import remove_attributes, set_child, shallow_copy
+from ..utils.module_attributes import remove_attributes, set_child, set_class, shallow_copy
 from . import sharded
 from .compilations import count_compilation
 from .kind import bias_of, mixed_class
@@ -94,7 +94,7 @@ class SparseLayer(sharded.Shardable):
         """Turn a plain layer into a training layer with no transforms yet."""
         if not isinstance(layer, SparseLayer):
             vars(layer).update(dict.fromkeys(TRANSFORMS), plain_class=type(layer))
-            layer.__class__ = mixed_class(cls, layer)
+            set_class(layer, mixed_class(cls, layer))
             cast(Self, layer).on_new_weight_(None)
         return cast(Self, layer)
 
@@ -164,6 +164,7 @@ class SparseLayer(sharded.Shardable):
             pruning.sparsity = sparsity
         else:
             update_masks([(pruning, self.updated_matrix())], sparsity)
+        pruning.target = None
         if self.pruning is None:
             set_child(self, "pruning", pruning)
         return self
@@ -287,7 +288,7 @@ class SparseLayer(sharded.Shardable):
         flags = ("was_called", "is_bypassed", "was_reranked", "frozen_by_criterion")
         remove_attributes(self, "plain_class", *TRANSFORMS, *flags)
         self.forget_sharding_()
-        self.__class__ = plain_class  # type: ignore[assignment]
+        set_class(self, plain_class)
 
     @property
     def _pruned_source(self) -> StructuredPruning | None:
@@ -351,6 +352,7 @@ class SparseLayer(sharded.Shardable):
         if "weight" not in self._parameters:  # borrowed from a parent, which has loaded it
             state_dict.pop(f"{prefix}weight", None)
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._tell_compressor()  # a load may swap the weight's contents, and so drop its hooks
         self.was_reranked = False
         for name, transform in self.transforms().items():
             if not brings_weight or transform.saved_state(state_dict, f"{prefix}{name}."):

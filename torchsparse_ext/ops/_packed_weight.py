@@ -1,8 +1,10 @@
 """A compressed weight, held in the kernel layout that is fastest on its device."""
 
+import io
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -51,7 +53,15 @@ class PackedWeight(nn.Module):
     def encoding(self) -> Encoding:
         return parse_layout(self.layout).encoding
 
+    def check_has_values(self) -> None:
+        if self.data.is_meta:
+            raise ValueError(
+                "its packed weight is on the meta device, so it has no values; call "
+                "load_state_dict(state, assign=True) first"
+            )
+
     def matrix(self) -> Matrix:
+        self.check_has_values()
         return replace(parse_layout(self.layout).unpack(self.data), row_factors=self.row_factors)
 
     def decode(self) -> Tensor:
@@ -75,15 +85,19 @@ class PackedWeight(nn.Module):
         return f"{parse_layout(self.layout).name}, nbytes={self.data.nbytes}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
-        target = fn(self.data.new_empty(0, dtype=self.dtype))
+        target = fn(self.data.new_zeros(1, dtype=self.dtype))
         if target.dtype not in ANY_FLOAT:
             raise TypeError(
                 f"A packed layer cannot be converted to {dtype_name(target.dtype)}; choose from "
                 f"{', '.join(map(dtype_name, ANY_FLOAT))}. torch has converted the modules before "
                 "it already, so load the model again."
             )
-        moves = target.device.type != self.data.device.type and not target.is_meta
-        if moves or target.dtype != self.dtype:
+        if target.is_meta:
+            self.dtype = target.dtype
+            super()._apply(lambda t: t.to("meta"))
+        elif self.data.is_meta:  # `to_empty`: a kernel cannot read just any bytes
+            self.assign(Matrix.of_zeros(self.encoding).convert(target.dtype, target.device))
+        elif target.device.type != self.data.device.type or target.dtype != self.dtype:
             self.assign(self.matrix().convert(target.dtype, target.device))
         else:
             is_shared = target.is_cpu and target.is_shared()
@@ -97,7 +111,16 @@ class PackedWeight(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         encoding, parts = vars(self.encoding), to_stored(self.matrix())
-        return _unpickle, (encoding, parts, self.training, self.rounds_input, self.dtype)
+        arguments = (encoding, parts, self.training, self.rounds_input, self.dtype)
+        if get_spawning_popen() is None:
+            return _unpickle, arguments
+        # A tensor would go as a file descriptor, which is closed with it before the process starts.
+        torch.save(arguments, buffer := io.BytesIO())
+        return _unpickle_bytes, (buffer.getvalue(),)
+
+
+def _unpickle_bytes(saved: bytes) -> PackedWeight:
+    return _unpickle(*torch.load(io.BytesIO(saved), weights_only=True))
 
 
 def _unpickle(

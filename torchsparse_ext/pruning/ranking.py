@@ -21,6 +21,7 @@ class Pruning(Transform):
     """Holds the mask of an [outputs, inputs] weight, and its criterion's tensors."""
 
     mask: Tensor
+    target: float | None = None  # the sparsity at which its rule ends, if it has one
 
     if TYPE_CHECKING:  # the tensors from `Criterion.new_state` are attributes
 
@@ -86,6 +87,13 @@ class Pruning(Transform):
         criterion = self.criterion
         kept = None if criterion.regrows else self.mask
         return self.pattern.units(criterion.scores(self, weight), kept, criterion.signed)
+
+    def ranked_afresh(self, weight: Tensor, sparsity: float) -> Tensor:
+        """Return the mask that the criterion would choose for this layer, were there none yet."""
+        criterion, scope = self.criterion, self.scope
+        scores, _ = self.pattern.units(criterion.scores(self, weight), None, criterion.signed)
+        k = _count_kept(scores.shape[1] if scope == "row" else scores.numel(), sparsity)
+        return self.pattern.expand(_highest(scores, None, k, scope, criterion.signed))
 
     def continue_from_(self, previous: "Pruning") -> None:
         """Continue from the mask and the criterion's tensors of an earlier rule on this weight."""

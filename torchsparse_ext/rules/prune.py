@@ -103,7 +103,7 @@ class Prune(LayerRule):
             pruning = StructuredPruning(matrix, criterion, pattern, self.scope, units, dependents)
         else:
             pruning = Pruning(matrix, criterion, pattern, self.scope)
-        pruning.pool = index
+        pruning.pool, pruning.target = index, self.sparsity
         if previous is not None:
             pruning.continue_from_(previous)
         return pruning

@@ -13,7 +13,7 @@ NEEDED_FOR = {
     "_C._are_functorch_transforms_active": "every op",
     "autograd.forward_ad._current_level": "every op",
     "_assert_async": "packed embeddings on a GPU",
-    "_C.DisableTorchFunctionSubclass": "a packed T5",
+    "_C.DisableTorchFunctionSubclass": "reading the weight of a packed layer",
     "Tensor._make_wrapper_subclass": "a packed T5",
     "Tensor._version": "calibration, FSDP and GPU kernels",
     "Tensor._post_accumulate_grad_hooks": "the criterion 'snip_momentum'",

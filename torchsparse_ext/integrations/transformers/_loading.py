@@ -7,20 +7,23 @@ heads and dtypes. Packed weights are hidden from it, so their dense form is neve
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, auto
 
-from ...checkpoint.contents import Contents, contents_of
+from ...checkpoint.contents import Contents, Read, contents_of
 from ...checkpoint.loading import Loader, Value
 from ...checkpoint.manifest import Layer
 from ...model.modules import prefix_of
-from ...model.ties import Tie
+from ...model.ties import Tie, walk_layers
 from ...nn.kind import why_unsupported
 from ...nn.packed_state import STATE_KEYS
-from ...utils.errors import located
+from ...nn.projection import Projection
+from ...utils.errors import and_more, located
 from ...utils.memory import release_freed_memory
 from .. import _internals
 from ._quantizer import METHOD, TRIPWIRE, Config, Quantizer, unmark_
@@ -120,57 +123,66 @@ class _PretrainedLoader(Loader):
         return self.checked(tie, tie.kinds | kinds)
 
     def placement(self, tie: Tie, saved: torch.dtype) -> tuple[torch.dtype, torch.device]:
-        dtype = tie.layers[0].get_parameter("weight").dtype
+        dtype = getattr(*_holder_of_weight(tie.layers[0])).dtype
         for pattern, planned in _internals.dtype_plan(self.model, dtype).items():
             dtype = planned if re.search(pattern, f"{tie.name}.weight") else dtype
         return dtype, self._device
 
     def before_dense_tensors(self) -> None:
         self.reshape()
+        self.modules = dict(walk_layers(self.model))
         self._places = {name: place for place, name in enumerate(self.modules)}
         self.match()
         self._check_nothing_starts_random()
         # As a plain attribute, a weight is not loaded or moved, but a parent can initialize it.
         hidden = {f"{n}.weight": m for _, tie in self.matches for n, m in tie.members.items()}
-        self._hidden = set(hidden.values())
-        for layer in self._hidden:
-            vars(layer)["weight"] = layer._parameters.pop("weight")
-            _internals.skip_initialization(layer.weight)
+        self._hidden = set(map(_holder_of_weight, hidden.values()))
+        for holder, name in self._hidden:
+            vars(holder)[name] = holder._parameters.pop(name)
+            _internals.skip_initialization(vars(holder)[name])
         for key, source in self._config_ties.items():
             if key in hidden or source in hidden:
                 del self.model.all_tied_weights_keys[key]
-        aliases = {self._rename(key) or "": saved for key, saved in self.manifest.aliases.items()}
-        self._aliases = {key: saved for key, saved in aliases.items() if key in self.expected}
+        aliases = (key for key in map(self._rename, self.manifest.aliases) if key in self.expected)
         self._to_restore = _internals.ignore_in_report(
             self.model,
-            missing=[f"^{re.escape(key)}$" for key in self._aliases],
+            missing=[f"^{re.escape(key)}$" for key in aliases if key],
             unexpected=[rf"\.({'|'.join(STATE_KEYS)})$"],
         )
 
     def after_dense_tensors(self) -> None:
         vars(self.model).update(self._to_restore)
         self.model.all_tied_weights_keys |= self._config_ties
-        state, self._device = self.model.state_dict(), self.model.device
+        state, tensors = self.model.state_dict(keep_vars=True), self.model.parameters()
+        self._device = next(chain(tensors, self.model.buffers(), [torch.empty(0)])).device
         for key, own in self.expected.items():  # Transformers 5.17 leaves this to a quantizer
             if state.get(key, own).shape != own.shape:
                 raise ValueError(
                     f"{key} is {list(state[key].shape)} in the folder and {list(own.shape)} in the "
                     "model; load it with the config that it was saved with"
                 )
-        for layer in self._hidden:
-            layer._parameters["weight"] = vars(layer).pop("weight")
+        for holder, name in self._hidden:
+            holder._parameters[name] = vars(holder).pop(name)
         # Every page read from a mapped file would stay in memory until the file is closed.
         with self.contents.open(backend="pread") as read:
-            for key, source in self._aliases.items():  # ties that the config does not know of
-                twin = state.get(self._rename(source))
-                if twin is None or twin.data_ptr() != state[key].data_ptr():
-                    state[key].copy_(read([source])[source])
+            self._correct_dense_tensors(state, read)
             self.prepare(read)
         self.contents.check_unchanged()  # Transformers opened the files on its own
         self.swap()
 
+    def _correct_dense_tensors(self, state: Mapping[str, Tensor], read: Read) -> None:
+        """Give each tensor its saved value, in memory that is aligned as the saved model's was.
+
+        Transformers knows only the config's ties, renames keys by rules for older checkpoints, and
+        lets some models initialize a loaded weight again. A product's rounding depends on alignment.
+        """
+        for saved in self.keys:
+            own = state.get(self._rename(saved) or "")
+            if isinstance(own, Tensor) and (value := read([saved])[saved]).shape == own.shape:
+                own.data = value.to(own, copy=True)
+
     def _check_nothing_starts_random(self) -> None:
-        """Raise if the manifest omits a packed layer, or the folder has none for a block."""
+        """Raise if a weight would keep its initial value, unless it is in another class's head."""
         for key in self.keys:
             name, _, part = key.rpartition(".")
             if part in STATE_KEYS and self._rename(key) not in self.expected:
@@ -182,3 +194,21 @@ class _PretrainedLoader(Loader):
                 raise ValueError(
                     f"the model has no {unused[0]}, and the folder no {key}; {self.remedy}"
                 )
+        if type(self.model).__name__ not in (self.model.config.architectures or ()):
+            return
+        ties = self._config_ties
+        loaded = self._dense_keys | {ties[key] for key in self._dense_keys & ties.keys()}
+        optional = _internals.keys_left_unsaved(self.model)
+        if missing := [
+            k for k in self.expected if not ({k, ties.get(k)} & loaded or k in optional)
+        ]:
+            raise ValueError(
+                f"the folder has no {missing[0]}{and_more(missing)}, which would be left at its "
+                f"initial value; {self.remedy}"
+            )
+
+
+def _holder_of_weight(layer: nn.Module) -> tuple[nn.Module, str]:
+    """Return the module that has the layer's weight as a parameter, and its name there."""
+    is_borrowed = isinstance(layer, Projection)
+    return (layer.attention, f"{layer.name}_weight") if is_borrowed else (layer, "weight")  # type: ignore[return-value]

@@ -47,7 +47,7 @@ class SparseEmbedding(SparseLayer, nn.Embedding):
         return apply_mask(rows, mask) if quantizer is None else quantizer.quantize(rows, mask)
 
 
-class PackedEmbedding(PackedLayer):
+class PackedEmbedding(PackedLayer, nn.Embedding):  # type: ignore[override]
     """An embedding that decodes only the entries asked for."""
 
     kinds = (EMBEDDING,)

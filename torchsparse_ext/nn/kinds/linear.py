@@ -1,5 +1,6 @@
 """Linear layers, and GPT-2's `Conv1D`, which is a linear layer with a transposed weight."""
 
+from abc import ABCMeta
 from typing import Any, ClassVar
 
 import torch
@@ -65,6 +66,9 @@ class TransposedLinearKind(LinearKind):
 
     def training_class(self, layer: nn.Module) -> Any:
         return SparseConv1D
+
+    def packed_class(self) -> Any:
+        return PackedConv1D
 
     def axes(self, layer: nn.Module) -> dict[Side, Axis]:
         return {"outputs": (("nf",), {"weight": 1, "bias": 0}), "inputs": (("nx",), {"weight": 0})}
@@ -135,10 +139,17 @@ class SparseConv1D(_SparseProduct, Conv1D):
         super().__init__(nf, nx, **options)
 
 
-class PackedLinear(PackedLayer):
-    """A linear layer (or Conv1D) that runs straight from its compressed weight."""
-
+class _PackedProduct(PackedLayer):
     kinds, kernel_op = (LINEAR, TRANSPOSED_LINEAR), "linear"
 
     def forward(self, input: Tensor) -> Tensor:
         return self._linear(input, self.activation_quantizer)
+
+
+class PackedLinear(_PackedProduct, nn.Linear, metaclass=ABCMeta):  # type: ignore[override]
+    """A linear layer that runs straight from its compressed weight."""
+
+
+@PackedLinear.register
+class PackedConv1D(_PackedProduct):
+    """The same for GPT-2's `Conv1D`. It counts as a `PackedLinear`, but not as an `nn.Linear`."""

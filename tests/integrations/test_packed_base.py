@@ -1,0 +1,76 @@
+"""A packed model as the base of further training: under LoRA, and under Trainer."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import torchsparse_ext as tsx
+import torchsparse_ext.integrations.transformers
+from tests import models
+
+peft = pytest.importorskip("peft", reason="needs the extra 'peft'")
+
+BLOCKS = r"\.(layers|h)\."
+BASES = {
+    "int4": [tsx.Quantize("", 4, group_size=16)],
+    "sparse": [tsx.Prune(BLOCKS, 0.7)],
+    "rounded inputs": [tsx.Quantize(BLOCKS, 8), tsx.QuantizeActivations(BLOCKS, symmetric=False)],
+}
+
+
+def train(model, folder):
+    rows = [{"input_ids": row, "labels": row} for row in models.tokens()]
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=10, learning_rate=1e-2, report_to=[], use_cpu=True, disable_tqdm=True
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    return before - trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*does not quantize its input")
+@pytest.mark.parametrize("rules", BASES.values(), ids=BASES)
+@pytest.mark.parametrize("build", [models.llama, models.gpt2])
+def test_lora_trains_reloads_and_merges(build, rules, tmp_path):
+    tsx.compress(build(), rules).pack().save_pretrained(tmp_path / "base")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    model = peft.get_peft_model(load(tmp_path / "base"), config)
+    assert train(model, tmp_path) > 0.05
+    assert all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
+    expected = models.logits(model.eval())
+
+    model.save_pretrained(tmp_path / "adapter")
+    reloaded = peft.PeftModel.from_pretrained(load(tmp_path / "base"), tmp_path / "adapter")
+    for each in (reloaded, load(tmp_path / "adapter")):
+        torch.testing.assert_close(models.logits(each), expected)
+    with pytest.raises(RuntimeError, match=r"unpack\(model\) before .* merge"):
+        reloaded.merge_and_unload()
+    merged = tsx.unpack(reloaded).merge_and_unload()
+    tolerance = 0.02 if rules is BASES["rounded inputs"] else 1e-5
+    torch.testing.assert_close(models.logits(merged), expected, atol=tolerance, rtol=0)
+
+
+def test_a_packed_layer_that_should_be_trained_whole_is_named(tmp_path):
+    model = tsx.compress(models.llama(), tsx.Quantize("", 4)).pack()
+    with pytest.warns(UserWarning, match="PackedLinear's weight cannot be trained"):
+        model.lm_head.requires_grad_()
+    config = peft.LoraConfig("CAUSAL_LM", target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.raises(ValueError, match=r"lm_head\.modules_to_save\.default is packed"):
+        train(peft.get_peft_model(copy.deepcopy(model), config), tmp_path)
+    tsx.unpack(model.lm_head)
+    assert train(peft.get_peft_model(model, config), tmp_path) > 0.05
+
+
+def test_trainer_refuses_a_packed_model_and_each_remedy_works(tmp_path):
+    model = tsx.compress(models.llama(), tsx.Quantize(BLOCKS, 4)).pack()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"q_proj is packed.*LoRA.*unpack.*requires_grad_"):
+        train(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert train(tsx.unpack(copy.deepcopy(model)), tmp_path) > 0.05
+    model.model.requires_grad_(False)
+    assert train(model, tmp_path) > 0.05
