@@ -4,7 +4,7 @@ WHEELS ?= build/wheels
 BIN := .venv/bin
 CXX_FILES := $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-reference test-emulated test-sanitized test-huge fuzz
+.PHONY: build demo test test-reference test-emulated test-sanitized test-huge sweep fuzz
 .PHONY: bench bench-engines bench-generation gpu-wheels gpu-check gpu-tune lint format wheel clean
 
 # With no compiler for pip, the extension is built once, by the next rule.
@@ -57,6 +57,9 @@ test-sanitized: .venv/installed
 
 test-huge: build
 	$(BIN)/pytest --quiet --huge tests/hardening/test_huge.py $(ARGS)
+
+sweep: build
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 fuzz: build
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 \
