@@ -4,7 +4,7 @@
     python examples/text_classifier.py packed/ --dev dev.tsv
 
 MODEL is a name on the Hugging Face Hub, or a folder. Data files are tab-separated, with one example
-per line and the columns `sentence` and `label` (a class number).
+per row and the columns `sentence` and `label` (a class number).
 
 The first command rounds the blocks' inputs to 8 bits, prunes by refit, distils from the dense
 model, quantizes the weights to 4 bits and packs. With `--steps 0` it only prunes and packs. It ends
@@ -13,9 +13,10 @@ by running the second command in a new process, which reloads the packed model a
 
 import argparse
 import copy
+import csv
+import io
 import json
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -41,29 +42,28 @@ Batch = dict[str, torch.Tensor]
 Examples = list[tuple[str, int]]
 
 
-def cells_of(line: str) -> list[str]:
-    """Split a line at tabs, removing only the quotes that a spreadsheet adds around a cell."""
-    cells = [cell.strip() for cell in line.split("\t")]
-    return [c[1:-1].replace('""', '"') if re.fullmatch('"([^"]|"")*"', c) else c for c in cells]
-
-
 def read_examples(path: Path, classes: int) -> Examples:
     labels, examples = {str(label): label for label in range(classes)}, []
     try:
         content = path.read_bytes()
-        first, *lines = re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content)))
+        text = content.decode(json.detect_encoding(content))
     except (OSError, UnicodeError) as error:
         sys.exit(f"{path}: cannot be read as UTF-8 or UTF-16 text ({error}).")
-    if not {"sentence", "label"} <= set(header := cells_of(first.lower())):
-        sys.exit(f"{path}, line 1: needs 'sentence' and 'label' between tabs, found {header}.")
-    for number, line in enumerate(lines, 2):
-        row = dict(zip(header, cells := cells_of(line), strict=False))
-        if row.get("sentence") and row.get("label") in labels and not any(cells[len(header) :]):
-            examples.append((row["sentence"], labels[row["label"]]))
-        elif line.strip():
-            needed = f"a sentence and a label from 0 to {classes - 1}"
-            needed += ", with no tab or line break inside a cell"
-            sys.exit(f"{path}, line {number}: needs {needed}, found {cells}.")
+    reader = csv.reader(io.StringIO(text, newline=""), csv.excel_tab, strict=True)
+    try:
+        header = [name.strip().lower() for name in next(reader, [])]
+        if not {"sentence", "label"} <= set(header):
+            sys.exit(f"{path}, line 1: needs 'sentence' and 'label' between tabs, found {header}.")
+        for cells in ([cell.strip() for cell in line] for line in reader):
+            row = dict(zip(header, cells, strict=False))
+            if row.get("sentence") and row.get("label") in labels and not any(cells[len(header) :]):
+                examples.append((row["sentence"], labels[row["label"]]))
+            elif any(cells):
+                needed = f"a sentence and a label from 0 to {classes - 1}"
+                sys.exit(f"{path}, line {reader.line_num}: needs {needed}, found {cells}.")
+    except csv.Error as error:
+        remedy = 'write a cell that begins with a quote as a spreadsheet does: """Jaws"" bites"'
+        sys.exit(f"{path}, line {reader.line_num}: {error}; {remedy}.")
     return examples or sys.exit(f"{path}: has no rows below its header.")
 
 
