@@ -113,3 +113,27 @@ def test_a_write_reaches_the_raw_weight_or_raises():
     assert torch.equal(model.a.weight, 2 * before)
     with pytest.raises(RuntimeError, match="Writes wrote to a view"):
         model(True)
+
+
+class Clamps(Base):
+    def forward(self, x):
+        with torch.no_grad():
+            self.put_back(self.a.weight, self.a.weight.clamp(-9, 9))
+        return self.b(self.a(x))
+
+
+@pytest.mark.parametrize(
+    "put_back",
+    [
+        torch.Tensor.copy_,
+        lambda weight, values: weight.data.copy_(values),
+        lambda weight, values: setattr(weight, "data", values),
+        lambda weight, values: weight.__setitem__(..., values),
+    ],
+)
+def test_a_constraint_in_forward_keeps_what_training_has_added_to_the_raw_weight(put_back):
+    model = Clamps()
+    model.put_back, raw = put_back, model.a.weight.detach().clone()
+    tsx.compress(model, RULES)
+    model(torch.randn(2, 16))
+    torch.testing.assert_close(model.a.weight.detach(), raw)

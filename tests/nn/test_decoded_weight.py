@@ -29,7 +29,7 @@ def set_data(layer):
 
 
 def multiply(layer):
-    layer.weight *= -0.25
+    layer.weight *= -1.7
 
 
 def add_to_data(layer):
@@ -45,6 +45,8 @@ RESCALINGS = [
     lambda layer: torch.mul(layer.weight, 2, out=layer.weight),
     lambda layer: torch._foreach_mul_([layer.weight], 2),
     lambda layer: nn.init.zeros_(layer.weight),
+    lambda layer: layer.weight.set_(layer.weight * 2),
+    lambda layer: layer.weight.apply_(lambda value: 2 * value),
     set_data,
     multiply,
 ]
@@ -138,3 +140,10 @@ def test_the_vocabulary_can_be_resized(build, change, tmp_path):
     assert is_tied == model.config.tie_word_embeddings
     model.save_pretrained(tmp_path)
     assert torch.equal(models.logits(type(model).from_pretrained(tmp_path), ids), after)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_parameter_made_from_it_is_a_plain_one(layer, freeze):
+    weight = nn.Embedding.from_pretrained(layer.weight, freeze=freeze).weight
+    assert type(weight) is nn.Parameter and weight.requires_grad != freeze
+    assert torch.equal(weight, layer.weight)

@@ -2,7 +2,7 @@
 
 Such a module gets a subclass of its own for as long as the layer is in training. In its `forward`,
 each torch function that would read the raw weight is given the effective one. Writes still go to
-the raw weight.
+the raw weight. One that puts back a changed copy, as a clamp does, adds just the change.
 """
 
 import functools
@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..utils.module_attributes import set_class
 from .sparse import SparseLayer
@@ -22,6 +23,7 @@ _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH")}
 _READS_NO_VALUES = {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "stride"}
 _READS_NO_VALUES |= {"data_ptr", "untyped_storage", "register_hook"}
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+_ASSIGNMENTS = (Tensor.copy_, Tensor.data.__set__, Tensor.__setitem__)  # type: ignore[attr-defined]
 
 
 class WeightReader(nn.Module):
@@ -78,6 +80,8 @@ class _CompressedReads(TorchFunctionMode):
     def __init__(self, module: nn.Module) -> None:
         self.handed_out: list[tuple[Tensor, int]] = []  # with their versions at the time
         self._effective: dict[int, Callable[[], Any]] = {}  # by the id of the raw tensor
+        # For each tensor of a weight's shape that was computed from it: the raw and effective ones.
+        self._origins = WeakTensorKeyDictionary()
         for layer in (m for m in module.modules() if isinstance(m, SparseLayer)):
             self._effective.setdefault(id(layer.weight), layer.effective_weight)
             if layer.output_pruning is not None and layer.effective_bias() is not None:
@@ -91,7 +95,20 @@ class _CompressedReads(TorchFunctionMode):
             args = (*args[:writes], *map(self._replaced, args[writes:]))
             written = ("out", "tensor") if writes else ("out",)  # `nn.init` passes it by name
             kwargs = {k: v if k in written else self._replaced(v) for k, v in kwargs.items()}
-        return func(*args, **kwargs)
+        tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor))
+        if not (
+            self.handed_out
+            and (origin := next(filter(None, map(self._origins.get, tensors)), None))
+        ):
+            return func(*args, **kwargs)
+        raw, effective = origin
+        is_put_back = func in _ASSIGNMENTS and args[0].data_ptr() == raw.data_ptr()
+        if is_put_back and isinstance(args[-1], Tensor) and args[-1] in self._origins:
+            args = (*args[:-1], args[-1] + (raw - effective).detach())
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.shape == raw.shape and not is_put_back:
+            self._origins[result] = origin
+        return result
 
     def _has_raw(self, value: Any) -> bool:
         is_sequence = type(value) in (list, tuple)
@@ -105,6 +122,7 @@ class _CompressedReads(TorchFunctionMode):
         effective = self._effective[id(value)]()
         if effective is not value and not effective.is_inference():
             self.handed_out.append((effective, effective._version))
+            self._origins[effective] = value, effective
         return effective
 
 

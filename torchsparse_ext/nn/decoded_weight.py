@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..formats import Matrix
@@ -14,6 +14,8 @@ READ_ONLY = (
     "A packed weight cannot hold these values, and is left as it was. Call "
     "torchsparse_ext.unpack(model) before you change or train it, or merge an adapter into it."
 )
+
+_UNCOUNTED_WRITES = (Tensor.apply_, Tensor.map_, Tensor.map2_)  # they leave `_version` as it is
 
 
 class Source:
@@ -32,9 +34,8 @@ class Source:
             )
         try:
             self.layer._write_(self.whole)
-        except RuntimeError:
+        finally:  # it may have refused the values, or rounded them
             self.whole.copy_(self.layer._decoded())
-            raise
         self._data = packed.data
 
     def holds(self, tensor: Tensor) -> bool:
@@ -56,6 +57,19 @@ class DecodedWeight(Tensor):
         tensor.plain, tensor.source = plain, source
         return tensor
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_is_param":
+            return super().__setattr__(name, value)
+        vars(self).clear()  # `nn.Parameter(layer.weight)` keeps a subclass, and only marks it
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+    def set_(self, source: Any, *place: Any) -> Tensor:  # type: ignore[override]
+        """Like `data = source`. torch does not send this method through `__torch_function__`."""
+        if place or not isinstance(source, Tensor):
+            raise RuntimeError(READ_ONLY)
+        self.data = source
+        return self
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
@@ -70,7 +84,7 @@ class DecodedWeight(Tensor):
         args, kwargs = tree_map_only(cls, _plain, (args, kwargs or {}))
         result = func(*args, **kwargs)
         for (tensor, source), version in zip(linked, versions, strict=True):
-            if tensor.plain._version != version:
+            if tensor.plain._version != version or func in _UNCOUNTED_WRITES:
                 source.write_back_()
 
         def link(output: Tensor) -> Tensor:
