@@ -54,15 +54,34 @@ def test_lora_trains_reloads_and_merges(build, rules, tmp_path):
     torch.testing.assert_close(models.logits(merged), expected, atol=tolerance, rtol=0)
 
 
-def test_a_packed_layer_that_should_be_trained_whole_is_named(tmp_path):
-    model = tsx.compress(models.llama(), tsx.Quantize("", 4)).pack()
+def test_peft_trains_and_reloads_an_unpacked_copy_of_a_module_to_save(tmp_path):
+    base = tsx.compress(models.llama(), tsx.Quantize("", 4)).pack()
     with pytest.warns(UserWarning, match="PackedLinear's weight cannot be trained"):
-        model.lm_head.requires_grad_()
+        base.lm_head.requires_grad_()
     config = peft.LoraConfig("CAUSAL_LM", target_modules=["q_proj"], modules_to_save=["lm_head"])
-    with pytest.raises(ValueError, match=r"lm_head\.modules_to_save\.default is packed"):
-        train(peft.get_peft_model(copy.deepcopy(model), config), tmp_path)
-    tsx.unpack(model.lm_head)
-    assert train(peft.get_peft_model(model, config), tmp_path) > 0.05
+    model = peft.get_peft_model(copy.deepcopy(base), config)
+    assert train(model, tmp_path) > 0.05
+    assert not torch.equal(model.lm_head.modules_to_save.default.weight, base.lm_head.weight)
+    model.save_pretrained(tmp_path / "adapter")
+    reloaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    torch.testing.assert_close(models.logits(reloaded), models.logits(model.eval()))
+
+
+@pytest.mark.filterwarnings("ignore:A packed embedding and its tied head were unpacked")
+@pytest.mark.parametrize("build", [models.llama, models.gpt2])
+def test_trainable_tokens_act_on_a_packed_base_as_on_a_dense_one(build, tmp_path):
+    packed = tsx.compress(build(), tsx.Quantize("", 8)).pack()
+    config = peft.LoraConfig(
+        target_modules=r".*(q_proj|c_fc)",
+        fan_in_fan_out=build is models.gpt2,
+        trainable_token_indices=[3, 5],
+    )
+    dense = peft.get_peft_model(tsx.unpack(copy.deepcopy(packed)), config)
+    for name, parameter in dense.named_parameters():
+        parameter.data += "trainable_tokens_delta" in name
+    dense.save_pretrained(tmp_path)
+    found = peft.PeftModel.from_pretrained(packed, tmp_path)
+    torch.testing.assert_close(models.logits(found), models.logits(dense.eval()), atol=1e-4, rtol=0)
 
 
 def test_trainer_refuses_a_packed_model_and_each_remedy_works(tmp_path):

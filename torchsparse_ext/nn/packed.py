@@ -15,6 +15,7 @@ from ..quantization import InputGrid
 from ..transform import json_from_tensor, json_to_tensor
 from ..utils.errors import located, warn
 from ..utils.module_attributes import remove_attributes, set_child, set_class, shallow_copy
+from .callers import check_trainer, is_copied_to_be_trained, is_read_for_trainable_tokens
 from .decoded_weight import READ_ONLY, DecodedWeight, Source, rewritten
 from .encoding import Packed, any_in_integers, input_grid, pack_weight
 from .kind import KINDS, CompressedLayer, Kind, bias_of, kind_of, mixed_class
@@ -22,7 +23,6 @@ from .lazy_tensor import LazyTensor
 from .packed_state import DESCRIPTION_KEY, INPUT_KEY, STATE_KEYS, Description, read_weight
 from .projection import Projection
 from .sparse import SparseLayer, check_finite
-from .trainer_guard import check_trainer
 
 Self = TypeVar("Self", bound="PackedLayer")
 
@@ -128,6 +128,10 @@ class PackedLayer(CompressedLayer):
         packed = self.packed_weight
         if self.is_peeked_at:
             return LazyTensor(self._linked, self.weight_shape, packed.dtype, packed.data.device)
+        if len(_TIED.get(packed, ())) > 1 and is_read_for_trainable_tokens():
+            warn("A packed embedding and its tied head were unpacked, so that PEFT sees the tie.")
+            self._unpack_(nn.Parameter(self._decoded(), requires_grad=False))
+            return self.weight
         return self._linked()
 
     def _linked(self) -> Tensor:
@@ -202,6 +206,8 @@ class PackedLayer(CompressedLayer):
         if isinstance(self, nn.Linear) and self.kind.transposed:  # likewise
             set_class(self, mixed_class(self.kind.packed_class(), _empty_like(self)))
         _TIED.setdefault(self.packed_weight, WeakSet()).add(self)
+        if is_copied_to_be_trained():
+            _make_plain_(self, nn.Parameter(self._decoded()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":

@@ -1,7 +1,7 @@
-"""Stops Transformers' `Trainer` from training only the norms and biases of a packed model.
+"""Tells a packed layer when Transformers' `Trainer` or PEFT means to train it.
 
-Its own check for quantized models is made as it is built, and would refuse evaluation too. No hook
-tells a model that training starts, so a packed layer looks at who puts it in training mode.
+Neither has a hook for that, so the layer looks at who calls it. Trainer's own check for quantized
+models is made as it is built, and would refuse evaluation too.
 """
 
 import inspect
@@ -11,25 +11,31 @@ from weakref import WeakSet
 
 from torch import nn
 
-_TRAINER = "transformers.trainer"
 _ACCEPTED: WeakSet[Any] = WeakSet()
 
 
-def check_trainer() -> None:
-    """Raise if this is called under `Trainer.train`, and its model would hardly learn."""
-    if _TRAINER not in sys.modules:
-        return
-    frame = inspect.currentframe()
-    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (_TRAINER, "train"):
+def _caller(home: str, method: str) -> Any:
+    """Return the object whose `method`, of the Python module `home`, is running now, or None."""
+    frame = inspect.currentframe() if home in sys.modules else None
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (home, method):
         frame = frame.f_back
-    if frame is None or (trainer := frame.f_locals["self"]) in _ACCEPTED:
+    return frame and frame.f_locals.get("self")
+
+
+def is_copied_to_be_trained() -> bool:
+    """Return whether PEFT is making its trainable copy of one of `modules_to_save`."""
+    return hasattr(_caller("peft.utils.other", "update"), "modules_to_save")
+
+
+def is_read_for_trainable_tokens() -> bool:
+    """Return whether PEFT is adding trainable tokens. It finds a tied head by its parameter."""
+    return _caller("peft.tuners.trainable_tokens.layer", "update_layer") is not None
+
+
+def check_trainer() -> None:
+    """Raise if this is called under `Trainer.train`, and its model would learn only its norms."""
+    if (trainer := _caller("transformers.trainer", "train")) is None or trainer in _ACCEPTED:
         return
-    for name, module in trainer.model.named_modules():
-        if ".modules_to_save." in name and hasattr(module, "packed_weight"):
-            raise ValueError(
-                f"{name} is packed, so PEFT cannot train it; call torchsparse_ext.unpack on that "
-                "layer before adding the adapter."
-            )
     has_adapters = any("peft_config" in vars(module) for module in trainer.model.modules())
     if not has_adapters and (name := _packed_but_not_frozen(trainer.model)) is not None:
         raise ValueError(
