@@ -154,6 +154,15 @@ PYBIND11_MODULE(_C, module) {
   bind_struct<Block>(module, "Block")
       .def(py::init<Attention, FeedForward, bool>(), "attention"_a, "feed_forward"_a,
            "norms_first"_a);
+  bind_struct<BatchNorm>(module, "BatchNorm")
+      .def(py::init<Vector, Vector, Vector, Vector, float>(), "mean"_a, "variance"_a, "gain"_a,
+           "shift"_a, "epsilon"_a);
+  bind_struct<Axis>(module, "Axis")
+      .def(py::init<i64, i64, i64, i64, i64, i64>(), "input"_a, "output"_a, "kernel"_a, "stride"_a,
+           "padding"_a, "dilation"_a);
+  bind_struct<Convolution>(module, "Convolution")
+      .def(py::init<Layer, i64, std::array<Axis, 3>, BatchNorm, Activation>(), "layer"_a,
+           "groups"_a, "axes"_a, "norm"_a, "activation"_a);
   bind_struct<Sequences>(module, "Sequences")
       .def(py::init<i64, i64, bool>(), "count"_a, "length"_a, "is_causal"_a);
 

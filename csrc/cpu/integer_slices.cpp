@@ -183,10 +183,10 @@ struct QuantizedColumns : Kernel<Slices> {
     const int vectors = ceil_div(tokens, kLanes);
     const Activations input =
         x.is_feature_major ? x : Activations{transposed, vectors * kLanes, true};
-    if (!x.is_feature_major) to_feature_major(x, input, tokens, cols);
+    if (!x.is_feature_major && !coded.data) to_feature_major(x, input, tokens, cols);
 
     TokenGrids grids[kMostVectors];
-    fit_token_grids<kMostVectors>(product.input_grid, input, vectors, cols, grids);
+    fit_token_grids<kMostVectors>(product.input_grid, input, vectors, coded.data ? 0 : cols, grids);
     for (int v = 0; v < vectors; ++v) store(token_scales + v * kLanes, grids[v].scale);
     Shorts zeros[Method::kMostUnits] = {};
     for (int unit = 0; unit < units; ++unit) {
@@ -199,9 +199,14 @@ struct QuantizedColumns : Kernel<Slices> {
     for (int64_t end = cols; end > 0; end -= kStretch) {
       for (int v = 0; v < vectors; v += kTogether) {
         with_constant<kTogether>(std::min(kTogether, vectors - v), [&](auto kVectors) TSX_LAMBDA {
-          quantize_columns<kVectors>(input.from(v * kLanes, 0), grids + v, zeros + v / 2,
-                                     std::max<int64_t>(end - kStretch, 0), end,
-                                     columns + v / kTogether * kVectorBytes, stride);
+          const int64_t begin = std::max<int64_t>(end - kStretch, 0);
+          char* const target = columns + v / kTogether * kVectorBytes;
+          if (coded.data) {
+            return gather_columns<kVectors>({coded.data + v * kLanes, coded.offsets}, grids[v],
+                                            zeros + v / 2, begin, end, target, stride);
+          }
+          quantize_columns<kVectors>(input.from(v * kLanes, 0), grids + v, zeros + v / 2, begin,
+                                     end, target, stride);
         });
       }
     }
@@ -226,9 +231,28 @@ struct QuantizedColumns : Kernel<Slices> {
         if (v * kLanes % 16 == 0) __builtin_prefetch(source - 16 * x.stride + v * kLanes);
         levels[v] = round_to_ints(grids[v].ratio(load_floats(source + v * kLanes)));
       });
-      const Shorts narrowed[] = {narrow(levels[0], levels[1]), narrow(levels[2], levels[3])};
-      store(target + column * stride, Method::store_tokens(narrowed, zeros));
+      store_levels(levels, zeros, target + column * stride);
     }
+  }
+
+  // The same, from codes that are all on one grid.
+  template <int kVectors>
+  static TSX_INLINE void gather_columns(const CodedInput x, const TokenGrids& grid,
+                                        const Shorts* __restrict zeros, int64_t begin, int64_t end,
+                                        char* __restrict target, int64_t stride) {
+    const Ints zero = round_to_ints(grid.zero);
+    for (int64_t column = begin; column < end; ++column) {
+      const uint8_t* const source = x.data + x.offsets[column];
+      Ints levels[4] = {};
+      unroll<kVectors>([&](auto v)
+                           TSX_LAMBDA { levels[v] = load_bytes(source + v * kLanes) - zero; });
+      store_levels(levels, zeros, target + column * stride);
+    }
+  }
+
+  static TSX_INLINE void store_levels(const Ints (&levels)[4], const Shorts* zeros, char* target) {
+    const Shorts narrowed[] = {narrow(levels[0], levels[1]), narrow(levels[2], levels[3])};
+    store(target, Method::store_tokens(narrowed, zeros));
   }
 };
 

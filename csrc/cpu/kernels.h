@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "blocks.h"
+#include "convolution.h"
 #include "layouts.h"
 
 namespace tsx::cpu {
@@ -44,6 +45,10 @@ int64_t pack_mask(const uint8_t* mask, int64_t rows, int64_t cols, uint8_t* bitm
 // Transposes the bitmask of a [rows, cols] mask.
 void transpose_bitmask(const uint8_t* bitmask, int64_t rows, int64_t cols, uint8_t* out,
                        int threads);
+
+// x is [channels, rows, columns], and y likewise. The padding is on both sides.
+void max_pool(const Axis& rows, const Axis& columns, int64_t channels, const float* x, float* y,
+              int threads);
 
 // Transposes x[count, rows, cols] into out[count, cols, rows].
 void transpose_matrices(const void* x, Dtype dtype, int64_t count, int64_t rows, int64_t cols,
@@ -110,6 +115,15 @@ void run_blocks(const std::vector<Block>& blocks, const std::vector<DecoderInput
                 const Sequences& sequences, const int64_t* spans, const float* score_bias,
                 const void* x, Dtype dtype, void* y, int threads);
 
+// x is [images, channels, pixels], and y and any `residual` are [images, filters, output pixels].
+void convolve(const Convolution& convolution, int64_t images, const float* x, const float* residual,
+              float* y, int threads);
+
+// x[tokens, cols] has the `counts` tokens of each expert in turn, and y[tokens, rows / experts]
+// gets their products.
+void multiply_experts(const Layer& stack, int64_t experts, const int64_t* counts, const float* x,
+                      int64_t cols, float* y, int threads);
+
 }  // namespace TSX_ISA
 
 // Every kernel above. The table and the Python bindings are both made from this list.
@@ -120,7 +134,8 @@ void run_blocks(const std::vector<Block>& blocks, const std::vector<DecoderInput
   ENTRY(plan_slices) ENTRY(fill_slices) ENTRY(slices_linear) ENTRY(slices_lookup) \
   ENTRY(gather_slices) ENTRY(slices_outer)                                       \
   ENTRY(fill_panels) ENTRY(panels_linear) ENTRY(panels_lookup)                   \
-  ENTRY(integer_slices_linear) ENTRY(integer_panels_linear) ENTRY(run_blocks)
+  ENTRY(integer_slices_linear) ENTRY(integer_panels_linear) ENTRY(run_blocks)   \
+  ENTRY(convolve) ENTRY(max_pool) ENTRY(multiply_experts)
 // clang-format on
 
 struct Kernels {

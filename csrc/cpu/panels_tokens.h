@@ -18,16 +18,24 @@ struct TokenVector {
   const float* x;
   int64_t stride;
   TokenGrids grids;
+  CodedInput coded;
 
   // Quantizes the columns from `first` on. Those after the first `count` are at level 0.
   template <int kColumns>
   TSX_INLINE void read_levels(int64_t first, int64_t count, Ints (&levels)[kColumns]) const {
-    const auto level = [&](int64_t i) TSX_LAMBDA {
-      return round_to_ints(grids.ratio(load_floats(x + (first + i) * stride)));
+    const auto read = [&](const auto& level) TSX_LAMBDA {
+      if (count >= kColumns)
+        return unroll<kColumns>([&](auto i) TSX_LAMBDA { levels[i] = level(first + i); });
+      unroll<kColumns>([&](auto i)
+                           TSX_LAMBDA { levels[i] = i < count ? level(first + i) : Ints{}; });
     };
-    if (count >= kColumns)
-      return unroll<kColumns>([&](auto i) TSX_LAMBDA { levels[i] = level(i); });
-    unroll<kColumns>([&](auto i) TSX_LAMBDA { levels[i] = i < count ? level(i) : Ints{}; });
+    if (coded.data) {
+      return read([&](int64_t column) TSX_LAMBDA {
+        return load_bytes(coded.data + coded.offsets[column]) - round_to_ints(grids.zero);
+      });
+    }
+    read([&](int64_t column)
+             TSX_LAMBDA { return round_to_ints(grids.ratio(load_floats(x + column * stride))); });
   }
 };
 
@@ -35,15 +43,21 @@ struct TokenVector {
 template <class Body>
 TSX_INLINE void for_each_token_vector(const Kernel<Panels>& kernel, const Body& body) {
   const Activations x = kernel.x;
+  const GridParams& grid = kernel.product.input_grid;
   for (int64_t token = 0; token < kernel.tokens; token += kLanes) {
-    const Activations own =
-        x.is_feature_major ? x.from(token, 0) : Activations{kernel.staged, kLanes, true};
-    if (!x.is_feature_major) {
-      to_feature_major(x.from(token, 0), own, std::min<int64_t>(kLanes, kernel.tokens - token),
-                       kernel.cols);
+    TokenVector vector{};
+    if (kernel.coded.data) {
+      vector.grids = {grid, {}}, vector.coded = {kernel.coded.data + token, kernel.coded.offsets};
+    } else {
+      const Activations own =
+          x.is_feature_major ? x.from(token, 0) : Activations{kernel.staged, kLanes, true};
+      if (!x.is_feature_major) {
+        to_feature_major(x.from(token, 0), own, std::min<int64_t>(kLanes, kernel.tokens - token),
+                         kernel.cols);
+      }
+      vector.x = static_cast<const float*>(own.data), vector.stride = own.stride;
+      fit_token_grids<1>(grid, own, 1, kernel.cols, &vector.grids);
     }
-    TokenVector vector{static_cast<const float*>(own.data), own.stride};
-    fit_token_grids<1>(kernel.product.input_grid, own, 1, kernel.cols, &vector.grids);
     body(token, vector);
   }
 }

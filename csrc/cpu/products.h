@@ -53,6 +53,13 @@ struct Epilogue {
   }
 };
 
+// An input that is already quantized, on the fixed range of an integer product's grid. The codes of
+// column c are one byte a token, from data + offsets[c] on, and are read in whole vectors.
+struct CodedInput {
+  const uint8_t* data;
+  const int64_t* offsets;
+};
+
 // What one call of a product works on. Only `y` and `scratch` are written; `y` may not overlap `x`.
 struct Operands {
   Activations x, y;
@@ -62,6 +69,8 @@ struct Operands {
   // Set this to skip transposing or quantizing x, if the last use of `scratch` was a call with the
   // same x and tokens, of a product that `shares_input_with` this one.
   bool reuses_input = false;
+  CodedInput
+      coded{};  // takes the place of x, in an integer product that was made for over 8 tokens
 };
 
 // A weight and the kernel chosen for it. It owns nothing, and threads may share it. No result
