@@ -84,6 +84,13 @@ def test_trainable_tokens_act_on_a_packed_base_as_on_a_dense_one(build, tmp_path
     torch.testing.assert_close(models.logits(found), models.logits(dense.eval()), atol=1e-4, rtol=0)
 
 
+def test_adding_lora_decodes_no_weight(monkeypatch):
+    model = tsx.compress(models.llama(), BASES["int4"]).pack()
+    monkeypatch.delattr(type(model.lm_head.packed_weight), "decode")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    assert any(parameter.requires_grad for parameter in model.parameters())
+
+
 def test_trainer_refuses_a_packed_model_and_each_remedy_works(tmp_path):
     model = tsx.compress(models.llama(), tsx.Quantize(BLOCKS, 4)).pack()
     before = copy.deepcopy(model.state_dict())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -28,6 +28,7 @@ class Call:
     layer: nn.Module
     rows: Tensor
     is_routed: bool  # then the original model may have sent other tokens to this layer
+    counts: list[int]  # for a stack of experts, how many of the rows are each one's
     residual: Tensor | float = 0.0  # what the output is added to
 
 
@@ -112,7 +113,8 @@ def _record_calls(
             rows = batch.input_rows(layer, _as_multiplied(layer, input)).clone()
         else:  # the outputs of all batches are held at once
             rows = batch.output_rows(layer, output).to("cpu", copy=True)
-        calls.append(Call(layer, rows, batch.is_routed(input)))
+        counts = args[1] if cast(SparseLayer, layer).kind.is_stack else []
+        calls.append(Call(layer, rows, batch.is_routed(input), counts))
         if layer in last and layer not in summed:
             raise Stop
 

@@ -39,8 +39,9 @@ class Batch:
         return input.dim() == 2 and len(input) not in self._row_counts
 
     def _without_padding(self, layer: Any, rows: Tensor) -> Tensor:
-        is_image = layer.kind.spatial_dims
-        return rows.flatten(0, -2) if is_image else self.padding.tokens(self._names[layer], rows)
+        if layer.kind.spatial_dims or layer.kind.is_stack:  # its rows are not the batch's tokens
+            return rows.flatten(0, -2)
+        return self.padding.tokens(self._names[layer], rows)
 
     def _read_call(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(tensor.is_inference() for tensor in tensors_in((args, kwargs))):

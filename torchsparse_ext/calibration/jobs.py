@@ -32,8 +32,8 @@ class Job:
 
     @property
     def products(self) -> list[SparseLayer]:
-        """The layers that have inputs to learn from: all but embeddings."""
-        return [layer for layer in self.layers if not layer.kind.takes_indices]
+        """The layers whose weight is known to multiply their input, which embeddings' does not."""
+        return [m for m in self.layers if not (m.kind.takes_indices or m.is_opaque)]
 
     @property
     def measured_layer(self) -> SparseLayer:
@@ -53,8 +53,10 @@ class Job:
         """Whether to aim at the original model's outputs, and so correct earlier layers.
 
         A tied weight serves other layers too, and a grouped convolution's groups share statistics.
+        The original model may have sent other tokens to an expert.
         """
         is_plain = self.layers == self.products[:1] and getattr(self.owner, "groups", 1) == 1
+        is_plain &= not self.owner.kind.is_stack
         return is_plain and any(method.needs_targets for method in self._methods)
 
     @property

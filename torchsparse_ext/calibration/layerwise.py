@@ -17,6 +17,7 @@ from .allocation import allocate_, global_pools
 from .backup import Backup
 from .batch import Batch
 from .block_cache import BlockCache, CacheMode, WrongCache
+from .experts import expert_jobs
 from .jobs import Job
 from .sensitivity import Sensitivity
 from .stages import CallOrder, Stage
@@ -27,6 +28,11 @@ _RANKS_DIFFER = (
     "counted; begin with the same batch on all"
 )
 _TOO_FEW_TOKENS = "too little data, with fewer tokens than it has inputs; add batches"
+_RARE_EXPERT = "too few tokens were routed to it, so its weights alone decided; add batches"
+_OPAQUE = "its own forward may change what its weight multiplies, so its weights alone decided"
+
+# An expert is fitted if it saw a token for this many inputs. With fewer, it would overfit.
+_INPUTS_PER_TOKEN = 4
 
 
 class Layerwise:
@@ -71,7 +77,8 @@ class Layerwise:
         pools = global_pools(self._order.jobs)
         pooled = {job for pool in pools for job in pool.values()}
         measured = [job for job in self._order.jobs if job in pooled or job.needs_sensitivity]
-        if layers := [job.measured_layer for job in measured if job.products]:
+        layers = [job.measured_layer for job in measured if job.products]
+        if layers := [layer for layer in layers if not layer.kind.is_stack]:
             self._sensitivity.measure_(self._batches, layers)
             self._sensitivity.all_reduce_(layers, self._replicas)
         for pool in pools:
@@ -93,6 +100,9 @@ class Layerwise:
                         cache.verify(unverified)
                     unverified = 0
                 original.collect_targets_(order.groups.get(stage, []))
+            if stage.jobs[0].owner.kind.is_stack:
+                self._finish_experts(caches, stage)
+                continue
             moments = self._moments(caches, stage, original) if stage.jobs[0].products else None
             for job in stage.jobs:
                 with located(job.name), _in_float32(job):
@@ -152,20 +162,46 @@ class Layerwise:
         return all(call.rows.isfinite().all() for call in calls)
 
     def _finish(self, job: Job, moments: Moments | None) -> None:
-        if moments is not None:
-            if not moments.tokens:
-                self._warnings[_UNREACHED].append(job.name)
-                moments = None
-            elif not moments.is_finite:
-                raise ValueError(
-                    "calibration met NaN or infinity here; check the batches, and that the model "
-                    "runs in this dtype"
-                )
-            elif moments.tokens < job.owner.matrix().shape[1]:
+        if moments is None:
+            if job.owner.is_opaque:
+                self._warnings[_OPAQUE].append(job.name)
+        elif not moments.tokens:
+            self._warnings[_UNREACHED].append(job.name)
+            moments = None
+        else:
+            _check_finite(moments)
+            if moments.tokens < job.owner.matrix().shape[1]:
                 self._warnings[_TOO_FEW_TOKENS].append(job.name)
         self._backup.add(job, job.state())
         importance = self._sensitivity.of_outputs(job.measured_layer)
         job.finish_(moments, importance if job.needs_sensitivity else None)
+
+    def _finish_experts(self, caches: list[BlockCache], stage: Stage) -> None:
+        """Fit each expert of a stack to the tokens that were routed to it."""
+        (stack,) = stage.jobs
+        with self._failing_together():
+            calls = (call for cache in caches for call in collect_inputs(cache, stage))
+            inputs = [call.rows.split(call.counts) for call in calls]
+        self._backup.add(stack, stack.state())
+        for expert, job in enumerate(expert_jobs(stack)):
+            with located(job.name), _in_float32(job):
+                moments = Moments(matrix := job.owner.matrix(), {}, with_gram=job.needs_gram)
+                for parts in inputs:
+                    moments.add_(parts[expert], {}, None)
+                if self._replicas:
+                    moments.all_reduce_(self._replicas.sum_)
+                _check_finite(moments)
+                if is_rare := moments.tokens * _INPUTS_PER_TOKEN < matrix.shape[1]:
+                    self._warnings[_RARE_EXPERT].append(job.name)
+                job.finish_(None if is_rare else moments, None)
+
+
+def _check_finite(moments: Moments) -> None:
+    if not moments.is_finite:
+        raise ValueError(
+            "calibration met NaN or infinity here; check the batches, and that the model runs in "
+            "this dtype"
+        )
 
 
 def _in_float32(job: Job) -> torch.autocast:

@@ -25,8 +25,9 @@ from ..nn.convert import add_transform, make_packed, make_sparse, update_fused_p
 from ..nn.encoding import Packed, any_in_integers
 from ..nn.kind import matrix_of
 from ..nn.packed_state import INPUT_KEY, STATE_KEYS, Description, read_weight
-from ..nn.projection import Projection
+from ..nn.projection import Borrower
 from ..nn.sparse import MASKS, TRANSFORMS
+from ..nn.weight_norm import FOLDED, weight_norm_of
 from ..ops._packed_weight import PackedWeight
 from ..quantization import InputGrid
 from ..shrinking.depth import reduce_like_
@@ -241,9 +242,12 @@ class Loader:
 def _weight_keys(name: str, layer: nn.Module) -> list[str]:
     """Return the keys of a layer's state dict that a packed weight replaces."""
     keys = ["weight", INPUT_KEY, *STATE_KEYS]
+    if norm := weight_norm_of(layer) or vars(layer).get(FOLDED):
+        keys += norm.keys
     for slot, child in layer.named_children():
         keys += child.state_dict(prefix=f"{slot}.") if slot in TRANSFORMS else []
-    borrowed = [f"{name}_weight"] if isinstance(layer, Projection) else []
+    lender = prefix_of(name.rpartition(".")[0])
+    borrowed = [lender + layer.parameter_name] if isinstance(layer, Borrower) else []
     return [prefix_of(name) + key for key in keys] + borrowed
 
 

@@ -97,7 +97,11 @@ def adopt_masks(model: Model) -> Model:
                 "No layer of the model has a mask from torch. If the masks were made permanent, "
                 "pack the zeros with PackedLinear.from_dense(layer), or with a Prune rule."
             )
-        adopted = [(tie, _pruning(tie, masks)) for tie in find_ties(model) if _masks_of(tie, masks)]
+        adopted = [
+            (tie, _pruning(tie, masks))
+            for tie in find_ties(model, basic_only=True)
+            if _masks_of(tie, masks)
+        ]
     for tie, pruning in adopted:
         add_transform(tie.layers, "pruning", pruning)
     for name, module in walk(model):

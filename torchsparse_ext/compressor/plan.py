@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..distributed import is_sharded
 from ..model.ties import Tie, find_ties
 from ..nn import SparseLayer
-from ..nn.convert import add_transform, make_sparse
-from ..nn.kind import kind_of, matrix_of
+from ..nn.convert import add_transform, make_sparse, why_probe_fails
+from ..nn.kind import kind_of, matrix_of, why_not_basic
 from ..nn.sharded import matrix_sharding, placeholder_matrix
 from ..nn.sparse import check_finite
 from ..pruning import StructuredPattern
@@ -118,8 +118,8 @@ def _select(
                 f"{names[0]}: tied to {excluded[0]}, which {rule} excludes; "
                 "select both or exclude both."
             )
-        if names and tie.obstacle:
-            blocked[tie.name or "the model"] = tie.obstacle
+        if names and (obstacle := tie.obstacle or _why_left_out(rule, tie)):
+            blocked[tie.name or "the model"] = obstacle
         elif names:
             selected.append((tie, names))
     if not selected:
@@ -127,6 +127,20 @@ def _select(
         raise ValueError(f"{rule} leaves no layer to compress: {why or 'all are excluded'}.")
     skipped |= blocked
     return selected
+
+
+def _why_left_out(rule: LayerRule, tie: Tie) -> str | None:
+    """Return why the rule cannot take a layer that is not basic. For a basic one, that raises."""
+    if not (unusual := next(filter(None, map(why_not_basic, tie.layers)), None)):
+        return None
+    if isinstance(getattr(rule, "pattern", None), StructuredPattern):
+        return f"it cannot be shrunk, as {unusual}"
+    if not is_sharded((layer := tie.layers[0]).weight):
+        try:
+            rule.new_transform(matrix_of(layer).to("meta"), None, 0)
+        except ValueError as error:
+            return str(error).rstrip(".")
+    return why_probe_fails(tie.layers)
 
 
 def _add_transforms(assignment: Assignment, index: int, finder: DependentFinder) -> None:

@@ -9,9 +9,7 @@ from ..fusion import unfuse_blocks
 from ..model.rollback import rolled_back_on_error
 from ..model.ties import find_ties
 from ..nn import PackedLayer
-from ..nn.convert import update_fused_paths
-from ..nn.kinds.attention import is_attention
-from ..nn.projection import PROJECTIONS
+from ..nn.convert import borrowers, update_fused_paths
 from ..utils.errors import located, warn
 from ..utils.memory import release_freed_memory
 
@@ -37,11 +35,11 @@ def unpack(model: Model) -> Model:
             with located(tie.name):
                 first.packed_weight.check_has_values()
             first._unpack_(nn.Parameter(first._decoded(), is_trainable))
-        for attention in filter(is_attention, list(model.modules())):
-            for name in PROJECTIONS:
-                if type(attention._modules.get(name)) is nn.Linear:
-                    projection = attention._modules.pop(name)
-                    attention.register_parameter(f"{name}_weight", projection.weight)  # type: ignore[arg-type, union-attr]
+        for module in list(model.modules()):
+            for key, (name, layer) in borrowers(module).items():
+                if "weight" in layer._parameters:  # it took the parameter when it was packed
+                    module._parameters[key] = layer._parameters["weight"]
+                    del module._modules[name]
         unfuse_blocks(model)
         update_fused_paths(model)
     release_freed_memory()

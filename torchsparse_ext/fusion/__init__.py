@@ -1,4 +1,4 @@
-"""Fused blocks: the transformer blocks of a packed model, run natively. See docs/fusion.md."""
+"""Fused blocks: the blocks of a packed model, run natively. See docs/fusion.md."""
 
 from . import decoders, encoders  # each registers its architectures
 from .blocks import describe_fusion, fuse_blocks, unfuse_blocks

@@ -16,7 +16,10 @@ from ..backends.native.cpu.fast_path import is_plain_inference
 from ..model.blocks import find_blocks
 from ..model.modules import unwrap
 from ..model.save_guard import has_packed_layers
-from .description import Describe, NotFusable, architecture_of
+from ..nn.kinds.conv import PackedConvLayer
+from ..utils.module_attributes import set_class
+from .conv_plan import ConvPlan, count_folded, is_max_pool
+from .description import NotFusable, architecture_of
 from .plan import Plan
 from .runs import Run
 from .snapshot import PLAN_ATTRIBUTE
@@ -56,7 +59,7 @@ def _fused_class(plain: type[nn.Module]) -> type[nn.Module]:
             given = dict(zip(names, args, strict=False), **kwargs)
             # With too many arguments, or one given twice, Python will say what is wrong.
             if len(given) == len(args) + len(kwargs):
-                output = _try_natively(self, given.pop(names[0], None), given)
+                output = _try_natively(self, given.pop(next(iter(names), ""), None), given)
                 if output is not None:
                     return output
             keywords = {name: computed(value) for name, value in kwargs.items()}
@@ -70,11 +73,12 @@ def _fused_class(plain: type[nn.Module]) -> type[nn.Module]:
     return type(plain.__name__, (FusedBlock, plain), members)
 
 
-def _current_plan(block: FusedBlock) -> Plan:
-    plan = vars(block).get(PLAN_ATTRIBUTE)
+def _current_plan(block: FusedBlock) -> Plan | ConvPlan:
+    plan, plain = vars(block).get(PLAN_ATTRIBUTE), block.plain_class
     if plan is None or not plan.snapshot.matches(block):
-        describe = cast(Describe, architecture_of(block.plain_class))
-        plan = vars(block)[PLAN_ATTRIBUTE] = Plan(block, block.plain_class, describe)
+        describe = architecture_of(plain)
+        plan = ConvPlan(block, plain) if describe is None else Plan(block, plain, describe)
+        vars(block)[PLAN_ATTRIBUTE] = plan
     return plan
 
 
@@ -88,6 +92,8 @@ def _try_natively(block: FusedBlock, x: Any, given: dict[str, Any]) -> Any:
         return None
     if block.training or (plan := _current_plan(block)).obstacle():
         return None
+    if isinstance(plan, ConvPlan):
+        return None if given else plan.run(computed(x))
     try:
         run = Run(plan.native, source, given)
     except NotFusable:
@@ -120,6 +126,25 @@ def fuse_blocks(model: nn.Module) -> None:
             is_known = type(ancestor).__module__ == home
             if is_known and (is_parent or returns_only_logits(type(ancestor))):
                 Scope(".".join(parts[depth:]), is_for_last=not is_parent).attach(ancestor)
+    _fuse_convolutions(model)
+
+
+def _fuse_convolutions(module: nn.Module) -> int | None:
+    """Fuse each module in which more can be folded into convolutions than in its children alone.
+
+    A max pool beside convolutions becomes a block of one step, which has a faster way to run.
+    Return how many steps that is, or None if it has no packed convolution.
+    """
+    if isinstance(module, PackedConvLayer):
+        return 0
+    inner = [count for count in map(_fuse_convolutions, module.children()) if count is not None]
+    if not inner:
+        return None
+    folded = count_folded(module)
+    for block in [module] * (folded > sum(inner)) + [*filter(is_max_pool, module.children())]:
+        if not isinstance(block, FusedBlock):
+            set_class(block, _fused_class(cast(Any, type(block))))
+    return max(folded, sum(inner))
 
 
 def unfuse_blocks(model: nn.Module) -> None:
@@ -136,9 +161,13 @@ def describe_fusion(model: nn.Module) -> dict[str, str | None]:
     """Return, for each block with a packed layer, why it is not fused, or None if it is."""
     model, found = unwrap(model), {}
     repeated = {unwrap(model.get_submodule(name)) for name in find_blocks(model)}
+    covered: set[nn.Module] = set()
     for name, block in model.named_modules():
+        if block in covered:
+            continue
         if isinstance(block, FusedBlock):
             found[name] = _why_off() or _current_plan(block).obstacle()
+            covered.update(block.modules())
         elif block in repeated or _known_base(block):
             wraps_one = any(isinstance(inner, FusedBlock) for inner in block.modules())
             if has_packed_layers(block) and not wraps_one:

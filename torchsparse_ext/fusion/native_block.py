@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backends.native import extension
-from ..backends.native.cpu.packed import native_encoding, native_layout
+from ..backends.native.cpu.layers import FLOAT_INPUT, is_readable, kernel_grid, layout_struct
+from ..backends.native.cpu.packed import native_encoding
 from ..backends.native.cpu.quantization import native_grid
-from ..formats import BUILT_IN_LAYOUTS, Encoding, GridParams, Plain, parse_layout
+from ..formats import Encoding, GridParams
 from ..nn import PackedLinear
 from .description import Description, Linear, Norm, NotFusable, Part, RmsNorm, Signature
 
@@ -24,7 +25,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
 }
 _PLAIN_LINEAR = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
-_FLOAT_INPUT = GridParams(0, True)
 
 
 class NativeBlock(NamedTuple):
@@ -137,7 +137,7 @@ class _Builder:
         if isinstance(layer, PackedLinear):
             layout, data, grid = self._packed_weight(layer)
         else:
-            data, grid = _plain_weight(layer), _FLOAT_INPUT
+            data, grid = _plain_weight(layer), FLOAT_INPUT
             self._note_dtype(layer, data.dtype)
             layout = native_encoding(Encoding(len(data), cols, data.dtype, None, cols))
         scales = None
@@ -175,17 +175,14 @@ class _Builder:
         raise NotFusable(f"its activation is none of {', '.join(_ACTIVATIONS)}")
 
     def _packed_weight(self, layer: PackedLinear) -> tuple[Any, Tensor, GridParams]:
-        packed, inputs = layer.packed_weight, layer.activation_quantizer
-        layout, grid = parse_layout(packed.layout), inputs.params if inputs else _FLOAT_INPUT
+        packed, grid = layer.packed_weight, kernel_grid(layer.activation_quantizer)
         self._note_dtype(layer, packed.dtype)
         self.modules.add(packed)
-        if type(layout) not in BUILT_IN_LAYOUTS or packed.row_factors is not None:
+        if not is_readable(packed):
             raise self._refusal(layer, "has a weight in a form that fused blocks cannot read")
-        if grid is None or (grid.bits == 2 and grid.symmetric and not grid.scale):
+        if grid is None:
             raise self._refusal(layer, "quantizes its input on a grid that fused blocks lack")
-        is_plain = isinstance(layout, Plain)
-        struct = native_encoding(layout.encoding) if is_plain else native_layout(layout.key)
-        return struct, packed.data, grid
+        return layout_struct(packed), packed.data, grid
 
     def _vector(self, owner: Any, vector: Any, size: int) -> Any:
         if vector is None:

@@ -94,7 +94,7 @@ class Padding(NamedTuple):
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Return the input of a call to a layer, whether it was passed by position or by name."""
-    return args[0] if args else kwargs["input"]
+    return args[0] if args else next(iter(kwargs.values()))
 
 
 def logits_in(output: Any) -> list[Tensor]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from ..nn import PackedLayer, SparseLayer
-from ..nn.convert import why_not_mixable
-from ..nn.kind import Kind, kind_of, weight_of, why_unsupported
-from ..nn.kinds.attention import is_attention, projection_layers, why_out_proj_is_bypassed
-from ..nn.projection import PROJECTIONS
+from ..nn.convert import borrowers, why_not_mixable
+from ..nn.kind import Kind, kind_of, weight_of, why_not_basic, why_unsupported
+from ..nn.kinds.attention import is_attention, why_out_proj_is_bypassed
+from ..nn.projection import Borrower
 from ..nn.sparse import MASKS
+from ..nn.weight_norm import weight_norm_of
 from ..transform import Transform
 from ..utils.targets import Targets, as_list, matches
 from .modules import prefix_of, walk
@@ -56,29 +57,39 @@ class Tie:
         ]
 
     def _aliases(self, name: str) -> list[str]:
-        """Return the names that select a member: a projection's include its attention's."""
-        if not self.ancestors[name] or not is_attention(self.ancestors[name][-1]):
+        """Return the names that select a member. A parent that lends its weight gives it two."""
+        if not self.ancestors[name]:
             return [name]
-        parent, _, own = name.rpartition(".")
-        return [name, parent, *[f"{name}_weight"] * (own in PROJECTIONS)]
+        lender, (parent, _, own) = self.ancestors[name][-1], name.rpartition(".")
+        keys = [prefix_of(parent) + k for k, (part, _) in borrowers(lender).items() if part == own]
+        return [name, parent, *keys] if keys or is_attention(lender) else [name]
 
 
 def own_matrices(module: nn.Module) -> list[Tensor]:
-    parameters = module.parameters(recurse=False)
-    return [p for p in parameters if not isinstance(p, nn.UninitializedParameter) and p.dim() > 1]
+    """Return the module's parameters of two dimensions or more, except what it lends."""
+    if isinstance(module, Borrower):
+        return [module.weight]
+    if kind_of(module) and (norm := weight_norm_of(module)):
+        return [module.get_parameter(norm.keys[1])]
+    lent, parameters = borrowers(module), module.named_parameters(recurse=False)
+    own = (p for key, p in parameters if key.removesuffix("_bias") not in lent)
+    return [p for p in own if not nn.parameter.is_lazy(p) and p.dim() > 1]
 
 
 def walk_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield what `walk` does, and the input projections of each attention as layers."""
-    projections: dict[nn.Module, dict[str, nn.Module]] = {}
+    """Yield what `walk` does, and the layers that borrow a parameter of each module."""
+    found: dict[nn.Module, dict[str, tuple[str, nn.Module]]] = {}
     for name, module in walk(model):
         yield name, module
-        for part, layer in projections.setdefault(module, projection_layers(module)).items():
+        for part, layer in found.setdefault(module, borrowers(module)).values():
             yield prefix_of(name) + part, layer
 
 
-def find_ties(model: nn.Module) -> list[Tie]:
-    """Group every layer, and every other module with a matrix of its own, by its weight."""
+def find_ties(model: nn.Module, basic_only: bool = False) -> list[Tie]:
+    """Group every layer, and every other module with a matrix of its own, by its weight.
+
+    With `basic_only`, whatever `why_not_basic` names is an obstacle too.
+    """
     ties: dict[int, Tie] = defaultdict(Tie)
     holders: dict[int, list[tuple[str, str]]] = defaultdict(list)  # of each parameter, by its id
     lineages: dict[str, list[nn.Module]] = {}  # from the model down to each module
@@ -87,33 +98,47 @@ def find_ties(model: nn.Module) -> list[Tie]:
         if isinstance(module, Transform):
             continue
         ancestors = lineages[name.rpartition(".")[0]] if name else []
-        lineages[name] = [*ancestors, module]
-        for attribute, parameter in module._parameters.items():
-            if is_attention(module) and attribute.endswith("_weight"):  # a projection borrows it
-                holders[id(parameter)].append((prefix_of(name) + attribute[:-7], "weight"))
-            else:
-                holders[id(parameter)].append((name, attribute))
+        lineages[name], lent = [*ancestors, module], borrowers(module)
+        for key, parameter in module._parameters.items():
+            holder = (prefix_of(name) + lent[key][0], "weight") if key in lent else (name, key)
+            holders[id(parameter)].append(holder)
         if reason := why_out_proj_is_bypassed(module):
             bypassed[id(module.out_proj)] = reason
         if isinstance(module, PackedLayer):
-            key = id(module.packed_weight)
+            identity = id(module.packed_weight)
         elif kind_of(module) is not None:
-            key = id(module if (weight := weight_of(module)) is None else weight)
-        elif own_matrices(module) and not is_attention(module):
-            key = id(module)
+            identity = id(module if (weight := weight_of(module)) is None else weight)
+        elif own_matrices(module) and not (
+            is_attention(module) or _is_weight_norm(name, ancestors)
+        ):
+            identity = id(module)
         else:
             continue
-        ties[key].members[name], ties[key].ancestors[name] = module, ancestors
+        ties[identity].members[name], ties[identity].ancestors[name] = module, ancestors
 
-    for key, tie in ties.items():
+    why_refused = why_not_basic if basic_only else why_unsupported
+    for identity, tie in ties.items():
         for name, layer in tie.members.items():
-            reason = why_unsupported(layer) or why_not_mixable(layer) or bypassed.get(id(layer))
+            reason = why_refused(layer) or why_not_mixable(layer) or bypassed.get(id(layer))
             if reason:
                 tie.obstacle = reason if name == tie.name else f"it is tied to {name}, and {reason}"
                 break
         else:
-            tie.obstacle = _why_not_shared(tie, holders[key])
+            tie.obstacle = _why_norm_stays(tie, holders) or _why_not_shared(tie, holders[identity])
     return list(ties.values())
+
+
+def _is_weight_norm(name: str, ancestors: list[nn.Module]) -> bool:
+    """Return whether this module only holds the two parts of a layer's weight."""
+    is_list = f".{name}".endswith(".parametrizations.weight")
+    return is_list and bool(kind_of(ancestors[-2]) and weight_norm_of(ancestors[-2]))
+
+
+def _why_norm_stays(tie: Tie, holders: dict[int, list[tuple[str, str]]]) -> str | None:
+    norm = weight_norm_of(layer := tie.layers[0])
+    parts = map(layer.get_parameter, norm.keys if norm else ())
+    is_shared = any(len(holders[id(part)]) > len(tie.members) for part in parts)
+    return "another module shares a part of its weight norm" if is_shared else None
 
 
 def _why_not_shared(tie: Tie, holders: list[tuple[str, str]]) -> str | None:

@@ -32,6 +32,11 @@ def is_read_for_trainable_tokens() -> bool:
     return _caller("peft.tuners.trainable_tokens.layer", "update_layer") is not None
 
 
+def is_adding_adapters() -> bool:
+    """Return whether PEFT is adding adapters. It reads each weight 20 times, for its device."""
+    return _caller("peft.tuners.tuners_utils", "inject_adapter") is not None
+
+
 def check_trainer() -> None:
     """Raise if this is called under `Trainer.train`, and its model would learn only its norms."""
     if (trainer := _caller("transformers.trainer", "train")) is None or trainer in _ACCEPTED:

@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..utils.module_attributes import set_class
+from .kind import CompressedLayer
+from .projection import Lender
 from .sparse import SparseLayer
 from .weight_readers import ANY_LAYER, weights_read_by
 
@@ -42,8 +44,8 @@ def new_weight_reader(own_class: Any) -> nn.Module:
 
 def update_reader_(module: nn.Module) -> None:
     """Give the module its subclass if it reads a training layer's weight, or else its own class."""
-    own: Any = vars(type(module)).get("own_class", type(module))
-    if issubclass(own, WeightReader | SparseLayer):  # FSDP has made a subclass of ours
+    own: Any = module.own_class if WeightReader in type(module).__bases__ else type(module)
+    if issubclass(own, WeightReader | CompressedLayer | Lender):  # ours, or FSDP's subclass of it
         return
     names = weights_read_by(own)
     reads = names and any(

@@ -15,13 +15,16 @@ from ..pruning import Pruning, StructuredPruning
 from ..quantization import InputGrid
 from ..transform import Transform
 from ..utils.module_attributes import set_child, set_class
+from . import weight_norm
 from .compressed_reads import update_reader_
 from .encoding import Packed
-from .kind import CompressedLayer, Kind, kind_of
-from .kinds.attention import UnfusedAttention, is_attention
+from .kind import CompressedLayer, Kind, kind_of, own_methods
+from .kinds.attention import UnfusedAttention, is_attention, projection_layers
+from .kinds.experts import BorrowedStack, stack_layers, update_experts_, why_experts_differ
 from .packed import PackedLayer
-from .projection import Projection
+from .projection import Borrower
 from .sparse import TRANSFORMS, SparseLayer
+from .subclasses import PackedSubclassLayer, SparseSubclassLayer, probe, why_methods_see_raw_weight
 
 # The attribute of each parent that, when false, keeps it from reading its children's weights.
 _FUSED_SWITCHES = {
@@ -33,19 +36,44 @@ _MIXED_IN_NAMES -= {*dir(nn.Linear), "weight"}
 _SAVED_SWITCH = "_fused_switch_when_dense"
 
 
+def borrowers(module: nn.Module) -> dict[str, tuple[str, nn.Module]]:
+    """Return, for each parameter of `module` that is a layer's weight, that layer and its name."""
+    projections = projection_layers(module).items()
+    return {f"{name}_weight": (name, layer) for name, layer in projections} | stack_layers(module)
+
+
 def why_not_mixable(layer: nn.Module) -> str | None:
-    """Return which attribute of a layer `SparseLayer` or `PackedLayer` would hide, if mixed in."""
-    if isinstance(layer, CompressedLayer) or cast(Kind, kind_of(layer)).training_class(layer):
+    """Return what would go wrong if `SparseLayer` or `PackedLayer` were mixed into its class."""
+    has_own_class = cast(Kind, kind_of(layer)).training_class(layer) and not own_methods(layer)
+    if isinstance(layer, CompressedLayer) or has_own_class:
         return None
-    name = min(_MIXED_IN_NAMES.intersection(dir(layer)), default=None)
-    return name and f"it has an attribute {name!r}, which a compressed layer needs; rename that"
+    if name := min(_MIXED_IN_NAMES.intersection(dir(layer)), default=None):
+        return f"it has an attribute {name!r}, which a compressed layer needs; rename that"
+    return why_methods_see_raw_weight(layer)
+
+
+def why_probe_fails(tied: Sequence[nn.Module]) -> str | None:
+    """Try each plain layer that runs code other than torch's, and return the first obstacle."""
+    for layer in (layer for layer in tied if not isinstance(layer, CompressedLayer)):
+        if isinstance(layer, BorrowedStack) and (reason := why_experts_differ(layer.lender)):
+            return reason
+        if own_methods(layer) and (reason := probe(layer).obstacle):
+            return reason
+    return None
 
 
 def make_sparse(layer: nn.Module) -> SparseLayer:
     """Turn a plain layer into a training layer with no transforms. A training layer stays."""
-    if isinstance(layer, Projection):
+    if isinstance(layer, SparseLayer):
+        return layer
+    if isinstance(layer, Borrower):
         layer.attach_()
-    return (cast(Kind, kind_of(layer)).training_class(layer) or SparseLayer).convert_(layer)
+    weight_norm.fold_(layer)
+    kind = cast(Kind, kind_of(layer))
+    if not own_methods(layer):
+        return (kind.training_class(layer) or SparseLayer).convert_(layer)
+    vars(layer)["is_opaque"] = not (kind.takes_indices or probe(layer).is_like_base)
+    return SparseSubclassLayer.convert_(layer)
 
 
 def add_transform(tied: Sequence[nn.Module], slot: str, transform: Transform) -> None:
@@ -64,7 +92,9 @@ def make_packed(
 ) -> None:
     """Turn the layers into packed ones. `inputs` says how each quantizes its activations."""
     for layer, grid in zip(tied, inputs, strict=True):
-        PackedLayer.convert_(layer, packed, grid, owned=layer is tied[0])
+        weight_norm.fold_(layer)
+        ours = PackedSubclassLayer if own_methods(layer) else PackedLayer
+        ours.convert_(layer, packed, grid, owned=layer is tied[0])
 
 
 @torch.no_grad()
@@ -79,13 +109,16 @@ def write_back_(tied: Sequence[SparseLayer], weight: bool = True) -> None:
 def make_plain(tied: Sequence[SparseLayer]) -> None:
     for layer in tied:
         layer.strip_()
-        if isinstance(layer, Projection):
+        if isinstance(layer, Borrower):
             layer.detach_()
 
 
 def update_fused_paths(model: nn.Module) -> None:
     """Reroute each parent that would skip a compressed layer's `forward`, and restore the rest."""
-    for module in model.modules():
+    for module in list(model.modules()):
+        if not isinstance(module, CompressedLayer):
+            weight_norm.restore_(module)
+        update_experts_(module)
         update_reader_(module)
         if is_attention(module):
             set_class(module, UnfusedAttention if _is_changed(module) else nn.MultiheadAttention)

@@ -61,7 +61,7 @@ class DecodedWeight(Tensor):
         if name != "_is_param":
             return super().__setattr__(name, value)
         vars(self).clear()  # `nn.Parameter(layer.weight)` keeps a subclass, and only marks it
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        self.__class__ = nn.Parameter
 
     def set_(self, source: Any, *place: Any) -> Tensor:  # type: ignore[override]
         """Like `data = source`. torch does not send this method through `__torch_function__`."""

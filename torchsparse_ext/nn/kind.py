@@ -1,19 +1,24 @@
 """What a layer kind must say, and how the kind of a module is found. The kinds are in `kinds/`."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import isfunction
-from typing import Any, ClassVar
+from itertools import takewhile
+from typing import Any, ClassVar, cast
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..distributed import is_sharded
 from ..formats import DTYPES, MAX_SIDE, dtype_name
 from ..pruning.patterns import Side
 from ..utils.module_attributes import has_own_forward, is_offloaded
 from ..utils.registry import Registry
-from .projection import Projection
+from .projection import Borrower
+from .weight_norm import weight_norm_of
 
 # One side of a layer: the attributes that hold its size, and each tensor's dimension along it.
 Axis = tuple[tuple[str, ...], dict[str, int]]
@@ -36,6 +41,9 @@ class Kind:
     spatial_dims: ClassVar[int] = 0  # how many dimensions follow the features of an input
     takes_indices: ClassVar[bool] = False  # such inputs are neither quantized nor calibrated on
     structured_patterns: ClassVar[tuple[str, ...]] = ()  # those that can prune it, by name
+    is_stack: ClassVar[bool] = False  # of experts: it is called with each one's count of tokens
+    # Whether `compat` takes it, and a pattern that does not fit it is an error, not a warning.
+    is_basic: ClassVar[bool] = True
 
     @classmethod
     def matches(cls, base: type, module: Any) -> bool:
@@ -62,6 +70,13 @@ class Kind:
 
     def from_matrix(self, matrix: Tensor, shape: Sequence[int]) -> Tensor:
         return matrix.T if self.transposed else matrix.reshape(shape)
+
+    def sample_input(self, layer: Any) -> Tensor:
+        """Return a small input, on which the `forward` of a subclass can be tried."""
+        matrix = self.to_matrix(layer.weight)
+        if self.takes_indices:
+            return torch.arange(min(len(matrix), 2), device=matrix.device)[None]
+        return torch.randn(1, 2, matrix.shape[1]).to(matrix)
 
     def axes(self, layer: nn.Module) -> dict[Side, Axis]:
         """Return the sides of `layer` that shrinking may cut."""
@@ -107,7 +122,7 @@ class CompressedLayer(nn.Module):
         if kind_of(layer) not in kinds:
             names = " or ".join(kind.name for kind in kinds)
             raise TypeError(f"{where} takes a {names} layer, found {type(layer).__name__}.")
-        if reason := why_unsupported(layer):
+        if reason := why_not_basic(layer):
             raise ValueError(f"{where}: {reason}.")
 
 
@@ -117,6 +132,7 @@ def mixed_class(ours: Any, layer: nn.Module) -> Any:
     Other libraries, such as PEFT, recognize a layer by that class.
     """
     base, kind = _base_and_kind(layer)
+    base = type(layer) if own_methods(layer) else base
     return ours if issubclass(ours, base) else _mix(ours, base, kind)
 
 
@@ -128,7 +144,8 @@ def _mix(ours: type, theirs: type, kind: Kind) -> type:
     members = {"__module__": ours.__module__, "__reduce_ex__": reduce, "plain_class": theirs}
     members["kind"] = kind
     members["__repr__"] = nn.Module.__repr__  # Transformers' Conv1D has one that hides children
-    return type(ours.__name__.replace("Layer", theirs.__name__), (ours, theirs), members)
+    name = re.sub("(Subclass|Conv)?Layer", theirs.__name__, ours.__name__)
+    return type(name, (ours, theirs), members)
 
 
 def new_mixed_layer(ours: type, theirs: type, kind: Kind | None = None) -> Any:
@@ -138,7 +155,7 @@ def new_mixed_layer(ours: type, theirs: type, kind: Kind | None = None) -> Any:
 
 def _base_and_kind(module: nn.Module) -> tuple[type, Kind | None]:
     for base in type(module).__mro__:
-        for kind in KINDS.values():
+        for kind in reversed(KINDS.values()):  # so that a user's kind comes before ours
             if kind.matches(base, module):
                 return base, kind()
     return nn.Module, None
@@ -158,7 +175,7 @@ def matrix_of(layer: nn.Module) -> Tensor:
 
 def weight_of(module: nn.Module) -> Tensor | None:
     """Return the layer's weight parameter, or None if its weight is computed or absent."""
-    return module.weight if isinstance(module, Projection) else module._parameters.get("weight")
+    return module.weight if isinstance(module, Borrower) else module._parameters.get("weight")
 
 
 def bias_of(module: nn.Module) -> Tensor | None:
@@ -167,20 +184,34 @@ def bias_of(module: nn.Module) -> Tensor | None:
     return parameters["bias"] if "bias" in parameters else getattr(module, "bias", None)
 
 
+def why_not_basic(module: nn.Module) -> str | None:
+    """Return what keeps a layer from being shrunk, or taken by `from_dense` or `compat`."""
+    name = getattr(module, "plain_class", type(module)).__name__
+    if (kind := kind_of(module)) is not None and not kind.is_basic:
+        return f"{name} is not a Linear, Embedding, Conv2d or Conv1D"
+    if weight_norm_of(module):
+        return "its weight is computed by a parametrization or a hook; remove that first"
+    if methods := own_methods(module):
+        return f"{name} defines its own {next(iter(methods))}()"
+    return why_unsupported(module)
+
+
 def why_unsupported(module: nn.Module) -> str | None:
     """Return why a module with a weight matrix cannot be compressed, or None if it can."""
     if kind_of(module) is None:
-        *names, last = sorted((k.module_class.__name__ for k in KINDS.values()), reverse=True)
-        return f"{type(module).__name__} is not a {', '.join(names)} or {last}"
+        return f"{type(module).__name__} is not a linear layer, a convolution or an embedding"
     if "packed_weight" in vars(module) or "packed_weight" in module._modules:
         return "it is already packed"
-    weight = weight_of(module)
+    norm = weight_norm_of(module)
+    weight = module.get_parameter(norm.keys[1]) if norm else weight_of(module)
     if weight is None:
         return "its weight is computed by a parametrization or a hook; remove that first"
     if isinstance(weight, nn.UninitializedParameter):
         return "its weight is not initialized; run the model once first"
     if type(weight) is not nn.Parameter and not is_sharded(weight):
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
+    if is_sharded(weight) and (norm or cast(Kind, kind_of(module)).is_stack):
+        return "it cannot be compressed while it is sharded"
     if weight.numel() == 0:
         return "its weight is empty"
     if max(weight.shape[0], weight.shape[1:].numel()) > MAX_SIDE:
@@ -199,17 +230,20 @@ def why_unsupported(module: nn.Module) -> str | None:
         return "its forward has been replaced"
     if is_offloaded(module):
         return "its weight is offloaded; give the whole model to compress()"
-    if not isinstance(module, CompressedLayer | Projection) and (method := _own_method(module)):
-        return f"{type(module).__name__} defines its own {method}()"
     return None
 
 
-def _own_method(module: nn.Module) -> str | None:
-    """Return a method by which a subclass may compute something other than its base does."""
-    classes = type(module).__mro__
-    for subclass in classes[: classes.index(_base_and_kind(module)[0])]:
-        for name, member in vars(subclass).items():
-            is_method = isfunction(member) or isinstance(member, property)
-            if is_method and name not in _HARMLESS_METHODS:
-                return name
-    return None
+def own_methods(module: Any) -> dict[str, Any]:
+    """Return the methods by which a subclass may compute something other than its base does."""
+    if isinstance(module, Borrower) or (kind := kind_of(module)) is None:
+        return {}
+    is_compressed = isinstance(module, CompressedLayer)
+    classes = (
+        module.plain_class if is_compressed else type_before_parametrizations(module)
+    ).__mro__
+    return {
+        name: member
+        for subclass in reversed(list(takewhile(lambda c: not kind.matches(c, module), classes)))
+        for name, member in vars(subclass).items()
+        if (isfunction(member) or isinstance(member, property)) and name not in _HARMLESS_METHODS
+    }

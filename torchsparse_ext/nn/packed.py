@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
+from ..backends.native.cpu.fast_path import is_plain_inference
 from ..formats.stored import to_stored
 from ..ops._packed_linear import packed_linear, try_rounded_linear
 from ..ops._packed_weight import PackedWeight
@@ -15,14 +16,20 @@ from ..quantization import InputGrid
 from ..transform import json_from_tensor, json_to_tensor
 from ..utils.errors import located, warn
 from ..utils.module_attributes import remove_attributes, set_child, set_class, shallow_copy
-from .callers import check_trainer, is_copied_to_be_trained, is_read_for_trainable_tokens
+from .callers import (
+    check_trainer,
+    is_adding_adapters,
+    is_copied_to_be_trained,
+    is_read_for_trainable_tokens,
+)
 from .decoded_weight import READ_ONLY, DecodedWeight, Source, rewritten
 from .encoding import Packed, any_in_integers, input_grid, pack_weight
-from .kind import KINDS, CompressedLayer, Kind, bias_of, kind_of, mixed_class
+from .kind import KINDS, CompressedLayer, Kind, bias_of, kind_of, mixed_class, own_methods
 from .lazy_tensor import LazyTensor
 from .packed_state import DESCRIPTION_KEY, INPUT_KEY, STATE_KEYS, Description, read_weight
-from .projection import Projection
+from .projection import Borrower
 from .sparse import SparseLayer, check_finite
+from .weight_norm import FOLDED
 
 Self = TypeVar("Self", bound="PackedLayer")
 
@@ -42,6 +49,9 @@ class _Visited(threading.local):
 
 
 _VISITED = _Visited()
+# Decoding a depthwise convolution would take as long as running it.
+_KEPT: WeakKeyDictionary[PackedWeight, tuple[Any, Any, Tensor]] = WeakKeyDictionary()
+MOST_KEPT = 1 << 17
 _TIED: WeakKeyDictionary[PackedWeight, WeakSet["PackedLayer"]] = WeakKeyDictionary()
 
 
@@ -85,11 +95,12 @@ class PackedLayer(CompressedLayer):
         """Turn `layer` into a packed layer, dropping its dense weight."""
         if isinstance(layer, SparseLayer):
             layer.strip_()
-        if isinstance(layer, Projection):
+        if isinstance(layer, Borrower):
             layer.take_weight_()
         if not isinstance(layer, PackedLayer):
             shape, kind = cast(Tensor, layer.weight).shape, cast(Kind, kind_of(layer))
-            packed_class = mixed_class(kind.packed_class() or PackedLayer, layer)
+            ours = cls if own_methods(layer) else kind.packed_class() or PackedLayer
+            packed_class = mixed_class(ours, layer)
             vars(layer).update(kind=kind, plain_class=type(layer), weight_shape=shape)
             remove_attributes(layer, "weight")
             # Hidden by the property. transformers' `tie_weights()` looks for the name in buffers.
@@ -105,20 +116,23 @@ class PackedLayer(CompressedLayer):
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (grid := self.activation_quantizer) is not None:
             input = self.kind.by_token(grid, input)
-        return self.kind.compute(self, self._decoded(), bias_of(self), input, *args, **kwargs)
+        return self.kind.compute(
+            self, self._decoded_to_read(input), bias_of(self), input, *args, **kwargs
+        )
 
-    def _linear(self, x: Tensor, grid: InputGrid | None) -> Tensor:
+    def _linear(self, x: Tensor, grid: InputGrid | None, with_bias: bool = True) -> Tensor:
         """Return `F.linear` of `x`, quantized on `grid`, straight from the packed weight."""
         # Module.__getattr__ would take as long as all the rest of a small layer's call.
         weight: Any = self._modules.get("packed_weight") or self.packed_weight
         factors = weight._buffers["row_factors"]
-        bias = bias_of(self) if factors is None else None
+        own = bias_of(self) if with_bias else None
+        bias = own if factors is None else None
         y = try_rounded_linear(x, weight, bias, grid.params) if grid and grid.params else None
         if y is None:
             y = packed_linear(x if grid is None else grid(x), weight, bias)
         if factors is None:
             return y
-        return (y * factors if self.bias is None else y * factors + self.bias).to(y.dtype)
+        return (y * factors if own is None else y * factors + own).to(y.dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -126,12 +140,12 @@ class PackedLayer(CompressedLayer):
         if torch.compiler.is_dynamo_compiling():
             return self._decoded()
         packed = self.packed_weight
-        if self.is_peeked_at:
-            return LazyTensor(self._linked, self.weight_shape, packed.dtype, packed.data.device)
         if len(_TIED.get(packed, ())) > 1 and is_read_for_trainable_tokens():
             warn("A packed embedding and its tied head were unpacked, so that PEFT sees the tie.")
             self._unpack_(nn.Parameter(self._decoded(), requires_grad=False))
             return self.weight
+        if self.is_peeked_at or is_adding_adapters():
+            return LazyTensor(self._linked, self.weight_shape, packed.dtype, packed.data.device)
         return self._linked()
 
     def _linked(self) -> Tensor:
@@ -144,6 +158,18 @@ class PackedLayer(CompressedLayer):
     def _decoded(self) -> Tensor:
         """Return the weight as floats, in a tensor of its own."""
         return self.kind.from_matrix(self.packed_weight.decode(), self.weight_shape).contiguous()
+
+    def _decoded_to_read(self, input: Tensor) -> Tensor:
+        """The same, for a caller that only reads it. A small one is kept for the next call."""
+        if not is_plain_inference(input) or self.weight_shape.numel() > MOST_KEPT:
+            return self._decoded()
+        packed = self.packed_weight
+        data, dtype, weight = _KEPT.get(packed, (None, None, input))
+        if data is not packed.data or dtype != packed.dtype or weight.shape != self.weight_shape:
+            with torch.inference_mode(False):
+                weight = self._decoded()
+            _KEPT[packed] = packed.data, packed.dtype, weight
+        return weight
 
     def _write_(self, weight: Tensor) -> None:
         """Make `weight` the layer's, or raise a RuntimeError if its codes or zeros would change."""
@@ -194,6 +220,7 @@ class PackedLayer(CompressedLayer):
         """Return a new plain layer with the decoded weight. It does not quantize its input."""
         plain = cast(PackedLayer, _with_own_bias(self, trainable=True))
         _make_plain_(plain, nn.Parameter(self._decoded()))
+        remove_attributes(plain, FOLDED)
         return plain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -300,8 +327,8 @@ def _with_own_bias(layer: nn.Module, trainable: bool) -> nn.Module:
     twin, bias = shallow_copy(layer), layer._parameters.get("bias")
     if isinstance(twin, SparseLayer):
         bias, twin.frozen_by_criterion = twin.effective_bias(), ()  # type: ignore[assignment]
-    if isinstance(twin, Projection):
-        vars(twin)["attention"] = shallow_copy(twin.attention)
+    if isinstance(twin, Borrower):
+        vars(twin)["lender"] = shallow_copy(twin.lender)
     if bias is not None:
         twin._parameters["bias"] = nn.Parameter(bias.detach().clone(), trainable)
     return twin

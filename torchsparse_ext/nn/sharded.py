@@ -18,7 +18,7 @@ from ..pruning import StructuredPruning
 from ..transform import Transform
 from ..utils.module_attributes import compressor_of, remove_attributes, shallow_copy
 from .kind import CompressedLayer, Kind, bias_of, kind_of
-from .projection import Projection
+from .projection import Borrower
 
 Self = TypeVar("Self", bound="Shardable")
 Period = tuple[int, int]  # the rows and columns of a tile that must not be split between ranks
@@ -99,6 +99,8 @@ class Shardable(CompressedLayer):
 def matrix_sharding(layer: nn.Module) -> Sharding:
     """Return the sharding of the layer's weight, seen as [outputs, inputs]."""
     sharding, kind = Sharding.of(layer.weight), cast(Kind, kind_of(layer))
+    if kind.is_stack:
+        raise ValueError("Compressed experts cannot be sharded; exclude them from the rules.")
     if kind.spatial_dims and any(split.dim for split in sharding.splits):
         raise ValueError(f"{layer!r} can be sharded only along its output channels, dimension 0.")
     sides = sharding.shape[0], sharding.shape[1:].numel()
@@ -109,8 +111,8 @@ def local_layer(layer: Self, sharding: Sharding) -> Self:
     """Return a shallow copy for this rank's part of the matrix under `sharding`, with no bias."""
     local_part = cast(Self, shallow_copy(layer))
     weight = sharding.operand(layer.weight, (1, 0) if layer.kind.transposed else (0, 1))
-    if isinstance(local_part, Projection):
-        vars(local_part)["attention"] = SimpleNamespace(**{f"{local_part.name}_weight": weight})
+    if isinstance(local_part, Borrower):
+        vars(local_part)["lender"] = SimpleNamespace(**{local_part.parameter_name: weight})
     else:
         local_part._parameters.update(weight=cast(nn.Parameter, weight), bias=None)
     for holder in (local_part._modules, vars(local_part)):  # `vars` has those of a tied layer

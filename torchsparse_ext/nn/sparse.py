@@ -17,7 +17,7 @@ from ..quantization import ActivationQuantizer, DefaultGrid, Submatrix, WeightQu
 from ..transform import Transform
 from ..utils.errors import located
 from ..utils.module_attributes import remove_attributes, set_child, set_class, shallow_copy
-from . import sharded
+from . import sharded, weight_norm
 from .compilations import count_compilation
 from .kind import bias_of, mixed_class
 
@@ -56,6 +56,7 @@ class SparseLayer(sharded.Shardable):
 
     was_called = False  # outside torch.compile
     is_bypassed = False  # some other module was seen to compute with the raw weight
+    is_opaque = False  # it has its own `forward`, whose inputs may not be what its weight meets
     was_reranked = False  # by the last load, which brought a weight but no mask
     frozen_by_criterion: tuple[str, ...] = ()
 
@@ -285,7 +286,7 @@ class SparseLayer(sharded.Shardable):
         for name in self.frozen_by_criterion:
             getattr(self, name).requires_grad = True
         plain_class = self.plain_class
-        flags = ("was_called", "is_bypassed", "was_reranked", "frozen_by_criterion")
+        flags = ("was_called", "is_bypassed", "is_opaque", "was_reranked", "frozen_by_criterion")
         remove_attributes(self, "plain_class", *TRANSFORMS, *flags)
         self.forget_sharding_()
         set_class(self, plain_class)
@@ -346,7 +347,12 @@ class SparseLayer(sharded.Shardable):
                 if not state and f"{prefix}weight" in state_dict:
                     check_finite(state_dict[f"{prefix}weight"])
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *args)
+        weight_norm.split_in_state(self, destination, prefix)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        weight_norm.join_in_state(self, state_dict, prefix)
         self.check_state(state_dict, prefix)
         brings_weight = f"{prefix}weight" in state_dict
         if "weight" not in self._parameters:  # borrowed from a parent, which has loaded it

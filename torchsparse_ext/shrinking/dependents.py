@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 
 from ..model.modules import first_names, walk
-from ..nn.kind import Kind, kind_of, why_unsupported
+from ..nn.kind import Kind, kind_of, why_not_basic
 from ..nn.kinds.conv import is_depthwise
 from ..nn.projection import Projection
 from ..nn.resizing import PER_FEATURE, axes, size_of
@@ -207,7 +207,7 @@ class DependentFinder:
             )
         if not shrinks:
             return
-        if kind_of(module) and (reason := why_unsupported(module)):
+        if kind_of(module) and (reason := why_not_basic(module)):
             raise ValueError(f"its dependent {name} cannot be cut, as {reason}")
         if side not in axes(module):
             is_grouped = getattr(module, "groups", 1) != 1

@@ -41,7 +41,7 @@ def prepare(model: nn.Module, selections: Sequence[Selection], mpu: Any = None) 
     with rolled_back_on_error(model), warn_if_ddp_misses_parameters(model):
         named = {name for s in selections for names in (s.names, *s.related) for name in names}
         convert_parallel_layers_((module for name, module in walk(model) if name in named), mpu)
-        ties = {name: tie for tie in find_ties(model) for name in tie.members}
+        ties = {name: tie for tie in find_ties(model, basic_only=True) for name in tie.members}
         finder, made = DependentFinder(model), set()
         for selection in selections:
             technique, options = selection.technique, selection.options

@@ -185,7 +185,7 @@ class Pruner:
     def _prepare(self, excluded: list[str]) -> dict[str, SparseLayer]:
         layers: dict[str, SparseLayer] = {}
         skipped: dict[str, str | None] = {}
-        for tie in find_ties(self.model):
+        for tie in find_ties(self.model, basic_only=True):
             names = [
                 name
                 for name, module in tie.members.items()

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...model.modules import walk
 from ...nn.convert import update_fused_paths
-from ...nn.kind import kind_of, why_unsupported
+from ...nn.kind import kind_of, why_not_basic
 from ...nn.resizing import PER_FEATURE
 from ...pruning.patterns import Side
 from ...utils.module_attributes import remove_attributes, shallow_copy
@@ -74,7 +74,7 @@ def module_replacement(
     )
     prepare(model, _selections([[module_name]], None, compression_technique or {}), mpu)
     convert_parallel_layers_([module], mpu)
-    if kind_of(module) is not None and why_unsupported(module) is None:
+    if kind_of(module) is not None and why_not_basic(module) is None:
         for layer in model.modules():  # the module, and the layers tied to it
             if kind_of(layer) and layer._parameters.get("weight") is module.weight:
                 convert_layer_(layer)

@@ -10,7 +10,7 @@ from ...compressor.gradient_hooks import GradientHooks
 from ...model import step_state
 from ...model.modules import walk
 from ...nn import SparseLayer
-from ...nn.kind import why_unsupported
+from ...nn.kind import why_not_basic
 from .._checks import require
 from ._selection import inner_model, select
 from ._snip import Pruner
@@ -40,7 +40,7 @@ class compression_scheduler:
         modules = dict(walk(self._root))
         for selection in select(self._root, config):
             self._layers[selection.technique] += [modules[name] for name in selection.names]
-        selected = [m for found in self._layers.values() for m in found if not why_unsupported(m)]
+        selected = [m for found in self._layers.values() for m in found if not why_not_basic(m)]
         require(
             not selected or any(isinstance(m, SparseLayer) for m in modules.values()),
             "The model is not prepared for this config; call init_compression first.",

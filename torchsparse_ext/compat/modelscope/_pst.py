@@ -175,7 +175,7 @@ def wrap_layers(model: nn.Module, roots: Iterable[str], logger: Any = None, **op
         raise ValueError("A bare Linear cannot be replaced in place; use SparseLinear(model).")
     wrapped = {layer.module for layer in modules.values() if isinstance(layer, SparseLinear)}
     ties = []
-    for tie in find_ties(model):
+    for tie in find_ties(model, basic_only=True):
         linears = {name: m for name, m in tie.members.items() if type(m) is nn.Linear}
         names = [name for name, m in linears.items() if chosen & {m, *tie.ancestors[name]}]
         if not names:

@@ -22,7 +22,8 @@ from ...model.modules import prefix_of
 from ...model.ties import Tie, walk_layers
 from ...nn.kind import why_unsupported
 from ...nn.packed_state import STATE_KEYS
-from ...nn.projection import Projection
+from ...nn.projection import Borrower
+from ...nn.weight_norm import fold_
 from ...utils.errors import and_more, located
 from ...utils.memory import release_freed_memory
 from .. import _internals
@@ -136,6 +137,8 @@ class _PretrainedLoader(Loader):
         self._check_nothing_starts_random()
         # As a plain attribute, a weight is not loaded or moved, but a parent can initialize it.
         hidden = {f"{n}.weight": m for _, tie in self.matches for n, m in tie.members.items()}
+        for layer in hidden.values():
+            fold_(layer)
         self._hidden = set(map(_holder_of_weight, hidden.values()))
         for holder, name in self._hidden:
             vars(holder)[name] = holder._parameters.pop(name)
@@ -174,7 +177,7 @@ class _PretrainedLoader(Loader):
         """Give each tensor its saved value, in memory that is aligned as the saved model's was.
 
         Transformers knows only the config's ties, renames keys by rules for older checkpoints, and
-        lets some models initialize a loaded weight again. A product's rounding depends on alignment.
+        lets some models initialize a loaded weight again. Products round differently by alignment.
         """
         for saved in self.keys:
             own = state.get(self._rename(saved) or "")
@@ -210,5 +213,6 @@ class _PretrainedLoader(Loader):
 
 def _holder_of_weight(layer: nn.Module) -> tuple[nn.Module, str]:
     """Return the module that has the layer's weight as a parameter, and its name there."""
-    is_borrowed = isinstance(layer, Projection)
-    return (layer.attention, f"{layer.name}_weight") if is_borrowed else (layer, "weight")  # type: ignore[return-value]
+    return (
+        (layer.lender, layer.parameter_name) if isinstance(layer, Borrower) else (layer, "weight")
+    )

@@ -1,13 +1,11 @@
 """Multi-head attention that calls its projections as layers; torch's only reads their weights."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kind import Axis
-from ..projection import PROJECTIONS, Projection
+from ..projection import PROJECTIONS, Lender, Projection
 from ..sharded import Shardable
 
 # Cutting heads cuts the outputs of all input projections.
@@ -17,7 +15,7 @@ HEADS_AXIS: Axis = (
 )
 
 
-class UnfusedAttention(nn.MultiheadAttention):
+class UnfusedAttention(Lender, nn.MultiheadAttention):
     """The class that an `nn.MultiheadAttention` has while it is compressed, or has lost heads."""
 
     def forward(
@@ -57,14 +55,6 @@ class UnfusedAttention(nn.MultiheadAttention):
             return output[0], None if weights is None else weights[0]
         return output if self.batch_first else output.transpose(0, 1), weights
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Tell a projection when the weight that it borrows is replaced, as FSDP does."""
-        before = vars(self).get("_parameters", {}).get(name)
-        super().__setattr__(name, value)
-        child = self._modules.get(name.removesuffix("_weight"))
-        if before is not None and value is not None and isinstance(child, Shardable):
-            child.on_new_weight_(before)
-
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         if not self._qkv_same_embed_dim:
             parts = list(map(self._product, PROJECTIONS[1:], (query, key, value)))
@@ -83,13 +73,6 @@ class UnfusedAttention(nn.MultiheadAttention):
     def _product(self, name: str, x: Tensor) -> Tensor:
         layer = self._modules.get(name)
         return F.linear(x, getattr(self, f"{name}_weight")) if layer is None else layer(x)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        for name, child in self._modules.items():
-            # A child sees only its own keys, and must know that its weight is a new one.
-            if isinstance(child, Projection) and f"{prefix}{name}_weight" in state_dict:
-                state_dict[f"{prefix}{name}.weight"] = child.weight
 
     def _split_heads(self, x: Tensor, batched: bool) -> Tensor:
         """Reshape a projection's output to [batch, heads, tokens, head_dim]."""

@@ -146,7 +146,7 @@ class _PackedProduct(PackedLayer):
         return self._linear(input, self.activation_quantizer)
 
 
-class PackedLinear(_PackedProduct, nn.Linear, metaclass=ABCMeta):  # type: ignore[override]
+class PackedLinear(_PackedProduct, nn.Linear, metaclass=ABCMeta):  # type: ignore[override, misc]
     """A linear layer that runs straight from its compressed weight."""
 
 

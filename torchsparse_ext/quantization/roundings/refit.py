@@ -119,7 +119,8 @@ def _sweep(
     """Round group after group, and return the weights with the levels that they may take."""
     weight, start = wanted.clone(), 0
     shares = _shares(bits, max(sizes), wanted.device)[:, None, None]
-    chosen = Levels(*(torch.empty_like(wanted) for _ in range(3)), bits == 1)
+    empty = torch.empty_like
+    chosen = Levels(empty(wanted), empty(wanted), empty(wanted), bits == 1)
     for size in sizes:
         group, later = slice(start, start + size), slice(start + size, None)
         # As [1, outputs, inputs], and then each level as [inputs, scales, outputs].
