@@ -11,13 +11,13 @@ rules:
     grid: full_range
     rounding: refit
   # The output head keeps 8 bits: its errors go straight into the logits, with no later layer to
-  # absorb them. One scale a row is the fastest.
+  # absorb them. It also needs small groups and float inputs, since GPT-2's has outlier features.
   - type: quantize
-    targets: 'lm_head|embed_tokens|embed_in|embed_out|wte'
+    targets: 'lm_head|embed_tokens|embed_in|embed_out|wte|wpe'
     bits: 8
-    group_size: null
-  # Round the layers' inputs, so that they multiply in integers. If that hurts a model with large
+    group_size: 32
+  # Round the blocks' inputs, so that they multiply in integers. If that hurts a model with large
   # outlier features, exclude the layers that read them, typically down_proj.
   - type: quantize_activations
-    targets: '\.(layers|h)\.\d+\.|lm_head|embed_out'
+    targets: '\.(layers|h)\.\d+\.'
     symmetric: false

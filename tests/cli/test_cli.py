@@ -91,15 +91,15 @@ def described(model, calibrated=True, **given):
 
 
 BLOCKS_4, INPUTS_8 = (4, 32, True, "full_range", "refit"), (8, False, None)
-HEAD_8 = (8, None, True, None, "nearest")
+HEAD_8 = (8, 32, True, None, "nearest")
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, [BLOCKS_4, INPUTS_8, HEAD_8, INPUTS_8]),
+        ({}, [BLOCKS_4, INPUTS_8, HEAD_8]),
         ({"activation_bits": 0}, [BLOCKS_4, HEAD_8]),
-        ({"activation_bits": 6}, [BLOCKS_4, (6, False, None), HEAD_8, INPUTS_8]),
+        ({"activation_bits": 6}, [BLOCKS_4, (6, False, None), HEAD_8]),
         ({"bits": 0}, [HEAD_8]),
         ({"bits": 3, "embedding_bits": 0}, [(3, 32, True, "full_range", "refit"), INPUTS_8]),
         ({"bits": 1, "embedding_bits": 0}, [(1, 32, True, None, "refit"), INPUTS_8]),
@@ -127,7 +127,7 @@ def test_other_models_are_asymmetric_by_gptq_and_keep_float_inputs(build):
     assert described(build(), activation_bits=8) == [blocks, (8, True, None), ends]
 
 
-@pytest.mark.parametrize("build", [hub.smollm, models.gpt2])
+@pytest.mark.parametrize("build", [hub.smollm, lambda: models.gpt2(n_positions=512)])
 def test_the_recipe_for_language_models_is_the_default(run, build):
     hub.publish(build(), "lm")
     shutil.copy(Path(__file__).parents[2] / "recipes" / "causal-lm.yaml", "r.yaml")
@@ -249,7 +249,7 @@ def test_a_model_that_needs_more_than_tokens_is_compressed_untimed(run):
     config = transformers.CLIPConfig(text_config=text, vision_config=vision)
     transformers.CLIPModel(config).save_pretrained("clip")
     after = run("compress clip --out out --json")["after"]
-    assert after.keys() == {"nbytes", "sparsity", "file_nbytes"}
+    assert after.keys() == {"nbytes", "uncompressed_nbytes", "sparsity", "file_nbytes"}
     assert tsx.report(transformers.CLIPModel.from_pretrained("out")).nbytes == after["nbytes"]
 
 
@@ -284,6 +284,16 @@ def saved_in_training():
     tsx.compress(loaded("in"), tsx.Prune("mlp", 0.9)).model.save_pretrained("in")
 
 
+SMALL = {
+    "Gemma3": {"head_dim": 8},
+    "Qwen2Moe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
+}
+
+
 def replaced_by(name, **options):
     def save():
         cls = getattr(transformers, name)
@@ -294,22 +304,44 @@ def replaced_by(name, **options):
     return save
 
 
-GEMMA = replaced_by("Gemma3ForCausalLM", num_key_value_heads=2, head_dim=8)
+def test_what_stays_dense_is_counted_in_bytes_and_the_largest_is_named(capfd):
+    replaced_by("MambaForCausalLM", state_size=64)()
+    assert main(["compress", "in", "--out", "out", "--json"]) == 0
+    out, err = capfd.readouterr()
+    left, whole = (
+        json.loads(out)["after"]["uncompressed_nbytes"],
+        json.loads(out)["before"]["nbytes"],
+    )
+    assert left == sum(parameter.nbytes for parameter in loaded().parameters())
+    assert re.search(rf"{left / whole:.0%} of the model's bytes stay dense.*layers\.0\.mixer,", err)
 
 
-@pytest.mark.parametrize(
-    ("prepare", "largest"),
-    [
-        (GEMMA, "model.embed_tokens"),
-        (replaced_by("MixtralForCausalLM", num_key_value_heads=2), "model.layers.0.mlp.experts"),
-    ],
-)
-def test_what_cannot_be_compressed_stays_dense_and_is_named(capfd, prepare, largest):
-    prepare()
-    assert main(["compress", "in", "--out", "out"]) == 0
-    assert f"% of the weights stay dense; the largest, {largest}," in capfd.readouterr().err
-    report = tsx.report(loaded())
-    assert (report[largest].state, report["model.layers.0.self_attn.q_proj"].bits) == ("dense", 4)
+@pytest.mark.parametrize("options", ["", "--calibration text --samples 8 --length 16"])
+@pytest.mark.parametrize("name", ["Mixtral", "Qwen2Moe", "Gemma3", "Falcon"])
+def test_a_result_keeps_its_dtype_and_only_routers_stay_dense(run, name, options):
+    replaced_by(f"{name}ForCausalLM", num_key_value_heads=2, **SMALL.get(name, {}))()
+    loaded("in").bfloat16().save_pretrained("in")
+    found = run(f"compress in --out out {options} --json")
+    assert found["after"]["nbytes"] < found["before"]["nbytes"]
+    assert {parameter.dtype for parameter in loaded().parameters()} == {torch.bfloat16}
+    dense = {row.name.split(".")[-1] for row in tsx.report(loaded()).layers if row.state == "dense"}
+    assert dense == {"Mixtral": {"gate"}, "Qwen2Moe": {"gate", "shared_expert_gate"}}.get(
+        name, set()
+    )
+
+
+def test_a_speech_model_gets_8_bits_by_row_and_rounded_inputs():
+    sizes = {"d_model": 96, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 200}
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))
+    assert described(model, False) == [(8, None, True, None, "nearest"), INPUTS_8, HEAD_8, HEAD_8]
+    rules = Flags(**dict.fromkeys(Flags.__annotations__)).rules(model, False)
+    assert {row.state for row in tsx.report(tsx.compress(model, rules).pack()).layers} == {"packed"}
+
+
+def test_a_result_that_is_larger_than_its_source_is_warned_of(capfd):
+    loaded("in").bfloat16().save_pretrained("in")
+    assert main(["compress", "in", "--out", "out", "--bits", "0", "--dtype", "float32"]) == 0
+    assert "out is larger than its source" in capfd.readouterr().err
 
 
 def recipe(rule):
@@ -328,8 +360,7 @@ def recipe(rule):
         ("in", lambda: edited_config(architectures=["Mine"]), "transformers has no Mine"),
         ("in", lambda: edited_config(quantization_config={}), "compressed already"),
         ("in", saved_in_training, r"masks would be lost.*pack\(\)"),
-        ("in", replaced_by("FalconForCausalLM"), "no layer in the blocks.*its own forward"),
-        ("in --embedding-bits 4", GEMMA, "no token embedding that can be compressed"),
+        ("in --embedding-bits 4", lambda: models.vit().save_pretrained("in"), "no token embedding"),
         ("in --bits 0", lambda: models.vit().save_pretrained("in"), "give --bits or --sparsity"),
         ("in --calibration text", replaced_by("BertForMultipleChoice"), "not run on text alone"),
         ("in", lambda: Path("out").touch(), "out: is a file"),

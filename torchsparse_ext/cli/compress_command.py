@@ -1,5 +1,7 @@
 """The `compress` command: load a pretrained model, compress it, save it and measure it."""
 
+import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,9 +10,10 @@ from torch import nn
 from typer import Argument, Option
 
 from ..compressor import compress as apply_rules
-from ..formats import DTYPES
+from ..formats import DTYPES, dtype_name
 from ..pruning import Pruning
 from ..reporting import report
+from ..reporting.records import uncompressed_nbytes
 from ..rules import LayerRule, Rule
 from ..rules.recipe import read_recipe
 from ..utils.errors import located, warn
@@ -39,7 +42,8 @@ def compress(
         Path | None, Option(metavar="FILE", help="Rules to apply, instead of the next five flags.")
     ] = None,
     bits: Annotated[
-        int | None, _integer("Bit width of the blocks' weights; 0 keeps floats. [default: 4]", 0, 8)
+        int | None,
+        _integer("The blocks' bit width; 0 keeps floats. [default: 4; 8 for speech]", 0, 8),
     ] = None,
     group_size: Annotated[
         int | None, _integer("How many weights share a quantization scale. [default: 32]", 1)
@@ -55,7 +59,7 @@ def compress(
         int | None,
         _integer(
             "Bit width of the blocks' activations; 0 keeps floats. "
-            "[default: 8 for a causal language model, else 0]",
+            "[default: 8 for speech or a causal language model, else 0]",
             0,
             8,
         ),
@@ -63,9 +67,11 @@ def compress(
     samples: Annotated[int, _integer("Maximum number of calibration passages.", 1)] = 32,
     length: Annotated[int, _integer("Maximum number of tokens in a passage.", 2)] = 256,
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"],
-        Option(case_sensitive=False, help="The dtype that the model computes in."),
-    ] = "float32",
+        Literal["float32", "bfloat16", "float16"] | None,
+        Option(
+            case_sensitive=False, help="The dtype that the model computes in. [default: its own]"
+        ),
+    ] = None,
     device: Annotated[str, Option(metavar="NAME", help="The torch device to work on.")] = "cpu",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a model that is already in DIR.")
@@ -74,34 +80,41 @@ def compress(
 ) -> None:
     """Compress a Transformers model without training."""
     flags = Flags(bits, group_size, sparsity, embedding_bits, activation_bits)
-    from .hf_model import Pretrained, quiet_transformers, weights_nbytes  # slow to import
+    from .hf_model import Pretrained, in_float32, quiet_transformers, weights_nbytes  # slow import
 
     # Whatever can be checked without the model is checked before it is loaded.
     rules, text, place = _read_rules(recipe, flags), _read_text(calibration), _checked(device)
     with staged(out, model, overwrite) as staging, quiet_transformers():
-        loaded, passages = Pretrained(model, DTYPES[dtype], place), Passages([], [])
+        loaded, passages = (
+            Pretrained(model, DTYPES[dtype] if dtype else "auto", place),
+            Passages([], []),
+        )
         if text:
             with located(str(calibration)):
                 passages = cut_passages(text, loaded.tokenizer, loaded.model, samples, length)
         rules = rules or flags.rules(loaded.model, calibrated=bool(text))
-        _pack_(loaded.model, rules, passages.calibration, recipe)
+        with in_float32(loaded.model) if text and not dtype else nullcontext():
+            _pack_(loaded.model, rules, passages.calibration, recipe)
+        own_dtype = loaded.model.dtype
         loaded.save(staging, out)
         after = measure(loaded.model, passages.held_out, "packed")
         after["file_nbytes"] = weights_nbytes(str(staging))
         del loaded  # so that only one model is in memory at a time
         # The original is reloaded and measured last, so that a wrong rule fails early.
-        original = Pretrained(model, DTYPES[dtype], place).model
+        original = Pretrained(model, own_dtype, place).model
         before = measure(original, passages.held_out, "dense")
         before["file_nbytes"] = weights_nbytes(model)
 
-    threads = torch.get_num_threads()
+    if (after["file_nbytes"] or 0) > (before["file_nbytes"] or math.inf):
+        warn(f"{out} is larger than its source; give --bits, and leave --dtype out.")
+    dtype_used, threads = dtype_name(own_dtype), torch.get_num_threads()
     where = f"{threads} CPU thread{'s' * (threads > 1)}" if place.type == "cpu" else place
     notes = [
-        f"Both ran in {dtype} on {where}. To load the result:",
+        f"Both ran in {dtype_used} on {where}. To load the result:",
         "  import transformers, torchsparse_ext.integrations.transformers",
         f"  model = transformers.{type(original).__name__}.from_pretrained({str(out)!r})",
     ]
-    data = {"model": model, "out": str(out), "dtype": dtype, "before": before, "after": after}
+    data = {"model": model, "out": str(out), "dtype": dtype_used, "before": before, "after": after}
     show(data, comparison_table(before, after, notes), as_json)
 
 
@@ -158,13 +171,12 @@ def _pack_(model: nn.Module, rules: list[Rule], batches: list[Batch], recipe: Pa
 
 
 def _warn_of_skipped(model: nn.Module) -> None:
-    """Warn if 1% or more of the weights cannot be compressed, which the totals would hide."""
-    layers = report(model).layers
-    skipped = [layer for layer in layers if (layer.note or "").startswith("skipped")]
-    share = sum(layer.weights for layer in skipped) / sum(layer.weights for layer in layers)
-    if share >= 0.01:
-        largest = max(skipped, key=lambda layer: layer.weights)
+    """Warn if 1% or more of the bytes cannot be compressed, and say how much stays dense in all."""
+    found = report(model)
+    skipped = [layer for layer in found.layers if (layer.note or "").startswith("skipped")]
+    if sum(layer.nbytes for layer in skipped) >= 0.01 * found.dense_nbytes:
+        largest = max(skipped, key=lambda layer: layer.nbytes)
         warn(
-            f"{share:.0%} of the weights stay dense; the largest, {largest.name}, is "
-            f"{largest.note}."
+            f"{uncompressed_nbytes(found) / found.dense_nbytes:.0%} of the model's bytes stay "
+            f"dense; the largest that no rule can take, {largest.name}, is {largest.note}."
         )

@@ -24,7 +24,7 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "voc
 class Pretrained:
     """A model from the Hub or a folder. Code from the model's repository is never run."""
 
-    def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, name: str, dtype: torch.dtype | str, device: torch.device) -> None:
         with located(name):
             try:
                 model, self.tokenizer = _load_model(name, dtype), _load_tokenizer(name)
@@ -58,6 +58,25 @@ def weights_nbytes(name: str) -> int | None:
 
 
 @contextmanager
+def in_float32(model: Any) -> Iterator[None]:
+    """Compute in float32, which is faster on a CPU. Tensors that were float32 before stay so."""
+
+    def tensors() -> dict[str, torch.Tensor]:
+        return dict([*model.named_parameters(), *model.named_buffers()])
+
+    dtype, wide = (
+        model.dtype,
+        {n for n, tensor in tensors().items() if tensor.dtype is torch.float32},
+    )
+    model.float()
+    yield
+    values = {name: tensor.data for name, tensor in tensors().items() if name in wide}
+    model.to(dtype)
+    for name, tensor in tensors().items():
+        tensor.data = values.get(name, tensor.data)
+
+
+@contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hide transformers' warnings, and its progress bars unless stderr is a terminal."""
     with ExitStack() as undo:
@@ -69,7 +88,7 @@ def quiet_transformers() -> Iterator[None]:
         yield
 
 
-def _load_model(name: str, dtype: torch.dtype) -> Any:
+def _load_model(name: str, dtype: torch.dtype | str) -> Any:
     """Load with the class that saved the model, so that its task head is loaded too."""
     if Path(name).is_file() or (Path(name).is_dir() and not _find(name, "config.json")):
         raise ValueError("it is not a folder with a config.json, as save_pretrained writes")

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from ..model.batches import first_tensor
 from ..reporting import report
+from ..reporting.records import uncompressed_nbytes
 from ..reporting.table import Table
 from ..utils.errors import warn
 from ..utils.progress import tracked
@@ -28,6 +29,7 @@ _SECONDS, _MAX_ROUNDS = 2.0, 5
 _ROWS = {
     "file_nbytes": ("bytes on disk", ",", "smaller", "larger"),
     "nbytes": ("bytes in memory", ",", "smaller", "larger"),
+    "uncompressed_nbytes": ("of which left dense", ",", "", ""),
     "pruned_layers_sparsity": ("sparsity of the pruned layers", ".1%", "", ""),
     "sparsity": ("sparsity of the whole model", ".1%", "", ""),
     "token_ms": ("ms to generate a token", ",.1f", "faster", "slower"),
@@ -42,6 +44,7 @@ def measure(model: Any, held_out: Sequence[Batch], label: str) -> Figures:
     with working(f"Timing the {label} model"):
         found = report(model)
         figures: Figures = {"nbytes": found.nbytes, "sparsity": found.sparsity}
+        figures["uncompressed_nbytes"] = uncompressed_nbytes(found)
         if pruned := tuple(layer for layer in found.layers if layer.sparsity):
             figures["pruned_layers_sparsity"] = replace(found, layers=pruned).sparsity
         try:

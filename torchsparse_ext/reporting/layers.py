@@ -18,7 +18,8 @@ from ..model import step_state
 from ..model.modules import unwrap
 from ..model.ties import Tie, find_ties, own_matrices
 from ..nn import PackedLayer, SparseLayer
-from ..nn.projection import Projection
+from ..nn.convert import why_probe_fails
+from ..nn.packed import MOST_KEPT
 from ..nn.resizing import original_sizes
 from .records import LayerReport, Report
 from .timing import Timing, time_packed_layers
@@ -90,14 +91,14 @@ def _layer_report(tie: Tie, timings: dict[nn.Module, Timing]) -> LayerReport:
             kernel=backends.backend_for(op, weight.device),
             note=tie.obstacle or _BYPASSED * layer.is_bypassed or None,
         )
-    matrices = [layer.weight] if isinstance(layer, Projection) else own_matrices(layer)
+    matrices, obstacle = own_matrices(layer), tie.obstacle or why_probe_fails(tie.layers)
     return row(
         "dense",
         sum(matrix.numel() for matrix in matrices),
         nbytes=_nbytes(matrices),
         dense_nbytes=_nbytes(matrices),
         zeros=_share_of_zeros(matrices),
-        note=f"skipped: {tie.obstacle}" if tie.obstacle else "not under a rule",
+        note=f"skipped: {obstacle}" if obstacle else "not under a rule",
     )
 
 
@@ -141,6 +142,8 @@ def _speed_note(layer: PackedLayer, is_timed: bool) -> str | None:
     packed, weights = layer.packed_weight, layer.weight_shape.numel()
     if (layout := parse_layout(packed.layout).name) == "plain":
         return "too dense for a sparse kernel here: dense speed and memory"
+    if layer.kernel_op == "lookup" and layer.kind.spatial_dims and weights <= MOST_KEPT:
+        return "torch convolves with a decoded copy: a smaller file, at dense speed"
     has_no_kernel = layer.kernel_op == "lookup" and not layer.kind.takes_indices
     if has_no_kernel or packed.kernel(layer.kernel_op).startswith("reference"):
         return "decoded on every call: smaller, but slower than dense"

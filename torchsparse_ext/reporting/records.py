@@ -1,5 +1,6 @@
 """The objects that `report` returns, and how they print."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,7 +107,17 @@ class Report:
         for status in dict.fromkeys(self.blocks.values()):
             names = group_across_blocks(n for n, own in self.blocks.items() if own == status)
             lines.append(f"{', '.join(names)}: {status}.")
-        lines += [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
+        dense = Counter[str | None]()
+        for layer in self.layers:
+            dense[layer.note] += layer.nbytes * (layer.state == "dense")
+        if dense.total():
+            left = uncompressed_nbytes(self)
+            lines.append(
+                f"{left / self.dense_nbytes:.1%} of the dense model stays dense: {dense.total():,} "
+                f"bytes of weights, and {left - dense.total():,} of biases, norms and buffers."
+            )
+        for number, note in enumerate(notes, 1):
+            lines.append(f"[{number}] {note}" + f" ({dense[note]:,} bytes)" * bool(dense[note]))
         headings = ["layer", "state", *numeric, "kernel", "note"]
         cells = [[row.get(heading, "") for heading in headings] for row in (*rows, total)]
         return Table(headings, cells, numeric, lines)
@@ -118,6 +129,11 @@ class Report:
             losing = [name or "(model)" for name in group if name in slower]
             names += [label] if len(losing) == len(group) > 3 else losing
         return ", ".join(names)
+
+
+def uncompressed_nbytes(report: Report) -> int:
+    """Return the bytes of all parameters and buffers that belong to no compressed weight."""
+    return report.nbytes - sum(layer.nbytes for layer in report.layers if layer.state != "dense")
 
 
 def _speed(ours: float, dense: float) -> dict[str, str]:
