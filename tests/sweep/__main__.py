@@ -14,10 +14,11 @@ import torch
 import transformers
 
 from tests.sweep.tiny import CLASSES
-from tests.sweep.trial import SAME, WRONG, try_architecture
+from tests.sweep.trial import SAME, WRONG, Trial, try_architecture
 
 MOST_SECONDS, MOST_BYTES = 40, 8 << 30
 TOO_COSTLY = "past the limit of time or memory"
+PARTLY_PACKED = f"{SAME}, but under 95% of the large weights packed"
 
 
 def report(kind, pipe):
@@ -37,7 +38,9 @@ def in_own_process(kind):
     process.join()
     is_killed = process.exitcode == -9
     crash = (TOO_COSTLY, "") if is_killed else (WRONG, f"exit status {process.exitcode}")
-    outcome, note = results.recv() if results.poll() else crash
+    outcome, note, packed, _ = Trial(*(results.recv() if results.poll() else crash))
+    if outcome == SAME and packed < 0.95:
+        outcome, note = PARTLY_PACKED, f"{packed:.0%}"
     if outcome != SAME:
         print(f"{kind}: {outcome}. {' '.join(note.split())[:300]}", flush=True)
     return outcome

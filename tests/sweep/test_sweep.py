@@ -1,25 +1,16 @@
-"""The quick part of `make sweep`: one architecture for each way in which a model is unusual."""
+"""The quick part of `make sweep`: the common architectures, and the unusual ones."""
 
 import pytest
 
-from tests.sweep.trial import SAME, try_architecture
-
-UNUSUAL = {
-    "siglip": "torch's attention, in a head",
-    "rwkv": "rescales its weights",
-    "wavlm": "reads its children's weights",
-    "mamba": "reads a child's weight, and writes to it as it is initialized",
-    "t5": "looks at a weight's dtype",
-    "bart": "ties three embeddings and a head",
-    "olmo": "has no parameter but its matrices",
-    "olmoe": "has a router whose product depends on alignment",
-    "gpt2": "has transposed layers",
-    "mixtral": "renames keys on loading",
-    "convnext": "has only convolutions",
-}
+import torchsparse_ext as tsx
+from tests.sweep.table import ARCHITECTURES, PAGE, row
+from tests.sweep.trial import SAME, SENSITIVE, try_architecture
 
 
-@pytest.mark.parametrize("kind", UNUSUAL)
-def test_an_architecture_keeps_its_outputs_at_every_stage(kind):
-    outcome, note = try_architecture(kind)
-    assert outcome == SAME, note
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_an_architecture_is_packed_and_keeps_its_outputs_at_every_stage(kind):
+    trial = try_architecture(kind)
+    assert trial.outcome in (SAME, SENSITIVE) and trial.packed >= 0.95, trial
+    if tsx.backend_info()["cpu"] == "native":
+        line = " | ".join(row(kind, trial))
+        assert line in PAGE.read_text(encoding="utf-8"), "run python -m tests.sweep.table"

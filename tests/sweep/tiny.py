@@ -39,10 +39,12 @@ WIDTHS = {
 }
 
 FOUR_HEADS = {r"\w*(key_value|kv)_heads|\w*(attention_|num_|n_)heads|n_head": 4, "rotary_dim": 16}
+FOUR_HEADS |= {"n_groups": 1}
 WHOLE_HEADS = {r"head_dim|d_kv|d_head|kv_channels|\w*lora_rank": 128}
 WIDE = {"hidden_size": 256}
 # Limits are tried in this order. The second item says whether a setting that is None gets one too.
 ATTEMPTS = [
+    (DEPTHS | WIDTHS | {"image_size": 64}, False),
     (DEPTHS | WIDTHS, False),
     (DEPTHS | WIDTHS | FOUR_HEADS, False),
     (DEPTHS | WIDTHS, True),

@@ -4,6 +4,7 @@ import copy
 import tempfile
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +18,20 @@ SENSITIVE = "as far from the original as a plain model with the rounded weights"
 ROUNDING, FLOAT_ERROR = 0.05, 1e-3  # relative to the norm of the output
 
 
+LARGE = 4096  # weights
+
+
+class Trial(NamedTuple):
+    outcome: str  # one of the above
+    note: str = ""
+    packed: float = 0  # the share of the bytes of large weights
+    fused: float = 0  # the share of the blocks
+
+
+def large_nbytes(model):
+    return sum(p.nbytes for p in model.parameters() if p.dim() > 1 and p.numel() >= LARGE)
+
+
 def gap(found, expected):
     found, expected = found.double(), expected.double()
     same_shape = found.shape == expected.shape
@@ -24,18 +39,17 @@ def gap(found, expected):
 
 
 def try_architecture(kind):
-    """Return one of the outcomes above, and a line on it."""
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.simplefilter("ignore")
         try:
             model, inputs = tiny_model(kind)
         except NotTiny:
-            return NOT_TINY, ""
+            return Trial(NOT_TINY)
         try:
             return compare_stages(model, inputs, Path(folder))
         except ValueError as error:
             is_ours = "torchsparse_ext" in Path(last_frame(error).f_code.co_filename).parts
-            return REFUSED if is_ours else WRONG, str(error)
+            return Trial(REFUSED if is_ours else WRONG, str(error))
 
 
 def last_frame(error):
@@ -52,15 +66,22 @@ def compare_stages(model, inputs, folder):
     plain = output_of(copy.deepcopy(compressor).finalize(), inputs)
     found = {"in training": output_of(model, inputs)}
     found["packed"] = packed = output_of(compressor.pack(), inputs)
+    share, blocks = (
+        1 - large_nbytes(model) / max(large_nbytes(fresh), 1),
+        [*tsx.report(model).blocks.values()],
+    )
     model.save_pretrained(folder)
     for how, loaded in {
         "from_pretrained": type(model).from_pretrained(folder),
         "load": tsx.load(fresh, folder),
     }.items():
         if not torch.equal(again := output_of(loaded, inputs), packed):
-            return WRONG, f"{how} is {gap(again, packed):.1g} from the model that was saved"
+            return Trial(WRONG, f"{how} is {gap(again, packed):.1g} from the model that was saved")
     found["unpacked"] = output_of(tsx.unpack(model), inputs)
     for stage, output in found.items():
         if not gap(output, plain) < FLOAT_ERROR:
-            return WRONG, f"{stage}, it is {gap(output, plain):.1g} from the finalized model"
-    return SAME if gap(packed, original) < ROUNDING else SENSITIVE, f"{gap(packed, original):.1g}"
+            return Trial(WRONG, f"{stage}, it is {gap(output, plain):.1g} from the finalized model")
+    outcome = SAME if gap(packed, original) < ROUNDING else SENSITIVE
+    return Trial(
+        outcome, f"{gap(packed, original):.1g}", share, blocks.count("fused") / max(len(blocks), 1)
+    )
