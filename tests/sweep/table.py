@@ -39,7 +39,7 @@ ARCHITECTURES = {
 
 def row(kind, trial):
     fused = {0: "no", 1: "yes"}.get(trial.fused, "in part")
-    tested = {SAME: "passes", SENSITIVE: "passes, but sensitive"}.get(trial.outcome, trial.outcome)
+    tested = "passes" if trial.outcome in (SAME, SENSITIVE) else trial.outcome
     return [f"`{kind}`", f"{trial.packed:.0%}", fused, tested, ARCHITECTURES[kind]]
 
 

@@ -38,13 +38,16 @@ WIDTHS = {
     r"n_group|topk_group|first_k_dense_replace": 1,
 }
 
+OTHER_SIZES = {"image_size|hidden_sizes": 64, "depths": 1, "chunk_size|state_size": 16}
+OTHER_SIZES |= {r"linear_\w+_heads": 2, r"linear_\w+_head_dim": 32}
 FOUR_HEADS = {r"\w*(key_value|kv)_heads|\w*(attention_|num_|n_)heads|n_head": 4, "rotary_dim": 16}
 FOUR_HEADS |= {"n_groups": 1}
 WHOLE_HEADS = {r"head_dim|d_kv|d_head|kv_channels|\w*lora_rank": 128}
 WIDE = {"hidden_size": 256}
 # Limits are tried in this order. The second item says whether a setting that is None gets one too.
 ATTEMPTS = [
-    (DEPTHS | WIDTHS | {"image_size": 64}, False),
+    (DEPTHS | WIDTHS | OTHER_SIZES, False),
+    (DEPTHS | WIDTHS | OTHER_SIZES | FOUR_HEADS, False),
     (DEPTHS | WIDTHS, False),
     (DEPTHS | WIDTHS | FOUR_HEADS, False),
     (DEPTHS | WIDTHS, True),
@@ -54,6 +57,11 @@ ATTEMPTS = [
     (DEPTHS | {r"\w*vocab_size": VOCAB}, False),
     ({}, False),
 ]
+# Without these, only a much larger model of that type would run.
+EXTRA = {
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
+    "swin": {"window_size": 2},
+}
 
 
 class NotTiny(Exception):
@@ -67,6 +75,10 @@ def small_settings(config, limits, fills):
             settings[name] = small_settings(value, limits, fills) | {"model_type": value.model_type}
         elif type(value) is int and re.search("token_(id|index)$", name):
             settings[name] = value if value < VOCAB else VOCAB - 1 - len(settings) % 50
+        elif isinstance(value, list | tuple) and "depths" in limits:  # one for each stage
+            most = [n for pattern, n in limits.items() if re.fullmatch(pattern, name)]
+            if most and all(type(entry) is int for entry in value):
+                settings[name] = [min(entry, most[0]) for entry in value]
         elif type(value) is int or (value is None and fills):
             most = [n for pattern, n in limits.items() if re.fullmatch(pattern, name)]
             settings |= {name: min(value or most[0], most[0]) if value != 0 else 0} if most else {}
@@ -115,7 +127,8 @@ def tiny_model(kind):
     for limits, fills in ATTEMPTS:
         with suppress(Exception):  # a config that is cut down by rule may fail in any way
             cls = getattr(transformers, name if isinstance(name, str) else name[0])
-            config = cls.config_class(**small_settings(cls.config_class(), limits, fills))
+            settings = small_settings(cls.config_class(), limits, fills) | EXTRA.get(kind, {})
+            config = cls.config_class(**settings)
             with torch.device("meta"):
                 if cls(config).num_parameters() > MOST_PARAMETERS:
                     continue
