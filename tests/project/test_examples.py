@@ -1,12 +1,16 @@
 """The README's code and the examples, run as a user would run them."""
 
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests import hub
 
 ROOT = Path(__file__).parents[2]
 
@@ -89,17 +93,17 @@ def test_the_classifier_is_as_accurate_in_a_new_process(classifier, monkeypatch,
 def test_the_classifier_reads_files_as_people_save_them(encoding, tmp_path):
     read_examples = runpy.run_path(str(ROOT / "examples" / "text_classifier.py"))["read_examples"]
     text = '\tSentence \t"Label"\r\n0\tcafé\t1 \r\n\r\n1\t"a ""b"", c"\t0\r\n\t\t\r\n'
-    unquoted = [('"Jaws" bites', 1), ('"it opens', 1), ("between", 0), ('and ends"', 0)]
-    text += "".join(f"2\t{sentence}\t{label}\n" for sentence, label in unquoted)
+    text += '2\tsaw "Jaws"\t1\n3\t"two\nlines,\tone tab"\t0'
     (tmp_path / "data.tsv").write_bytes(text.encode(encoding))
-    assert read_examples(tmp_path / "data.tsv", 2) == [("café", 1), ('a "b", c', 0), *unquoted]
+    expected = [("café", 1), ('a "b", c', 0), ('saw "Jaws"', 1), ("two\nlines,\tone tab", 0)]
+    assert read_examples(tmp_path / "data.tsv", 2) == expected
 
 
-@pytest.mark.parametrize("cell", ['"a\tb"', '"a\nb"'])
-def test_the_classifier_does_not_cut_a_sentence_short(cell, tmp_path):
+@pytest.mark.parametrize("cell", ['"Jaws" bites', '"it opens'])
+def test_the_classifier_refuses_a_quote_that_is_ambiguous(cell, tmp_path):
     read_examples = runpy.run_path(str(ROOT / "examples" / "text_classifier.py"))["read_examples"]
-    (tmp_path / "data.tsv").write_text(f"label\tsentence\n1\t{cell}\n")
-    with pytest.raises(SystemExit, match="no tab or line break inside a cell"):
+    (tmp_path / "data.tsv").write_text(f"label\tsentence\n1\t{cell}\n0\tnext\n")
+    with pytest.raises(SystemExit, match=r"data.tsv, line \d: .* begins with a quote"):
         read_examples(tmp_path / "data.tsv", 2)
 
 
@@ -110,3 +114,16 @@ def test_the_classifier_names_a_bad_row(classifier, tmp_path, monkeypatch):
     ):
         run_main(classifier, monkeypatch)
     assert not (tmp_path / "out").exists()
+
+
+def test_lora_on_a_packed_base_learns(tmp_path):
+    pytest.importorskip("peft")
+    folder = hub.publish(hub.smollm(), tmp_path / "in")
+    (tmp_path / "text").write_text(hub.TEXT)
+    script = ROOT / "examples" / "lora_on_packed.py"
+    options = ["--text", tmp_path / "text", "--out", tmp_path / "out", "--steps", "4"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output([sys.executable, script, folder, *options], env=environment)
+    before, after = re.search(rb"Packed: .* loss (\S+) -> (\S+)", printed).groups()
+    assert float(after) < float(before)
+    assert (tmp_path / "out" / "adapter" / "adapter_config.json").is_file()
