@@ -71,7 +71,7 @@ bench: build
 
 bench-engines: build
 	$(BIN)/pip install --quiet --no-deps -r benchmarks/engine_requirements.txt
-	$(BIN)/python -m benchmarks benchmarks/bench_engines.py $(ARGS)
+	$(BIN)/python -m benchmarks benchmarks/bench_engines.py benchmarks/bench_convolutions.py $(ARGS)
 
 # llama.cpp is compiled for this processor, so neither a ready wheel nor a cached one will do.
 LLAMA_CMAKE := -DLLAVA_BUILD=OFF \

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, ResNetConfig
 
 from .harness import plural
 from .models import DISTILBERT
@@ -36,6 +36,7 @@ built. The library is open until eight on weekdays, and anyone who lives nearby 
 class Encoder:
     title: str
     name: str
+    is_transformer = True
 
     def load(self, **options):
         """Return the model with no head and no pooler: it computes `last_hidden_state` alone."""
@@ -100,6 +101,20 @@ class ImageEncoder(Encoder):
         return torch.stack(crops) / 127.5 - 1
 
 
+class ResNet(ImageEncoder):
+    is_transformer = False
+
+    def load(self, **options):
+        return AutoModel.from_pretrained(self.name, dtype=torch.float32, **options)
+
+
+class RandomResNet18(ResNet):
+    def load(self):
+        torch.manual_seed(0)
+        sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+        return AutoModel.from_config(ResNetConfig(layer_type="basic", **sizes)).eval()
+
+
 @cache
 def _tokenizer(name):
     return AutoTokenizer.from_pretrained(name)
@@ -109,4 +124,8 @@ ENCODERS = {
     "distilbert": TextEncoder("DistilBERT", DISTILBERT),
     "minilm": TextEncoder("MiniLM", "sentence-transformers/all-MiniLM-L6-v2"),
     "vit": ImageEncoder("ViT", "google/vit-base-patch16-224"),
+}
+RESNETS = {
+    "resnet18": RandomResNet18("ResNet-18", "random/resnet-18"),
+    "resnet50": ResNet("ResNet-50", "microsoft/resnet-50"),
 }

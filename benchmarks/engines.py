@@ -105,7 +105,7 @@ def convert_for_openvino(encoder, file):
     quantized = nncf.quantize(
         model,
         nncf.Dataset(batches, as_arrays),
-        model_type=nncf.ModelType.TRANSFORMER,
+        model_type=nncf.ModelType.TRANSFORMER if encoder.is_transformer else None,
         subset_size=len(batches),
     )
     openvino.save_model(quantized, file, compress_to_fp16=False)
