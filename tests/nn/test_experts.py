@@ -162,6 +162,28 @@ def test_experts_that_compute_something_else_stay_dense():
     assert "computes more" in tsx.report(model)["model.layers.0.mlp.experts.down_proj_layer"].note
 
 
+def test_a_clamp_that_small_tokens_do_not_reach_is_noticed():
+    model = mixture()
+    own = type(experts := first_experts(model))
+
+    def clamped(self, x, chosen, shares):
+        return own.forward(self, x, chosen, shares).clamp(-100, 100)
+
+    experts.__class__ = type("Clamped", (own,), {"forward": clamped})
+    with pytest.warns(UserWarning, match=r"Clamped\.forward\(\) computes more than a mixture"):
+        tsx.compress(model, tsx.Quantize([EXPERTS, "q_proj"], 4))
+
+
+def test_stacks_with_experts_that_pass_tokens_on_stay_dense():
+    longcat = pytest.importorskip("transformers.models.longcat_flash.modeling_longcat_flash")
+    sizes = {"hidden_size": 32, "expert_ffn_hidden_size": 16, "n_routed_experts": 2}
+    config = transformers.LongcatFlashConfig(**sizes, zero_expert_num=2)
+    model = torch.nn.ModuleList([torch.nn.Linear(32, 32), longcat.LongcatFlashExperts(config)])
+    with pytest.warns(UserWarning, match="different numbers of experts"):
+        tsx.compress(model, tsx.Quantize("", 8)).pack()
+    assert type(model[1]) is longcat.LongcatFlashExperts
+
+
 def test_packed_experts_export_and_pass_gradients_to_their_input():
     model = tsx.compress(mixture(), RULES["int4"]).pack()
     plain, x = tsx.unpack(copy.deepcopy(model)), torch.randn(1, 5, 32, requires_grad=True)

@@ -128,6 +128,11 @@ def _stack_names(module: nn.Module) -> tuple[str, ...]:
     return (up, _DOWN) if is_stacked else ()
 
 
+def _up_name(module: nn.Module) -> str:
+    """Name the first stack. While LoRA adds to it, it is a property and not a parameter."""
+    return _UP[not hasattr(module, _UP[0])]
+
+
 def _is_stack(parameter: Tensor | None) -> bool:
     return parameter is not None and not nn.parameter.is_lazy(parameter) and parameter.dim() == 3
 
@@ -247,7 +252,11 @@ def update_experts_(module: nn.Module) -> None:
 def why_experts_differ(module: Any) -> str | None:
     """Return how our `forward` fails to do what a module's own does on a few tokens, if it does."""
     weight, name = getattr(module, _DOWN), type(module).__name__
-    if isinstance(module, RoutedExperts) or weight.is_meta:
+    if isinstance(module, RoutedExperts):
+        return None
+    if len(getattr(module, _up_name(module))) != len(weight):  # LongCat's extra ones pass tokens on
+        return f"the two stacks of its {name} have different numbers of experts"
+    if weight.is_meta:
         return None
     if has_own_forward(module):
         return f"the forward of its {name} has been replaced"
@@ -255,15 +264,19 @@ def why_experts_differ(module: Any) -> str | None:
     own, generator = inspect.unwrap(type(module).forward), torch.Generator().manual_seed(0)
     routed, twin = len(inspect.signature(own).parameters) > 2, shallow_copy(module)
     twin.training = False
-    args = [torch.randn(2 if routed else experts, features, generator=generator).to(weight)]
+    # Every second token is large, to meet any clamp, but not so large as to overflow float16.
+    tokens = torch.randn(1 if routed else experts, 2, features, generator=generator)
+    tokens[:, 1] *= 8 if weight.dtype is torch.float16 else 1024
+    args = [tokens.flatten(0, 1).to(weight)]
     if routed:
         chosen = torch.tensor([[0, experts - 1], [experts // 2, 0]], device=weight.device)
         args += [chosen, torch.rand(2, 2, generator=generator).to(weight)]
     try:
         expected = own(twin, *args).double()
         twin.__class__ = _routed_class(cast(Any, type(module)))
-        gap = (twin.forward(*args).double() - expected).norm()
+        gaps = (twin.forward(*args).double() - expected).norm(dim=-1)
     except Exception as error:  # it may take other arguments
         return f"{name}.forward() failed on a probe ({type(error).__name__}: {error})"
-    is_same = gap <= max(1e-4, 8 * torch.finfo(weight.dtype).eps) * expected.norm()
+    limits = max(1e-4, 8 * torch.finfo(weight.dtype).eps) * expected.norm(dim=-1)
+    is_same = ((gaps <= limits) | ~limits.isfinite()).all()
     return None if is_same else f"{name}.forward() computes more than a mixture of its experts"
