@@ -82,9 +82,11 @@ def test_every_stage_computes_what_the_library_does_with_those_weights(form, rul
     torch.testing.assert_close(tsx.unpack(model).state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("criterion", ["magnitude", "snip_momentum"])
 @pytest.mark.parametrize("form", ["mixtral", "gpt_oss"])
-def test_experts_train_on_a_schedule_and_resume(form):
-    rules = [tsx.Prune(EXPERTS, 0.75, schedule=tsx.Schedule(end=4, every=1)), RULES["int4"][0]]
+def test_experts_train_on_a_schedule_and_resume(form, criterion):
+    schedule = tsx.Schedule(end=4, every=1)
+    rules = [tsx.Prune(EXPERTS, 0.75, criterion=criterion, schedule=schedule), RULES["int4"][0]]
     model, optimizer = (model := mixture(form)), torch.optim.AdamW(model.parameters(), 1e-2)
     before = first_experts(model).down_proj.detach().clone()
     compressor = tsx.compress(model, rules)

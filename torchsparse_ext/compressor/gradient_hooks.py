@@ -47,13 +47,15 @@ class GradientHooks:
             weight, grad = self._caught.pop(id(layer.weight), (layer.weight, None))
             grad = grad if layer.weight.grad is None else layer.weight.grad
             if (grad := self._applied.get(id(layer.weight), grad)) is not None:
-                own, sharding = Sharding.of(weight), matrix_sharding(layer)
+                own = Sharding.of(weight)
                 matrices = [
                     layer.kind.to_matrix(own.local_part(t).to_dense()) for t in (weight, grad)
                 ]
                 for pruning in layer.prunings():
-                    local_part = pruning.local_part(sharding) if layer.is_sharded else pruning
-                    pruning.criterion.observe(local_part, *matrices)
+                    part = (
+                        pruning.local_part(matrix_sharding(layer)) if layer.is_sharded else pruning
+                    )
+                    pruning.criterion.observe(part, *matrices)
         self._forget()
 
     def remove(self) -> None:
