@@ -193,3 +193,9 @@ def test_packed_experts_export_and_pass_gradients_to_their_input():
     torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (ours, theirs)))
     program = torch.export.export(ours, (x.detach(),))
     torch.testing.assert_close(program.module()(x.detach()), theirs(x))
+
+
+@pytest.mark.parametrize("form", ["mixtral", "gpt_oss"])
+def test_a_report_times_the_stacks(form):
+    report = tsx.report(tsx.compress(mixture(form), RULES["int4"]).pack(), models.tokens())
+    assert report["model.layers.0.mlp.experts.down_proj_layer"].dense_latency_us > 0

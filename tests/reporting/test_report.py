@@ -84,8 +84,8 @@ def test_timing_sums_a_layers_calls_and_names_the_slower_layers(monkeypatch):
     modes = [module.training for module in model.modules()]
     hooks = [len(module._forward_pre_hooks) for module in model.modules()]
 
-    def microseconds(layer, x):
-        assert layer(x).shape[:2] == (4, 10)
+    def microseconds(layer, call):
+        assert layer(*call.args).shape[:2] == (4, 10)
         return 30 if layer is model.lm_head else 4 if hasattr(layer, "packed_weight") else 10
 
     monkeypatch.setattr(timing, "_microseconds", microseconds)

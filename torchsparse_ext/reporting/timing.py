@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..model.batches import call_with_batch, only_input
 from ..model.modules import unwrap
@@ -25,6 +25,11 @@ _GROUP_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.5, 3, 50
 class Timing(NamedTuple):
     latency_us: float
     dense_latency_us: float
+
+
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def time_packed_layers(model: nn.Module, example: Any) -> dict[nn.Module, Timing]:
@@ -46,12 +51,12 @@ def time_packed_layers(model: nn.Module, example: Any) -> dict[nn.Module, Timing
 
 def _inputs_of(
     layers: Sequence[PackedLayer], model: nn.Module, example: Any
-) -> dict[PackedLayer, list[Tensor]]:
+) -> dict[PackedLayer, list[_Call]]:
     """Run the model once in eval mode, and return the inputs of each call to each layer."""
     inputs = defaultdict(list)
 
-    def keep(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        inputs[layer].append(only_input(args, kwargs))
+    def keep(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs[layer].append(_Call(args, kwargs))
 
     with restoring(model.modules(), "training") as undo:
         for layer in layers:
@@ -60,10 +65,10 @@ def _inputs_of(
     return inputs
 
 
-def _time_together(inputs: dict[PackedLayer, list[Tensor]]) -> dict[nn.Module, Timing]:
+def _time_together(inputs: dict[PackedLayer, list[_Call]]) -> dict[nn.Module, Timing]:
     """Time a group, alternating packed and dense so that machine noise affects both alike."""
     twins = {layer: layer.to_dense() for layer in inputs}
-    packed: list[tuple[nn.Module, list[Tensor]]] = list(inputs.items())
+    packed: list[tuple[nn.Module, list[_Call]]] = list(inputs.items())
     dense = [(twins[layer], xs) for layer, xs in inputs.items()]
     samples: dict[nn.Module, list[float]] = defaultdict(list)
     deadline = time.perf_counter() + _GROUP_SECONDS
@@ -79,10 +84,11 @@ def _time_together(inputs: dict[PackedLayer, list[Tensor]]) -> dict[nn.Module, T
     return {layer: Timing(medians[layer], medians[twin]) for layer, twin in twins.items()}
 
 
-def _microseconds(layer: nn.Module, x: Tensor) -> float:
-    synchronize = partial(torch.get_device_module(x.device).synchronize, x.device)
+def _microseconds(layer: nn.Module, call: _Call) -> float:
+    device = only_input(*call).device
+    synchronize = partial(torch.get_device_module(device).synchronize, device)
     synchronize()
     start = time.perf_counter()
-    layer.forward(x)  # forward() skips the user's hooks
+    layer.forward(*call.args, **call.kwargs)  # forward() skips the user's hooks
     synchronize()
     return 1e6 * (time.perf_counter() - start)
