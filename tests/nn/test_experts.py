@@ -199,3 +199,16 @@ def test_packed_experts_export_and_pass_gradients_to_their_input():
 def test_a_report_times_the_stacks(form):
     report = tsx.report(tsx.compress(mixture(form), RULES["int4"]).pack(), models.tokens())
     assert report["model.layers.0.mlp.experts.down_proj_layer"].dense_latency_us > 0
+
+
+def test_a_global_ranking_weighs_experts_by_their_effect_and_not_their_scale():
+    sparsities = []
+    for scale in (1, 64):  # the same function, with the down projection's inputs made smaller
+        experts = first_experts(model := mixture())
+        experts.gate_up_proj.data.chunk(2, 1)[1].div_(scale)
+        experts.down_proj.data.mul_(scale / 16)
+        rule = tsx.Prune(["down_proj$", "self_attn"], 0.5, criterion="wanda", scope="global")
+        compressor = tsx.compress(model, rule)
+        compressor.calibrate(models.tokens(batch=32).split(8))
+        sparsities.append(tsx.report(model)["model.layers.0.self_attn.o_proj"].sparsity)
+    assert sparsities[1] == pytest.approx(sparsities[0], abs=0.01) and 0 < sparsities[1] < 0.9

@@ -77,8 +77,9 @@ class Layerwise:
         pools = global_pools(self._order.jobs)
         pooled = {job for pool in pools for job in pool.values()}
         measured = [job for job in self._order.jobs if job in pooled or job.needs_sensitivity]
-        layers = [job.measured_layer for job in measured if job.products]
-        if layers := [layer for layer in layers if not layer.kind.is_stack]:
+        # An expert is fitted without it, so only the ranking needs a stack's.
+        measured = [job for job in measured if job in pooled or not job.owner.kind.is_stack]
+        if layers := [job.measured_layer for job in measured if job.products]:
             self._sensitivity.measure_(self._batches, layers)
             self._sensitivity.all_reduce_(layers, self._replicas)
         for pool in pools:

@@ -39,7 +39,7 @@ class Sensitivity:
         model, generator = batches[0].model, torch.Generator().manual_seed(0)
         anchor = torch.zeros((), requires_grad=True)  # added to outputs, to give them gradients
 
-        def watch(batch: Batch, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        def watch(batch: Batch, layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
             rows = batch.input_rows(layer, only_input(args, kwargs).detach()).float()
             if len(rows):
                 variance = (rows - rows.mean(0) if len(rows) > 1 else rows).square().mean(0)
@@ -47,7 +47,8 @@ class Sensitivity:
                 self.input_variances[layer] = variance / len(batches) + earlier
             output = output + anchor
             if output.requires_grad:
-                output.register_hook(partial(self._add_gradient, batch, layer))
+                counts = args[1] if layer.kind.is_stack else None
+                output.register_hook(partial(self._add_gradient, batch, layer, counts))
             return output
 
         with restoring(model.parameters(), "requires_grad"), torch.enable_grad():
@@ -102,9 +103,13 @@ class Sensitivity:
                 weights[batch] = torch.stack(relative).mean(0).add_(_FLOOR).sqrt_()
         return weights
 
-    def _add_gradient(self, batch: Batch, layer: nn.Module, grad: Tensor) -> None:
+    def _add_gradient(
+        self, batch: Batch, layer: nn.Module, counts: list[int] | None, grad: Tensor
+    ) -> None:
+        """`counts` is for a stack of experts, in which each one's rows meet only its own tokens."""
         squares = batch.output_rows(layer, grad).float().square()
-        self._outputs[layer] = squares.sum(0) + self._outputs.get(layer, 0)
+        sums = torch.cat([part.sum(0) for part in squares.split(counts or [len(squares)])])
+        self._outputs[layer] = sums + self._outputs.get(layer, 0)
         self._tokens.setdefault(layer, {})[batch] = squares.sum(1)
 
 
