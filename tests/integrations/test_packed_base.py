@@ -9,6 +9,7 @@ import transformers
 import torchsparse_ext as tsx
 import torchsparse_ext.integrations.transformers
 from tests import models
+from tests.nn.test_experts import EXPERTS, mixture
 
 peft = pytest.importorskip("peft", reason="needs the extra 'peft'")
 
@@ -100,3 +101,30 @@ def test_trainer_refuses_a_packed_model_and_each_remedy_works(tmp_path):
     assert train(tsx.unpack(copy.deepcopy(model)), tmp_path) > 0.05
     model.model.requires_grad_(False)
     assert train(model, tmp_path) > 0.05
+
+
+def logits_under_lora(model, **targets):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **targets)
+    return models.logits(peft.get_peft_model(model, config))
+
+
+@pytest.mark.parametrize("form", ["mixtral", "llama4_text"])
+def test_lora_adds_to_experts_in_training_and_warns_of_packed_ones(form):
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+    model = tsx.compress(mixture(form), tsx.Prune(EXPERTS, 0.0)).model
+    expected = logits_under_lora(mixture(form), **targets)
+    torch.testing.assert_close(logits_under_lora(model, **targets), expected)
+    with pytest.warns(RuntimeWarning, match="no parameter was matched"):
+        logits_under_lora(tsx.compress(mixture(form), tsx.Quantize(EXPERTS, 8)).pack(), **targets)
+
+
+@pytest.mark.parametrize("cls", [torch.nn.Conv1d, torch.nn.Conv2d])
+def test_lora_adds_to_a_packed_convolution(cls):
+    packed = tsx.compress(torch.nn.Sequential(cls(8, 8, 3)), tsx.Quantize("", 8)).pack()
+    x, outputs = torch.randn(8, 8, 8), []
+    for model in (tsx.unpack(copy.deepcopy(packed)), packed):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        outputs.append(peft.get_peft_model(model, config)(x))
+    torch.testing.assert_close(*outputs)

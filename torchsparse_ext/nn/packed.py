@@ -71,6 +71,11 @@ class PackedLayer(CompressedLayer):
     _description: Description
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if is_adding_adapters():  # LoRA makes its convolutions by calling the class of their base
+            bases = type(self).__mro__
+            self.__class__ = next(base for base in bases if base.__module__.startswith("torch."))
+            type(self).__init__(self, *args, **kwargs)
+            return
         name = type(self).__name__
         raise TypeError(f"Make a {name} with {name}.from_dense(layer), pack() or load().")
 

@@ -146,7 +146,7 @@ def _shape(module: Any, name: str) -> torch.Size:
 def _is_transposed(module: Any) -> bool:
     if (declared := vars(module).get("is_transposed")) is not None:
         return declared
-    up, down = (_shape(module, name) for name in _stack_names(module))
+    up, down = (_shape(module, name) for name in (_up_name(module), _DOWN))
     return up[2] == 2 * down[1] and up[1] == down[2]
 
 
@@ -187,7 +187,7 @@ class RoutedExperts(Lender):
 
     def _run(self, x: Tensor, counts: list[int]) -> Tensor:
         own: Any = self
-        up = _UP[_UP[0] not in self._parameters]
+        up = _up_name(self)
         inner = self._product(up, x, counts)
         if up == "up_proj":
             inner = own.act_fn(inner)
@@ -204,7 +204,7 @@ class RoutedExperts(Lender):
         else:
             weight = getattr(self, name)
             y = _multiply(x, counts, _matrices(weight, _is_transposed(self)))
-        if (bias := self._parameters.get(f"{name}_bias")) is None:
+        if (bias := getattr(self, f"{name}_bias", None)) is None:
             return y
         return y + bias.repeat_interleave(torch.tensor(counts, device=y.device), 0).to(y.dtype)
 
