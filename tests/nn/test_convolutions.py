@@ -139,3 +139,18 @@ def test_weight_norm_is_folded_while_a_layer_is_compressed(normalize, dim, tmp_p
     assert torch.equal(models.reloaded(model, build, tmp_path)(x), packed)
     assert set(tsx.unpack(model).state_dict()) == keys
     torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize("changes", [{"padding": (1, 1)}, {"stride": 2, "dilation": 1}])
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.filterwarnings("ignore:.*too little data")
+@torch.no_grad()
+def test_geometry_that_was_set_after_a_layer_was_made_is_followed(kernel, changes):
+    layer, x = nn.Conv2d(8, 8, kernel), torch.randn(4, 8, 3, 3)
+    vars(layer).update(changes)
+    compressor = tsx.compress(layer, tsx.Prune("", 0.5, criterion="refit"))
+    compressor.calibrate([x])
+    expected = layer(x)
+    compressor.pack()
+    for form in (torch.contiguous_format, torch.channels_last):
+        torch.testing.assert_close(layer(x.contiguous(memory_format=form)), expected)

@@ -33,13 +33,21 @@ class ConvKind(Kind):
 
     def input_rows(self, layer: Any, input: Tensor) -> Tensor:
         """Return each patch of the input as a row; with groups, a row for each group's channels."""
-        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         batch = input if input.dim() == self.spatial_dims + 2 else input[None]
-        patches = F.pad(batch, layer._reversed_padding_repeated_twice, mode)
-        steps = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+        geometry = _geometry(layer)
+        if layer.padding_mode != "zeros":
+            batch = F.pad(batch, layer._reversed_padding_repeated_twice, layer.padding_mode)
+        patches = F.pad(batch, [side for pair in reversed(geometry.padding) for side in pair])
+        steps = zip(geometry.kernel, geometry.stride, geometry.dilation, strict=True)
         for dim, (kernel, stride, dilation) in enumerate(steps, 2):
             patches = patches.unfold(dim, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
         return patches.movedim(1, 1 + self.spatial_dims).reshape(-1, layer.weight[0].numel())
+
+
+def _geometry(layer: Any) -> Geometry:
+    """Return a layer's present geometry, in which only zeros count as padding."""
+    padding = layer.padding if layer.padding_mode == "zeros" else 0
+    return Geometry.of(layer.kernel_size, layer.stride, padding, layer.dilation, layer.groups)
 
 
 @KINDS.register
@@ -121,19 +129,18 @@ class PackedConvLayer(PackedLayer):
 
     def _native(self, x: Tensor, *folded: Any) -> NativeConvolution | None:
         """Prepare the kernel for `x`, which the caller has padded unless the padding is zeros."""
-        own: Any = self
-        padding = own.padding if own.padding_mode == "zeros" else 0
-        geometry = Geometry.of(own.kernel_size, own.stride, padding, own.dilation, own.groups)
         packed = self._modules.get("packed_weight") or self.packed_weight
         return native_convolution(
-            packed, self.activation_quantizer, geometry, x, bias_of(self), *folded
+            packed, self.activation_quantizer, _geometry(self), x, bias_of(self), *folded
         )
 
     def _is_plain(self) -> bool:
         """Return whether it has no groups, padding or dilation."""
         own: Any = self
-        is_padded = any(own._reversed_padding_repeated_twice)
-        return own.groups == 1 and not is_padded and {*own.dilation} == {1}
+        rank = len(own.kernel_size)
+        is_padded = own.padding not in (0, (0,) * rank, "valid", "same")
+        is_padded |= any(own._reversed_padding_repeated_twice)
+        return own.groups == 1 and not is_padded and own.dilation in (1, (1,) * rank)
 
 
 class PackedConv2d(PackedConvLayer, nn.Conv2d):  # type: ignore[override]
@@ -155,6 +162,7 @@ class PackedConv2d(PackedConvLayer, nn.Conv2d):  # type: ignore[override]
             return output
         if grid is not None and grid.range is None:  # the range is a whole image's, not a pixel's
             input, grid = self.kind.by_token(grid, input), None
-        pixels = move_channels(input[..., :: self.stride[0], :: self.stride[1]], to_last=True)
+        down, across = (self.stride,) * 2 if isinstance(self.stride, int) else self.stride
+        pixels = move_channels(input[..., ::down, ::across], to_last=True)
         output = self._linear(pixels, grid)
         return output.movedim(-1, -3) if is_last else move_channels(output, False).contiguous()
