@@ -47,6 +47,37 @@ class Clamps(Residual):
         return super().forward(x).clamp(max=1)
 
 
+class AsksForATensor(Residual):
+    def forward(self, x):
+        y = super().forward(x)
+        return y + x if isinstance(y, torch.Tensor) else y
+
+
+class KeepsItsOutput(Residual):
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def forward(self, x):
+        self.outputs.append(y := super().forward(x))
+        return y
+
+
+class CountsItsCalls(Residual):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+class CallsFunctions(Residual):
+    def forward(self, x):
+        return torch.relu(self.norm_b(self.b(F.relu(self.norm_a(self.a(x)), inplace=True))) + x)
+
+
 def packed(cls=Residual, rules="floats"):
     model = nn.ModuleList([cls()])
     for norm in (model[0].norm_a, model[0].norm_b):
@@ -63,7 +94,7 @@ def unfused(block, x):
 
 @pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("rules", RULES)
-@pytest.mark.parametrize("cls", [Residual, ReadsTwice, ChangesWhatItKept])
+@pytest.mark.parametrize("cls", [Residual, ReadsTwice, ChangesWhatItKept, CallsFunctions])
 @torch.no_grad()
 def test_a_block_gives_what_its_own_forward_does(cls, rules, form, monkeypatch):
     model, x = packed(cls, rules), torch.randn(2, 16, 9, 11).contiguous(memory_format=form)
@@ -77,9 +108,11 @@ def test_a_block_gives_what_its_own_forward_does(cls, rules, form, monkeypatch):
     assert tsx.report(model).blocks == {"0": "fused"}
 
 
-def test_a_block_that_does_anything_else_is_not_fused():
-    model = packed(Clamps)
-    assert type(model[0]) is Clamps and tsx.report(model).blocks["0"].startswith("not fused")
+@pytest.mark.parametrize("cls", [Clamps, AsksForATensor, KeepsItsOutput, CountsItsCalls])
+def test_a_block_that_does_anything_else_is_not_fused_or_changed(cls):
+    model = packed(cls)
+    assert type(model[0]) is cls and tsx.report(model).blocks["0"].startswith("not fused")
+    assert not getattr(model[0], "outputs", None) and not getattr(model[0], "calls", None)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ this patches nothing, so other threads may run models meanwhile.
 """
 
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 from operator import is_
@@ -36,21 +37,34 @@ class Step:
     activation: str | None = None
 
 
-class _StandIn:
+class _Hidden:
+    """Replaces a module's own tensors, which a trace must neither change nor depend on."""
+
+    def __bool__(self) -> bool:
+        raise NotFusable("it branches on a tensor")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+    __hash__ = object.__hash__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # `isinstance` asks for it, and would take the wrong branch
+        raise NotFusable("it branches on a tensor's type")
+
+
+class _StandIn(_Hidden):
     """A tensor's place in the trace. An operation in place gives it a new step."""
 
     def __init__(self, trace: "_Trace", step: Step) -> None:
         self.trace, self.step = trace, step
-        trace.stand_ins.add(self)
+        trace.stand_ins.append(weakref.ref(self))
 
     def __add__(self, other: Any) -> "_StandIn":
         return self.trace.record([self, other])
 
     def __iadd__(self, other: Any) -> "_StandIn":
         return self.trace.record([self, other], in_place=True)
-
-    def __bool__(self) -> bool:
-        raise NotFusable("it branches on a tensor")
 
     def relu(self) -> "_StandIn":
         return self.trace.record([self], activation="relu")
@@ -64,7 +78,7 @@ class _StandIn:
 class _Trace:
     def __init__(self) -> None:
         self.steps = [Step()]
-        self.stand_ins: weakref.WeakSet[_StandIn] = weakref.WeakSet()
+        self.stand_ins: list[weakref.ref[_StandIn]] = []
         self.twins: list[tuple[nn.Module, list[Any]]] = []  # each with its attributes
 
     def record(self, inputs: Any, in_place: bool = False, **fields: Any) -> _StandIn:
@@ -84,6 +98,10 @@ class _Trace:
         twin.training = False
         twin._forward_hooks.clear()
         twin._forward_pre_hooks.clear()
+        for table in (twin._parameters, twin._buffers):
+            table.update({key: _Hidden() for key, tensor in table.items() if tensor is not None})
+        lists = {key: own.copy() for key, own in vars(twin).items() if type(own) in (list, deque)}
+        vars(twin).update(lists)
         if type(module) in _NO_EFFECT:
             twin.forward = lambda x: x
         elif isinstance(module, PackedConvLayer) or type(module).__module__ in _HOMES:
@@ -117,6 +135,8 @@ def trace(block: nn.Module) -> tuple[list[Step], Step]:
         len(before) != len(vars(twin)) or not all(map(is_, before, vars(twin).values()))
         for twin, before in recording.twins
     )
-    if type(output) is not _StandIn or has_changed or len(recording.stand_ins) > 1:
+    output = output.step if type(output) is _StandIn else None
+    is_kept = any(stand_in() is not None for stand_in in recording.stand_ins)
+    if output is None or has_changed or is_kept:
         raise NotFusable("its forward keeps state, or returns no single tensor")
-    return recording.steps, output.step
+    return recording.steps, output
