@@ -212,3 +212,11 @@ def test_a_global_ranking_weighs_experts_by_their_effect_and_not_their_scale():
         compressor.calibrate(models.tokens(batch=32).split(8))
         sparsities.append(tsx.report(model)["model.layers.0.self_attn.o_proj"].sparsity)
     assert sparsities[1] == pytest.approx(sparsities[0], abs=0.01) and 0 < sparsities[1] < 0.9
+
+
+@torch.no_grad()
+def test_experts_take_their_arguments_by_name_in_any_order():
+    experts = first_experts(tsx.compress(mixture(), RULES["int4"]).pack())
+    x, chosen, shares = torch.randn(3, 32), torch.tensor([[0, 3]] * 3), torch.rand(3, 2)
+    found = experts(top_k_weights=shares, top_k_index=chosen, hidden_states=x)
+    assert torch.equal(found, experts(x, chosen, shares))

@@ -174,7 +174,9 @@ class RoutedExperts(Lender):
         return run(*args, **kwargs)
 
     def _route(self, *args: Any, **kwargs: Any) -> Tensor:
-        x, *routing = *args, *kwargs.values()
+        if kwargs:
+            args = inspect.signature(self.own_class.forward).bind(self, *args, **kwargs).args[1:]
+        x, *routing = args
         experts, tokens = _shape(self, _DOWN)[0], x.reshape(-1, x.shape[-1])
         if not routing:  # Llama 4 gives every expert a copy of every token
             return self._run(tokens, [len(tokens) // experts] * experts)
