@@ -220,3 +220,31 @@ def test_experts_take_their_arguments_by_name_in_any_order():
     x, chosen, shares = torch.randn(3, 32), torch.tensor([[0, 3]] * 3), torch.rand(3, 2)
     found = experts(top_k_weights=shares, top_k_index=chosen, hidden_states=x)
     assert torch.equal(found, experts(x, chosen, shares))
+
+
+@pytest.mark.filterwarnings("ignore:.*(stays dense|too little data)")
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("jetmoe", {"num_local_experts": 4, "kv_channels": 8, "num_attention_heads": 4}),
+        ("aria_text", {"moe_num_experts": 4, "moe_topk": 2}),
+    ],
+)
+def test_experts_that_are_a_layer_of_their_own_are_calibrated_and_packed(form, options, tmp_path):
+    sizes = {name: size for name, size in SIZES.items() if name != "head_dim"} | options
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(form, **sizes)
+    )
+    for parameter in (p for p in model.eval().parameters() if p.dim() == 3):
+        parameter.data.normal_(std=0.2)
+    compressor = tsx.compress(model, tsx.Prune(r"(put_linear|fc\d)$", 0.5, criterion="sparsegpt"))
+    compressor.calibrate(models.tokens(batch=32).split(8))
+    with torch.no_grad():
+        expected = models.logits(copy.deepcopy(compressor).finalize())
+        assert gap(models.logits(model), expected) < 1e-5
+        packed = models.logits(compressor.pack())
+        assert gap(packed, expected) < 1e-5
+        assert all(parameter.dim() < 3 for parameter in model.parameters())
+        model.save_pretrained(tmp_path)
+        for again in (type(model).from_pretrained(tmp_path), pickle.loads(pickle.dumps(model))):
+            assert torch.equal(models.logits(again), packed)

@@ -113,7 +113,7 @@ def _record_calls(
             rows = batch.input_rows(layer, _as_multiplied(layer, input)).clone()
         else:  # the outputs of all batches are held at once
             rows = batch.output_rows(layer, output).to("cpu", copy=True)
-        counts = args[1] if cast(SparseLayer, layer).kind.is_stack else []
+        counts = list(map(int, args[1])) if cast(SparseLayer, layer).kind.is_stack else []
         calls.append(Call(layer, rows, batch.is_routed(input), counts))
         if layer in last and layer not in summed:
             raise Stop

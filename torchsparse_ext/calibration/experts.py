@@ -28,7 +28,7 @@ def expert_jobs(job: Job) -> Iterator[Job]:
 
 def _linear_layer(stack: Any, expert: int) -> SparseLayer:
     layer: Any = shallow_copy(stack)
-    layer.__class__ = SparseConv1D if stack.is_transposed else SparseLinear
+    layer.__class__ = SparseConv1D if stack.kind.swaps_sides else SparseLinear
     layer._parameters["weight"] = stack.weight.detach()[expert]
     for slot in TRANSFORMS:
         if (whole := getattr(stack, slot)) is None:

@@ -47,7 +47,7 @@ class Sensitivity:
                 self.input_variances[layer] = variance / len(batches) + earlier
             output = output + anchor
             if output.requires_grad:
-                counts = args[1] if layer.kind.is_stack else None
+                counts = list(map(int, args[1])) if layer.kind.is_stack else None
                 output.register_hook(partial(self._add_gradient, batch, layer, counts))
             return output
 

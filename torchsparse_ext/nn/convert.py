@@ -21,6 +21,7 @@ from .encoding import Packed
 from .kind import CompressedLayer, Kind, kind_of, own_methods
 from .kinds.attention import UnfusedAttention, is_attention, projection_layers
 from .kinds.experts import BorrowedStack, stack_layers, update_experts_, why_experts_differ
+from .kinds.grouped_linear import GroupedLinearKind, why_grouped_linear_differs
 from .packed import PackedLayer
 from .projection import Borrower
 from .sparse import TRANSFORMS, SparseLayer
@@ -56,6 +57,11 @@ def why_probe_fails(tied: Sequence[nn.Module]) -> str | None:
     """Try each plain layer that runs code other than torch's, and return the first obstacle."""
     for layer in (layer for layer in tied if not isinstance(layer, CompressedLayer)):
         if isinstance(layer, BorrowedStack) and (reason := why_experts_differ(layer.lender)):
+            return reason
+        kind = kind_of(layer)
+        if isinstance(kind, GroupedLinearKind) and (
+            reason := why_grouped_linear_differs(layer, kind)
+        ):
             return reason
         if own_methods(layer) and (reason := probe(layer).obstacle):
             return reason

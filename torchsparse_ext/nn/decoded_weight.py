@@ -59,9 +59,10 @@ class DecodedWeight(Tensor):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "_is_param":
-            return super().__setattr__(name, value)
+            object.__setattr__(self, name, value)
+            return
         vars(self).clear()  # `nn.Parameter(layer.weight)` keeps a subclass, and only marks it
-        self.__class__ = nn.Parameter
+        object.__setattr__(self, "__class__", nn.Parameter)
 
     def set_(self, source: Any, *place: Any) -> Tensor:  # type: ignore[override]
         """Like `data = source`. torch does not send this method through `__torch_function__`."""

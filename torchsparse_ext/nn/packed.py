@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.native.cpu.fast_path import is_plain_inference
+from ..formats import Matrix
 from ..formats.stored import to_stored
 from ..ops._packed_linear import packed_linear, try_rounded_linear
 from ..ops._packed_weight import PackedWeight
@@ -29,7 +30,7 @@ from .lazy_tensor import LazyTensor
 from .packed_state import DESCRIPTION_KEY, INPUT_KEY, STATE_KEYS, Description, read_weight
 from .projection import Borrower
 from .sparse import SparseLayer, check_finite
-from .weight_norm import FOLDED
+from .weight_norm import FOLDED, join_in_state
 
 Self = TypeVar("Self", bound="PackedLayer")
 
@@ -276,6 +277,7 @@ class PackedLayer(CompressedLayer):
     ) -> None:
         packed, key = self.packed_weight, prefix + DESCRIPTION_KEY
         with located(prefix.rstrip(".") or type(self).__name__):
+            self._pack_dense_entry(state_dict, prefix)
             saved = state_dict.pop(prefix + INPUT_KEY, None)
             inputs = None if saved is None else InputGrid.from_json(json_from_tensor(saved))
             if key in state_dict:
@@ -305,6 +307,20 @@ class PackedLayer(CompressedLayer):
             self._buffers["weight"] = placeholder
             if marker is not None:
                 self._add_marker_()
+
+    def _pack_dense_entry(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Read as floats the weight of a layer that version 0.1.0 could only leave dense."""
+        tied = _TIED.get(self.packed_weight, [self])
+        if all(m.kind.is_basic and FOLDED not in vars(m) and not own_methods(m) for m in tied):
+            return
+        join_in_state(self, state_dict, prefix)
+        if getattr(state_dict.get(f"{prefix}weight"), "shape", None) == self.weight_shape:
+            matrix = Matrix.of_floats(
+                self.kind.to_matrix(state_dict.pop(f"{prefix}weight").detach())
+            )
+            description = Description(matrix.encoding, None, 0)
+            state_dict[prefix + DESCRIPTION_KEY] = json_to_tensor(description.to_json())
+            state_dict.update({f"{prefix}weight_{k}": v for k, v in to_stored(matrix).items()})
 
     def extra_repr(self) -> str:
         e = self.packed_weight.encoding

@@ -88,7 +88,8 @@ def _matrices(stack: Tensor, is_transposed: bool) -> Sequence[Tensor]:
 
 def _multiply(x: Tensor, counts: Sequence[int], weights: Any) -> Tensor:
     """Multiply each expert's tokens by `weights[expert]`, which only one with tokens reads."""
-    parts = [F.linear(own, weights[e]) for e, own in enumerate(x.split(list(counts))) if len(own)]
+    tokens = x.split(list(map(int, counts)))
+    parts = [F.linear(own, weights[e]) for e, own in enumerate(tokens) if len(own)]
     return torch.cat(parts) if parts else F.linear(x, weights[0])
 
 
@@ -104,7 +105,7 @@ class PackedStack(PackedLayer, ExpertStack):
     kinds, kernel_op = (SparseStack.kind, SparseTransposedStack.kind), "linear"
 
     def forward(self, input: Tensor, counts: Sequence[int]) -> Tensor:
-        packed, grid = self.packed_weight, self.activation_quantizer
+        packed, grid, counts = self.packed_weight, self.activation_quantizer, list(map(int, counts))
         if (y := try_experts(packed, grid, input, counts)) is not None:
             return y
         rows = torch.arange(packed.shape[0], device=input.device).view(len(counts), -1)
@@ -224,6 +225,12 @@ class RoutedExperts(Lender):
                 is_packed = isinstance(layer, PackedLayer)
                 twin._parameters[name] = layer._decoded() if is_packed else layer.effective_weight()
         return twin.forward(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in _stack_names(self):
+            if self._parameters[name] is None and prefix + name in state_dict:  # it was saved dense
+                state_dict[f"{prefix}{name}{_SUFFIX}.weight"] = state_dict.pop(prefix + name)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return new_routed_experts, (self.own_class,), self.__getstate__()
