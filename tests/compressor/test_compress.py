@@ -160,9 +160,9 @@ def test_non_finite_weights_are_named_and_change_nothing(action, bad):
     snapshot.assert_unchanged()
 
 
-class Doubled(nn.Linear):
+class Paired(nn.Linear):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return super().forward(x), x
 
 
 class SharesItsWeight(nn.Module):
@@ -175,14 +175,14 @@ class SharesItsWeight(nn.Module):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Doubled(4, 4), r"Doubled defines its own forward\(\)"),
-        (lambda: nn.Conv1d(4, 4, 1), "Conv1d is not a Linear"),
+        (lambda: Paired(4, 4), r"Paired.forward\(\) returns no single tensor"),
+        (lambda: nn.ConvTranspose1d(4, 4, 1), "ConvTranspose1d is not a linear layer"),
         (lambda: nn.Linear(4, 4).double(), "float64"),
         (lambda: nn.Embedding(4, 4, max_norm=1), "max_norm"),
         (lambda: nn.LazyLinear(4), "not initialized"),
-        (lambda: parametrizations.weight_norm(nn.Linear(4, 4)), "parametrization"),
+        (lambda: parametrizations.spectral_norm(nn.Linear(4, 4)), "parametrization"),
         (lambda: tsx.PackedLinear.from_dense(nn.Linear(4, 4)), "already packed"),
-        (SharesItsWeight, "is not a Linear"),
+        (SharesItsWeight, "is not a linear layer"),
     ],
 )
 def test_a_layer_that_cannot_be_compressed_is_never_skipped_in_silence(make, reason):

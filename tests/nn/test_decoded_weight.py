@@ -146,4 +146,4 @@ def test_the_vocabulary_can_be_resized(build, change, tmp_path):
 def test_a_parameter_made_from_it_is_a_plain_one(layer, freeze):
     weight = nn.Embedding.from_pretrained(layer.weight, freeze=freeze).weight
     assert type(weight) is nn.Parameter and weight.requires_grad != freeze
-    assert torch.equal(weight, layer.weight)
+    torch.testing.assert_close(layer.weight, weight, rtol=0, atol=0)

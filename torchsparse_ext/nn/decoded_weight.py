@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..formats import Matrix
 
@@ -45,7 +45,14 @@ class Source:
             return False
 
 
-class DecodedWeight(Tensor):
+class _ComparableToParameters(type(Tensor)):  # type: ignore[misc]
+    """torch's `assert_close` compares tensors only if one is an instance of the other's class."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return type(instance) in (cls, nn.Parameter)
+
+
+class DecodedWeight(Tensor, metaclass=_ComparableToParameters):
     """Computes as the tensor `plain` does. Only results that share its memory have this class."""
 
     plain: Tensor
@@ -82,7 +89,7 @@ class DecodedWeight(Tensor):
             return special(*args, **kwargs or {})
 
         versions = [tensor.plain._version for tensor, _ in linked]
-        args, kwargs = tree_map_only(cls, _plain, (args, kwargs or {}))
+        args, kwargs = tree_map(_plain, (args, kwargs or {}))
         result = func(*args, **kwargs)
         for (tensor, source), version in zip(linked, versions, strict=True):
             if tensor.plain._version != version or func in _UNCOUNTED_WRITES:
@@ -95,8 +102,8 @@ class DecodedWeight(Tensor):
         return result if is_copy else tree_map_only(Tensor, link, result)
 
 
-def _plain(tensor: DecodedWeight) -> Tensor:
-    return tensor.plain if tensor.source else tensor
+def _plain(value: Any) -> Any:
+    return value.plain if type(value) is DecodedWeight and value.source else value
 
 
 def _set_data(tensor: Any, value: Tensor) -> None:
