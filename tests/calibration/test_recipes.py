@@ -24,7 +24,7 @@ def test_the_recipe_for_language_models_keeps_their_outputs(build):
     assert {bits[name] for name in bits if not re.search(BLOCKS, name)} == {8}
     layers = dict(model.named_modules())
     rounded = {name for name in layers if getattr(layers[name], "activation_quantizer", None)}
-    assert rounded == {name for name in bits if re.search(BLOCKS, name)} | {"lm_head"}
+    assert rounded == {name for name in bits if re.search(BLOCKS, name)}
     nearest = tsx.compress(copy.deepcopy(dense), tsx.Quantize(BLOCKS, 4)).pack()
     ids = models.tokens(seed=50, batch=32)
     assert error(model, dense, ids) < 0.7 * error(nearest, dense, ids)
