@@ -124,13 +124,13 @@ def test_a_pointwise_convolution_packs_as_a_linear_layer(kernels_called, activat
     assert "decoded" not in tsx.report(packed)["0"].note
 
 
-@pytest.mark.parametrize("options", [{"padding": 1}, {"groups": 2}])
-def test_other_one_by_one_convolutions_are_decoded(options):
+@pytest.mark.parametrize("options", [{"padding": 1}, {"groups": 2}, {"groups": 4}])
+def test_only_a_convolution_with_few_filters_in_a_group_is_decoded(options):
     model, x = nn.Sequential(nn.Conv2d(24, 20, 1, **options)), torch.randn(2, 24, 5, 7)
     compressor = tsx.compress(model, [tsx.Quantize("0", 4)])
     expected = model(x)
     assert_outputs_close(compressor.pack()(x), expected)
-    assert "decoded" in tsx.report(model)["0"].note
+    assert ("decoded" in tsx.report(model)["0"].note) == (options == {"groups": 4})
 
 
 def test_blocks_get_their_kernel_after_a_reload(tmp_path):

@@ -71,7 +71,7 @@ class DecodedWeight(Tensor, metaclass=_ComparableToParameters):
         vars(self).clear()  # `nn.Parameter(layer.weight)` keeps a subclass, and only marks it
         object.__setattr__(self, "__class__", nn.Parameter)
 
-    def set_(self, source: Any, *place: Any) -> Tensor:  # type: ignore[override]
+    def set_(self, source: Any, *place: Any) -> Tensor:
         """Like `data = source`. torch does not send this method through `__torch_function__`."""
         if place or not isinstance(source, Tensor):
             raise RuntimeError(READ_ONLY)
