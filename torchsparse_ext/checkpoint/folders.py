@@ -43,7 +43,16 @@ def staging_folder(parent: Path) -> Iterator[Path]:
 def move_in(
     staging: Path, folder: Path, variant: str | None = None, obsolete: Collection[str] = ()
 ) -> None:
-    """Move all of `staging` into `folder`, and remove older weights and the `obsolete` names.
+    """Move all of `staging` into `folder`, and remove older weights and the `obsolete` names."""
+    # Transformers would prefer an earlier model.safetensors to a newer index.
+    tag = re.escape(f".{variant}" if variant else "")
+    weights = rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"
+    names = os.listdir(folder) if os.path.lexists(folder) else []
+    replace_files(staging, folder, {*obsolete, *(n for n in names if re.fullmatch(weights, n))})
+
+
+def replace_files(staging: Path, folder: Path, obsolete: Collection[str] = ()) -> None:
+    """Move all of `staging` into `folder`, and remove the `obsolete` names.
 
     An error undoes it, and a signal waits for its end. The config leaves first and arrives last,
     so that after a crash the folder is refused on load.
@@ -52,11 +61,8 @@ def move_in(
         folder.parent.mkdir(parents=True, exist_ok=True)
         staging.rename(folder)
         return
-    # Transformers would prefer an earlier model.safetensors to a newer index.
-    tag = re.escape(f".{variant}" if variant else "")
-    weights = rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"
     new = sorted(os.listdir(staging), key=lambda name: name == CONFIG_NAME)
-    old = [n for n in os.listdir(folder) if n in new or n in obsolete or re.fullmatch(weights, n)]
+    old = [n for n in os.listdir(folder) if n in new or n in obsolete]
     (replaced := staging.with_name("old")).mkdir()
     moves = [(folder / n, replaced / n) for n in sorted(old, key=lambda name: name != CONFIG_NAME)]
     moves += [(staging / name, folder / name) for name in new]

@@ -19,7 +19,7 @@ _IN_ENCODER = re.compile(r"(^|\.)encoder\.")
 
 def call_with_batch(model: nn.Module, batch: Any) -> Any:
     """Call the model with a dict as keywords, or with a tuple as arguments, less its labels."""
-    args, kwargs = to_device_of(model, _arguments(model, batch))
+    args, kwargs = to_device_of(model, arguments_of(model, batch))
     return model(*args, **kwargs)
 
 
@@ -28,7 +28,8 @@ def to_device_of(model: nn.Module, inputs: Any) -> Any:
     return inputs if first is None else tree_map_only(Tensor, lambda t: t.to(first.device), inputs)
 
 
-def _arguments(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, Any]]:
+def arguments_of(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Return the arguments and keywords with which `call_with_batch` calls the model."""
     if isinstance(batch, Mapping):
         return [], dict(batch)
     items = list(batch) if isinstance(batch, tuple | list) else [batch]
