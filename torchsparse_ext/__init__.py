@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .checkpoint import load, save
     from .compressor import Compressor, compress, pack, unpack
     from .distillation import Distillation
+    from .exporting import export
     from .fusion import use_fusion
     from .nn import (
         PackedEmbedding,
@@ -53,6 +54,7 @@ __all__ = [
     "SparseLinear",
     "backend_info",
     "compress",
+    "export",
     "load",
     "ops",
     "pack",
@@ -74,6 +76,7 @@ _HOMES = (
     "distillation",
     "checkpoint",
     "reporting",
+    "exporting",
 )
 
 if not TYPE_CHECKING:  # or a misspelt name would pass

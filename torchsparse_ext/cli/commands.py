@@ -1,8 +1,9 @@
-"""The Typer application, with the commands `compress`, `inspect` and `info`."""
+"""The Typer application, with all of its commands."""
 
 from typer import Typer
 
 from .compress_command import compress
+from .export_command import export
 from .info_command import info
 from .inspect_command import inspect
 
@@ -13,5 +14,5 @@ app = Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (compress, inspect, info):
+for command in (compress, export, inspect, info):
     app.command()(command)

@@ -23,6 +23,8 @@ _EXTRAS = {
     "modelscope": "modelscope",
     "matplotlib": "plots",
     "triton": "triton",
+    "onnxscript": "onnx",
+    "gguf": "gguf",
 }
 
 

@@ -1,0 +1,3 @@
+"""Writes a packed model for another runtime, with the very same codes. See docs/runtimes.md."""
+
+from .writing import export
