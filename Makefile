@@ -6,6 +6,7 @@ CXX_FILES := $(shell find benchmarks csrc tests -name '*.cpp' -o -name '*.h' -o 
 
 .PHONY: build demo test test-reference test-emulated test-sanitized test-huge sweep fuzz
 .PHONY: bench bench-engines bench-generation gpu-wheels gpu-check gpu-tune lint format wheel clean
+.PHONY: llama-cpp test-runtimes
 
 # With no compiler for pip, the extension is built once, by the next rule.
 .venv/installed: pyproject.toml constraints.txt
@@ -76,10 +77,16 @@ bench-engines: build
 # llama.cpp is compiled for this processor, so neither a ready wheel nor a cached one will do.
 LLAMA_CMAKE := -DLLAVA_BUILD=OFF \
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/llama_library_only.cmake
-bench-generation: build
+llama-cpp: build
 	CMAKE_ARGS="$(LLAMA_CMAKE)" $(BIN)/pip install --quiet --no-cache-dir -c constraints.txt \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf==0.19.0
+
+bench-generation: llama-cpp
 	$(BIN)/python -m benchmarks benchmarks/bench_generation.py $(ARGS)
+
+test-runtimes: llama-cpp
+	$(BIN)/pip install --quiet --no-deps -r benchmarks/engine_requirements.txt
+	$(BIN)/pytest --quiet --runtimes tests/exporting/runtimes $(ARGS)
 
 # For the GPU machine, which may have no network: Linux on x86-64, with Python 3.12.
 gpu-wheels:

@@ -20,6 +20,9 @@ settings.load_profile("suite")
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="run the tests that need 10 GB of memory")
+    parser.addoption(
+        "--runtimes", action="store_true", help="run exports in llama.cpp and OpenVINO"
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")
