@@ -77,7 +77,7 @@ def q4_0_file(decoder, shapes):
     def fill(folder):
         model = decoder.load()
         save_next_logits(model, shapes, folder)
-        llama_files.write_q4_0(model, folder / "q4_0.gguf")
+        llama_files.write_quantized(model, folder / "q4_0.gguf")
 
     folder = made_once(decoder.folder("q4_0", shapes, versions(llama_engine.PACKAGES)), fill)
     return folder / "q4_0.gguf", torch.load(folder / "logits.pt")

@@ -1,10 +1,12 @@
-"""Perplexity, and mean KL divergence from the original model, for llama.cpp's Q4_0 and for ours.
+"""Perplexity, and mean KL divergence from the original model, for llama.cpp's files and ours.
 
     python -m benchmarks.divergence --test test.txt --calibration valid.txt
     python -m benchmarks.divergence --test test.txt --packed FOLDER...
+    python -m benchmarks.divergence --test test.txt --gguf FILE...
 
-The first scores Q4_0 made with an importance matrix, and needs the llama.cpp that
-`make bench-generation` installs. The second scores what `save_pretrained` or `save` wrote.
+The first scores Q4_0 and Q4_K_M, made with an importance matrix. The second scores what
+`save_pretrained` or `save` wrote, and the third what `export` wrote, in llama.cpp. The first and
+the third need the llama.cpp that `make llama-cpp` installs.
 The windows are those of language_models.py. The original's log-probabilities, 1.6 GB for SmolLM2,
 are kept in build/divergence.
 """
@@ -25,6 +27,8 @@ from .build_cache import BUILD, digest, made_once
 from .decoders import SMOLLM2
 from .engines import versions
 from .language_models import CALIBRATION_WINDOWS, TEST_WINDOWS, WINDOW, dense_model, windows
+
+THEIR_KINDS = ("Q4_0", "Q4_K_M")
 
 
 def folder_for(name, key):
@@ -66,14 +70,8 @@ def score(name, test, logits_of):
     }
 
 
-def score_q4_0(name, test, calibration):
-    def fill(folder):
-        model = dense_model(name)
-        importance = llama_files.importance_matrix(model, calibration)
-        llama_files.write_q4_0(model, folder / "q4_0.gguf", importance)
-
-    key = digest(calibration.tolist(), versions(llama_engine.PACKAGES))
-    file = made_once(folder_for(name, f"q4_0-{key}"), fill) / "q4_0.gguf"
+def in_llama_cpp(file):
+    """Return a function from [1, WINDOW] ids to the logits that llama.cpp gives with `file`."""
     context = llama_engine.Context(file, 1, WINDOW, flash_attention=True)
     context.set_threads(torch.get_num_threads())
 
@@ -81,7 +79,25 @@ def score_q4_0(name, test, calibration):
         context.crop(0)
         return torch.from_numpy(context.forward(ids.numpy(), logits_to_keep=WINDOW))
 
-    return score(name, test, logits_of) | {"megabytes": file.stat().st_size / 1e6}
+    return logits_of
+
+
+def score_gguf(name, test, file):
+    return score(name, test, in_llama_cpp(file)) | {"megabytes": file.stat().st_size / 1e6}
+
+
+def llama_cpp_files(name, calibration):
+    """Return llama.cpp's own quantizations of the model, by their names."""
+
+    def fill(folder):
+        model = dense_model(name)
+        importance = llama_files.importance_matrix(model, calibration)
+        for kind in THEIR_KINDS:
+            llama_files.write_quantized(model, folder / f"{kind}.gguf", kind, importance)
+
+    key = digest(calibration.tolist(), versions(llama_engine.PACKAGES))
+    folder = made_once(folder_for(name, f"llama.cpp-{key}"), fill)
+    return {kind: folder / f"{kind}.gguf" for kind in THEIR_KINDS}
 
 
 def score_packed(name, test, path):
@@ -103,17 +119,23 @@ def main():
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--calibration", type=Path, help="text for llama.cpp's importance matrix")
     parser.add_argument("--packed", type=Path, nargs="+", default=[], help="folders or files")
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="files from `export`")
     options = parser.parse_args()
-    if not options.calibration and not options.packed:
-        parser.error("give --calibration to score llama.cpp, --packed to score ours, or both")
-    if options.calibration and not llama_engine.IS_INSTALLED:
-        parser.error(f"--calibration {llama_engine.HOW_TO_INSTALL}")
+    if not (options.calibration or options.packed or options.gguf):
+        parser.error(
+            "give --calibration to score llama.cpp's files, or --packed or --gguf for ours"
+        )
+    if (options.calibration or options.gguf) and not llama_engine.IS_INSTALLED:
+        parser.error(f"scoring a GGUF file {llama_engine.HOW_TO_INSTALL}")
 
     name, tokenizer = options.model, AutoTokenizer.from_pretrained(options.model)
     test = windows(tokenizer, options.test, TEST_WINDOWS)
     if options.calibration:
         calibration = windows(tokenizer, options.calibration, CALIBRATION_WINDOWS)
-        show("llama.cpp, Q4_0 with an importance matrix", score_q4_0(name, test, calibration))
+        for kind, file in llama_cpp_files(name, calibration).items():
+            show(f"llama.cpp, {kind} with an importance matrix", score_gguf(name, test, file))
+    for file in options.gguf:
+        show(f"{file}, in llama.cpp", score_gguf(name, test, file))
     for path in options.packed:
         show(path, score_packed(name, test, path))
 

@@ -1,4 +1,4 @@
-"""Converts a Transformers model of the Llama architecture to llama.cpp's Q4_0.
+"""Converts a Transformers model of the Llama architecture with llama.cpp's own quantizer.
 
 The files hold no tokenizer, so llama.cpp must be given token ids.
 """
@@ -20,41 +20,14 @@ def gguf_names(config):
     return lambda name: names.get_name(name, try_suffixes=(".weight", ".bias"))
 
 
-def interleave_halves(weight, head_size):
-    """Reorder each head's rows: Transformers rotates its two halves, and llama.cpp neighbours."""
-    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-
-
 def write_float(model, file):
-    import gguf
+    from torchsparse_ext.exporting.gguf import GgufExporter
 
-    config = model.config
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise ValueError("only a Llama model with unscaled rotary embeddings can be converted")
-    writer = gguf.GGUFWriter(file, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    class WithoutTokenizer(GgufExporter):
+        def add_vocabulary(self, model, size):
+            self.metadata["tokenizer.ggml.model"] = "none"
 
-    gguf_name = gguf_names(config)
-    for name, weight in model.named_parameters():  # leaves out a tied head, as llama.cpp expects
-        if ".q_proj." in name or ".k_proj." in name:
-            weight = interleave_halves(weight, config.head_dim)
-        writer.add_tensor(gguf_name(name), weight.detach().float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    WithoutTokenizer(model, weights=[]).write(file)
 
 
 @torch.inference_mode()
@@ -76,11 +49,12 @@ def importance_matrix(model, windows):
     return means
 
 
-def write_q4_0(model, file, importance=None):
+def write_quantized(model, file, kind="Q4_0", importance=None):
     """Quantize with llama.cpp's own quantizer, which also chooses the type of each tensor."""
     llama = library()
     options = llama.llama_model_quantize_default_params()
-    options.ftype, options.nthread = llama.LLAMA_FTYPE_MOSTLY_Q4_0, torch.get_num_threads()
+    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    options.nthread = torch.get_num_threads()
     if importance:
         entry, floats = llama.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
         entries = [
