@@ -26,6 +26,7 @@ ARCHITECTURES = {
     "gpt_oss": "transposed experts with biases",
     **dict.fromkeys(["bert", "modernbert", "deberta-v2", "xlm-roberta", "mpnet"], ""),
     "bart": "three embeddings and a head, all tied",
+    "blenderbot": "position embeddings that take a shape",
     "t5": "looks at a weight's dtype",
     "whisper": "1-D convolutions, and its own embedding class",
     "wav2vec2": "a grouped convolution under weight norm",

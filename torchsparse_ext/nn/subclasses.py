@@ -59,11 +59,14 @@ def probe(layer: Any) -> Verdict:
         try:
             twin, x = copy.deepcopy(layer).eval(), kind.sample_input(layer)
             fold_(twin)
+            first, *_ = inspect.signature(twin.forward).parameters.values()
+            takes_shape = kind.takes_indices and first.annotation is torch.Size  # as positions may
+            given = (lambda: x.shape) if takes_shape else x.clone
             weight = twin.weight.detach().flip(0).add_(1)
             vars(twin)["plain_class"], checksum = type(twin), weight.sum(1)
-            found = Kind.compute(kind, twin, weight, bias_of(twin), x.clone())
+            found = Kind.compute(kind, twin, weight, bias_of(twin), given())
             twin.weight.copy_(weight)
-            expected = type(twin).forward(twin, x.clone())
+            expected = type(twin).forward(twin, given())
         except Exception as error:  # it may need other arguments, or a certain shape
             return Verdict(f"{name}.forward() failed on a probe ({type(error).__name__}: {error})")
     if not isinstance(expected, Tensor):
