@@ -4,6 +4,7 @@ from unittest import mock
 
 import torch
 
+from torchsparse_ext import use_backend
 from torchsparse_ext.formats import Matrix, PairedSlices, Panels, Plain, Slices
 from torchsparse_ext.ops import _packed_weight
 from torchsparse_ext.ops._fake_quantize import quantize
@@ -41,7 +42,8 @@ def random_matrix(rows, cols, grid, dtype=torch.float32, density=0.2):
 
 def encoded(weight, grid, mask):
     if grid is not None and grid[2] == "full_range":
-        return full_range_quantize(weight, *grid[:2], None, mask)
+        with use_backend("reference"):  # a GPU's Triton, if it is under test, refuses CPU tensors
+            return full_range_quantize(weight, *grid[:2], None, mask)
     return Matrix.of_floats(weight) if grid is None else quantize(weight, *grid, mask)
 
 
