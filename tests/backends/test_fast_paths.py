@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 
 import torchsparse_ext as tsx
 from tests.numerics import assert_outputs_close
+from torchsparse_ext.backends import modes
 from torchsparse_ext.backends.native import extension
 from torchsparse_ext.backends.native.cpu import fast_path
 from torchsparse_ext.backends.native.cpu.packed import product
@@ -205,9 +206,9 @@ def test_without_a_private_name_of_torch_the_op_runs(op_calls, monkeypatch, owne
     layer, x = packed_layer(), torch.randn(3, 64)
     expected = layer(x)
     assert not op_calls
-    others = {key: item for key, item in vars(getattr(fast_path, owner)).items() if key != name}
-    monkeypatch.setattr(fast_path, owner, types.SimpleNamespace(**others))
-    monkeypatch.setattr(fast_path, "_CAN_READ_MODES", fast_path._can_read_modes())
+    others = {key: item for key, item in vars(getattr(modes, owner)).items() if key != name}
+    monkeypatch.setattr(modes, owner, types.SimpleNamespace(**others))
+    monkeypatch.setattr(modes, "_CAN_READ_MODES", modes._can_read_modes())
     assert torch.equal(layer(x), expected) and len(op_calls) == 1
     assert not fast_path.move_channels(torch.ones(2, 3, 4), to_last=True).is_contiguous()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.machine import TRITON
-from torchsparse_ext.backends.triton.configs import table
+from torchsparse_ext.backends.triton.configs import lookup, table
 
 pytestmark = pytest.mark.skipif(not TRITON["available"], reason=str(TRITON["reason"]))
 
@@ -52,7 +52,7 @@ def uses(kernel, pattern):
 
 @every_card
 def test_every_kernel_fits_the_card_without_spills(card):
-    assert len({kernel["name"] for _, kernel in kernels(card)}) == 9
+    assert len({kernel["name"] for _, kernel in kernels(card)}) == 8
     for case, kernel in kernels(card):
         assert kernel["spilled_bytes"] == 0, (case, kernel["name"])
         assert kernel["shared_bytes"] <= compiled(card)["max_shared_bytes"], (case, kernel["name"])
@@ -70,7 +70,7 @@ def test_each_row_multiplies_as_it_should(card, index):
 
 
 @pytest.mark.parametrize("card", [on("sm_90")])
-@pytest.mark.parametrize("case", ["input gradient", "int4 asymmetric", "int8"])
+@pytest.mark.parametrize("case", ["input gradient", "int4 asymmetric", "int8", "experts"])
 def test_the_other_products_use_tensor_cores(card, case):
     assert uses(compiled(card)["cases"][case][0], TENSOR_CORES[card])
 
@@ -81,6 +81,14 @@ def test_no_product_reads_registers_while_later_code_runs(card):
     from_registers = [(case, k) for case, k in kernels(card) if k["wgmma_reads_registers"]]
     assert from_registers and any(k["wgmma_stays_in_flight"] for _, k in kernels(card))
     assert not [case for case, kernel in from_registers if kernel["wgmma_stays_in_flight"]]
+
+
+@pytest.mark.parametrize("card", [on("sm_80"), on("sm_90")])
+def test_the_parts_of_a_split_sum_are_published_and_read_past_the_cache(card):
+    (one_token,) = lookup("packed_linear", 2, 1, skipping=False)
+    (kernel,) = compiled(card)["cases"][f"row {table().index(one_token)}"]
+    assert uses(kernel, r"atom\.global\.gpu\.acq_rel\.add\.u32") and uses(kernel, r"ld\.global\.cg")
+    assert not any(uses(kernel, r"(atom|red)\..*f(16|32)") for _, kernel in kernels(card))
 
 
 @every_card

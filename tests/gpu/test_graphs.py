@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.gpu, needs_triton]
 
 
 def captured(call):
-    """A function that replays `call`. With no GPU it just calls it, which checks the test."""
-    if not HAS_GPU:
+    """A function that replays `call`. The mock only checks the capture, and the CPU the test."""
+    if not torch.cuda.is_available():
         return call
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -30,7 +30,7 @@ def captured(call):
         graph.replay()
         return result
 
-    return replay
+    return replay if HAS_GPU else call
 
 
 def random(*shape):

@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gpu.machine import needs_triton
+from tests.gpu.machine import TRITON_DEVICE, needs_triton
 from tests.gpu.masks import BLOCK, in_blocks
 from tests.numerics import assert_product_close
 from tests.ops.weights import packed_as, random_matrix
-from torchsparse_ext import ops
+from torchsparse_ext import ops, use_backend
 from torchsparse_ext.backends.triton.configs import lookup, table
 from torchsparse_ext.formats import Panels
+from torchsparse_ext.ops._expert_linear import expert_linear
 
 pytest.importorskip("triton")
 from torchsparse_ext.backends.triton import live_tiles, routes, split_k
@@ -136,8 +137,10 @@ def test_a_split_sum_counts_each_step_and_the_bias_once(device, force, skipping)
     force(row)
     mask = in_blocks([[1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0]], device, side=64)  # fewer live than parts
     x, weight, bias = (random(row, device, *s) for s in ((3, 704), (64, 704), (64,)))
-    assert len(split_k.new_parts(x, 64, tiles=1, steps=11, config=row)) == 5
-    assert_product_close(ops.masked_matmul(x, weight, mask, bias), x, (weight * mask).T, bias)
+    assert split_k.split(1, 16 * 64, 11, row, x.device).grid == (1, 5)
+    for _ in range(3):  # each launch must leave its counter at zero for the next
+        y = ops.masked_matmul(x.normal_(), weight, mask, bias)
+        assert_product_close(y, x, (weight * mask).T, bias)
 
 
 def test_every_tile_is_owned_across_bands(device, force):
@@ -182,6 +185,29 @@ def test_the_route_through_cublas(device, force, transposed):
     matrix = random_matrix(20, 50, (4, 32, False))
     y = ops.packed_linear(x, packed_as(Panels, matrix, device), bias)
     assert_product_close(y, x, matrix.decode().T, bias)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize(("grid", "rows"), [((4, 32, False), 16), ((8, 128, True), 80)], ids=str)
+def test_each_token_meets_its_own_expert(backend, grid, rows):
+    matrix = random_matrix(3 * rows, 300, grid, torch.float16)
+    packed, x = packed_as(Panels, matrix, TRITON_DEVICE), torch.randn(4, 300).half()
+    chosen = torch.tensor([2, 0, 1, 3], device=TRITON_DEVICE)  # the last is clamped
+    with use_backend(backend):
+        y = expert_linear(x.to(TRITON_DEVICE), packed.data, packed.layout, chosen, 3)
+    for token, expert in enumerate([2, 0, 1, 2]):
+        assert_product_close(y[token], x[token], matrix.decode().chunk(3)[expert].T)
+
+
+def test_experts_that_split_a_panel_or_the_rows_are_refused(device):
+    packed = packed_as(Panels, random_matrix(48, 32, (4, 32, True)), device)
+    operands = torch.ones(1, 32, device=device), packed.data, packed.layout
+    chosen = torch.zeros(1, dtype=torch.int64, device=device)
+    with pytest.raises(RuntimeError, match="24 rows do not fill whole panels"):
+        expert_linear(*operands, chosen, 2)
+    with pytest.raises(ValueError, match="48 rows must divide among the experts"):
+        expert_linear(*operands, chosen, 5)
 
 
 def test_float64_is_refused_by_name(device):

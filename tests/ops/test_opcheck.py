@@ -30,6 +30,7 @@ def arguments(name):
         "pruned_outer": (torch.randn(3, 4, requires_grad=True), x, mask),
         "rounded_linear": (x.detach(), dense.data, dense.layout, None, 8, True, 0.0, 0),
         "packed_linear": (x, sparse.data, sparse.layout, bias),
+        "expert_linear": (x.detach(), dense.data, dense.layout, torch.tensor([1, 0, 1]), 2),
         "packed_lookup": (torch.tensor([[3, 0]]), dense.data, dense.layout),
     }[name]
 

@@ -4,6 +4,6 @@ A backend is a package with `find(op, device)`, which returns its function for t
 `describe()`. Functions of one name take the same, already checked, arguments in every backend.
 """
 
-from .dispatch import backend_for, backend_info, run, use_backend
+from .dispatch import backend_for, backend_info, plan, run, use_backend
 
-__all__ = ["backend_for", "backend_info", "run", "use_backend"]
+__all__ = ["backend_for", "backend_info", "plan", "run", "use_backend"]

@@ -39,6 +39,13 @@ def requested() -> str | None:
     return _checked(name.strip().lower(), ENVIRONMENT_VARIABLE) if name else None
 
 
+def allows_tf32() -> bool:
+    """Return whether torch may multiply float32 in TF32, which also changes the choice."""
+    flags = torch.backends.cuda.matmul
+    # Where torch has the newer flag, reading the older one raises once the newer has been set.
+    return flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32
+
+
 def use_backend(name: str) -> AbstractContextManager[None]:
     """Run each op that backend `name` implements on it, or raise. Other ops choose as usual."""
     state = _backend(_checked(name, "use_backend")).describe()
@@ -74,6 +81,25 @@ def _first(op: str, device: torch.device, attempt: Callable[[str, Callable[..., 
 
 def run(op: str, device: torch.device, *args: Any) -> Any:
     return _first(op, device, lambda _, function: function(*args))
+
+
+class Planned:
+    """Decorates a backend's op that is chosen in two steps, so that a caller can keep the first.
+
+    `choose` takes the op's arguments, and returns the function to run on them. That function serves
+    any arguments with the same shapes, strides, dtypes and devices.
+    """
+
+    def __init__(self, choose: Callable[..., Callable[..., Any]]) -> None:
+        self.choose = choose
+
+    def __call__(self, *args: Any) -> Any:
+        return self.choose(*args)(*args)
+
+
+def plan(op: str, device: torch.device, *args: Any) -> Callable[..., Any]:
+    """Return the function that `run` would try first for arguments like these."""
+    return _first(op, device, lambda _, f: f.choose(*args) if isinstance(f, Planned) else f)
 
 
 def backend_for(op: str, device: torch.device) -> str:

@@ -24,10 +24,11 @@ class Memo(Generic[Value]):
     def get(self, tensor: Tensor, *, even_stale: bool = False) -> Value | None:
         version, item = self._cache.get(tensor.untyped_storage(), {}).get(_view(tensor), (0, None))
         # Not ==: the views that a compiled graph makes count their writes from zero again.
-        return item if even_stale or _version(tensor) <= version else None
+        return item if even_stale or version_of(tensor) <= version else None
 
     def set(self, tensor: Tensor, item: Value) -> Value:
-        self._cache.setdefault(tensor.untyped_storage(), {})[_view(tensor)] = _version(tensor), item
+        by_view = self._cache.setdefault(tensor.untyped_storage(), {})
+        by_view[_view(tensor)] = version_of(tensor), item
         return item
 
 
@@ -35,5 +36,6 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
+    """Return a number that grows whenever torch sees the tensor written to."""
     return tensor._version if SEES_WRITES and not tensor.is_inference() else 0

@@ -9,9 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..backends.reference.fake_quantize import dither
+from ..backends.scalars import read_scalar
 from ..formats.matrix import saturate
 from ._library import define
-from ._stochastic_fake_quantize import dither
 
 Scheme = Literal["symmetric", "asymmetric", "ternary", "binary"]
 
@@ -62,7 +63,7 @@ def scheme_for(bits: int, symmetric: bool) -> Scheme:
 def _compute(
     weight: Tensor, bits: Tensor, groups: int, symmetric: bool, noise: Tensor | None
 ) -> Tensor:
-    if not (bit_width := int(bits)) or weight.numel() == 0:
+    if not (bit_width := read_scalar(bits)) or weight.numel() == 0:
         return weight.clone(memory_format=torch.contiguous_format)
     return round_groups(weight, scheme_for(bit_width, symmetric), bit_width, groups, noise=noise)[0]
 

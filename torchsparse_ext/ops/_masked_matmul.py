@@ -9,11 +9,17 @@ from torch import Tensor
 
 from .. import backends
 from ._checks import ANY_FLOAT, check_companion, check_dtype, check_features, check_tensors
+from ._gpu_plans import needs_only_autograd, try_masked_matmul
 from ._library import as_rows, autocast_dtype, define, needs_torch_ops
 
 
 def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `F.linear(x, weight * mask, bias)` for a bool mask. Autograd and autocast work."""
+    if type(x) is Tensor and x.is_cuda:
+        if (y := try_masked_matmul(x, weight, mask, bias, _check_matmul)) is not None:
+            return y
+        if needs_only_autograd(x, weight, mask, bias):
+            return _PlannedMatmul.apply(x, weight, mask, bias)
     check_tensors("masked_matmul", x=x, weight=weight, mask=mask)
     if needs_torch_ops():
         return F.linear(x, torch.where(mask, weight, 0), bias)
@@ -32,6 +38,12 @@ def pruned_matmul(
         return F.linear(x, weight, bias)
     x, weight, bias = _autocast(x, weight, bias)
     return _pruned_op(x, weight, mask, bias, dense_gradient)
+
+
+def measure_mask(mask: Tensor) -> None:
+    """Look at a GPU's mask that has just changed, so that `masked_matmul` need not wait for it."""
+    if type(mask) is Tensor and mask.is_cuda and mask.dim() == 2 and mask.data_ptr():
+        backends.run("measure_mask", mask.device, mask)
 
 
 def _autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
@@ -89,6 +101,22 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = matmul(grad, weight.T, mask.T, None, *ctx.options) if needs_x else None
     grad_bias = rows.sum(0) if needs_bias else None
     return grad_x, grad_weight, None, grad_bias, *(None for _ in ctx.options)
+
+
+class _PlannedMatmul(torch.autograd.Function):
+    """Gives a planned call the op's gradient, without the dispatcher's cost to the host."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        x, weight, mask, bias = inputs
+        y = try_masked_matmul(x, weight, mask, bias, _check_matmul)
+        y = _masked_op(*inputs) if y is None else y.detach()  # it must not be a view
+        _save(ctx, inputs, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _matmul_backward(ctx, grad)
 
 
 def _fake_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ..backends.native.cpu.fast_path import try_linear
 from ..formats import GridParams, KernelLayout, parse_layout
 from ._checks import KERNEL_DTYPES, check_companion, check_dtype, check_features, check_tensors
 from ._fake_quantize import check_grid_params
+from ._gpu_plans import try_packed_linear
 from ._library import autocast_dtype, define, needs_torch_ops
 from ._packed_lookup import check_buffer, decode
 from ._packed_weight import PackedWeight
@@ -27,7 +28,12 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
             "packed_linear: weight must be the packed_weight of a packed layer, "
             f"found {type(weight).__name__}."
         )
-    if (y := try_linear(weight.layout, weight._buffers["data"], x, bias, None)) is not None:
+    data = weight._buffers["data"]
+    if type(x) is Tensor and x.is_cuda and x.dtype is weight.dtype is not torch.float64:
+        y = try_packed_linear(x, data, weight.layout, bias, _checked_layout)
+    else:
+        y = try_linear(weight.layout, data, x, bias, None)
+    if y is not None:
         return y
     check_tensors("packed_linear", x=x)
     if x.layout is torch.jagged:

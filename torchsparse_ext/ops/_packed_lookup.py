@@ -37,13 +37,13 @@ def _compute(indices: Tensor, data: Tensor, key: str) -> Tensor:
     flat, rows = indices.flatten().long(), layout.encoding.rows
     if len(flat) == 0:
         return _fake(indices, data, key)
-    if flat.is_cpu:
+    if flat.is_cuda:  # as F.embedding does, fail on the device rather than wait for it
+        torch._assert_async(((flat >= 0) & (flat < rows)).all())
+    else:
         lowest, highest = map(int, flat.aminmax())
         if lowest < 0 or highest >= rows:
             found = lowest if lowest < 0 else highest
             raise IndexError(f"packed_lookup: index {found} is outside the weight's {rows} rows.")
-    else:  # as F.embedding does, fail on the device rather than wait for it
-        torch._assert_async(((flat >= 0) & (flat < rows)).all())
     found_rows = backends.run(f"{layout.name}.lookup", data.device, layout, data, flat)
     return found_rows.view(*indices.shape, layout.encoding.cols)
 

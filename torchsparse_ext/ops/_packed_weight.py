@@ -14,6 +14,7 @@ from .. import backends
 from ..backends.native.cpu.fast_path import try_lookup
 from ..backends.native.extension import has_byte_products
 from ..formats import Encoding, Matrix, choose_layout, dtype_name, parse_layout
+from ..formats.layouts.base import ALIGNMENT
 from ..formats.matrix import scale_rows
 from ..formats.stored import from_stored, to_stored
 from ._checks import ANY_FLOAT
@@ -103,6 +104,12 @@ class PackedWeight(nn.Module):
             is_shared = target.is_cpu and target.is_shared()
             super()._apply(lambda t: t.share_memory_() if is_shared else t.to(target.device))
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Align the buffer that `nn.DataParallel` gives a replica: it is a part of a larger one."""
+        if name == "data" and type(value) is Tensor and value.storage_offset() % ALIGNMENT:
+            value = value.clone()
+        super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         copy = memo[id(self)] = PackedWeight.__new__(PackedWeight)

@@ -8,14 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..backends.reference.fake_quantize import dither
+from ..backends.scalars import read_scalar
 from ..formats import Matrix
 from ._apply_mask import apply_mask, define_masking
 from ._fake_quantize import quantize, scheduled_fake_quantize
-
-
-def dither(noise: Tensor) -> Tensor:
-    """Map uint8 noise evenly onto (-0.5, 0.5). Uniform noise makes the rounding unbiased."""
-    return (noise.float() - 127.5) / 256
 
 
 def requantize_with_noise(
@@ -38,9 +35,9 @@ def _compute(
     noise: Tensor,
     mask: Tensor | None,
 ) -> Tensor:
-    if not int(bits):
+    if not (bit_width := read_scalar(bits)):
         return scheduled_fake_quantize(weight.detach(), bits, group_size, symmetric, mask)
-    nearest = quantize(weight, int(bits), group_size, symmetric, mask)
+    nearest = quantize(weight, bit_width, group_size, symmetric, mask)
     return requantize_with_noise(nearest, weight, mask, noise).decode().contiguous()
 
 

@@ -38,10 +38,11 @@ _TRIALS: Memo[_Trials] = Memo()
 
 
 def linear(layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    weight = layout.view(data, "values").to(x.dtype)
+    if (weight := layout.decode(data)).dtype is not x.dtype:
+        weight = weight.to(x.dtype)
     if (
         x.dtype == layout.encoding.dtype != torch.float32
-        and x.numel() * len(weight) >= TRIED_FROM
+        and x.numel() * layout.encoding.rows >= TRIED_FROM
         and not torch.are_deterministic_algorithms_enabled()  # timings could pick either way
     ):
         rows = x.reshape(-1, x.shape[-1])

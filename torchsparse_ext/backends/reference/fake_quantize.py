@@ -8,6 +8,7 @@ from torch import Tensor
 from ...formats import Encoding, GridParams, Matrix
 from ...formats.bits import ceil_div, pad_last
 from ...formats.matrix import saturate
+from ..scalars import read_scalar
 from .masked_matmul import apply_mask
 
 
@@ -32,6 +33,11 @@ def divide(x: Tensor, divisor: Tensor | int) -> Tensor:
     return x / torch.where(divisor > 0, divisor, 1)
 
 
+def dither(noise: Tensor) -> Tensor:
+    """Map uint8 noise evenly onto (-0.5, 0.5). Uniform noise makes the rounding unbiased."""
+    return (noise.float() - 127.5) / 256
+
+
 def symmetric_grid(groups: Tensor, bits: int) -> Rounded:
     top = 2 ** (bits - 1) - 1
     scale = round_scale_up(divide(groups.abs().amax(2, keepdim=True), top))
@@ -54,9 +60,13 @@ def sign_grid(groups: Tensor, kept: Tensor, bits: int) -> Rounded:
     magnitudes = groups.abs()
 
     def mean_over(chosen: Tensor) -> Tensor:
+        terms, count = magnitudes * chosen, chosen.sum(2, keepdim=True).clamp(min=1)
+        if groups.is_mps:  # it has no float64, so a sum that overflows is taken of smaller terms
+            mean = terms.sum(2, keepdim=True) / count
+            shrunk = (terms * 2.0**-32).sum(2, keepdim=True) / count
+            return torch.where(mean.isinf(), shrunk * 2.0**32, mean)
         # In float64, the order of the additions almost never matters, and the sum cannot overflow.
-        total = (magnitudes * chosen).sum(2, keepdim=True, dtype=torch.float64)
-        return (total / chosen.sum(2, keepdim=True).clamp(min=1)).float()
+        return (terms.sum(2, keepdim=True, dtype=torch.float64) / count).float()
 
     if bits == 2:
         kept = magnitudes > 0.7 * mean_over(kept)
@@ -88,7 +98,7 @@ def fake_quantize(
     x: Tensor, bits: int | Tensor, group_size: int, symmetric: bool, mask: Tensor | None
 ) -> Tensor:
     """Quantize and decode x. `bits` is a tensor if a schedule changes it; 0 only masks x."""
-    if bits := int(bits):
+    if bits := read_scalar(bits):
         levels, scale, _ = round_groups(x, bits, group_size, symmetric, mask)
         x = saturate(levels * scale, x.dtype).flatten(1)[:, : x.shape[1]]
     return x.clone(memory_format=torch.contiguous_format) if mask is None else apply_mask(x, mask)

@@ -14,6 +14,10 @@ def masked_matmul(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) 
     return F.linear(x, torch.where(mask, weight, 0), bias)
 
 
+def measure_mask(mask: Tensor) -> None:
+    """Do nothing: these products are the same for every mask."""
+
+
 def masked_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
     """Return the masked weight gradient [N, K], from grad[M, N] and x[M, K]."""
     return apply_mask(grad.T @ x, mask)

@@ -1,5 +1,6 @@
 """Ops on a packed weight in any layout, by decoding it."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -21,6 +22,17 @@ def rounded_linear(
     layout: KernelLayout, data: Tensor, x: Tensor, bias: Tensor | None, grid: GridParams
 ) -> Tensor:
     return linear(layout, data, round_tokens(x, grid), bias)
+
+
+def expert_linear(
+    layout: KernelLayout, data: Tensor, x: Tensor, chosen: Tensor, experts: int
+) -> Tensor:
+    """Multiply each row of x[M, K] by its `chosen` one of the weight's equal stacks of rows."""
+    rows = torch.arange(layout.encoding.rows, device=x.device).view(experts, -1)[chosen]
+    y = x.new_empty(rows.shape)
+    for token, own in enumerate(rows):
+        y[token] = F.linear(x[token], layout.decode_rows(data, own).to(x.dtype))
+    return y
 
 
 def lookup(layout: KernelLayout, data: Tensor, indices: Tensor) -> Tensor:

@@ -17,9 +17,12 @@ from ..errors import Unsupported
 _OPS = {
     "apply_mask": ("apply_mask", "apply_mask"),
     "fake_quantize": ("fake_quantize", "fake_quantize"),
+    "full_range_fake_quantize": ("fake_quantize", "full_range_fake_quantize"),
+    "measure_mask": ("live_share", "measure_mask"),
     "masked_matmul": ("routes", "masked_matmul"),
     "masked_outer": ("routes", "masked_outer"),
     "panels.linear": ("routes", "packed_linear"),
+    "panels.expert_linear": ("routes", "expert_linear"),
     "panels.lookup": ("packed_lookup", "packed_lookup"),
 }
 

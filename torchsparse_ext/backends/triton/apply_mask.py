@@ -1,12 +1,15 @@
 """out = x where the mask is true, else zero. One program owns a run of elements."""
 
+from functools import lru_cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...formats.bits import ceil_div
 from ..errors import require_kernel_dtype
-from .launch import as_bytes, card, launch
+from .launch import KEPT_PLANS, Launch, card
 
 # One 16-byte load of x for each thread. With more, the mask's widest load covers other
 # elements than x's, and Triton brings the two together through shared memory.
@@ -23,13 +26,15 @@ def _apply_mask(
     tl.store(out_ptr + at, tl.where(kept, x, tl.zeros_like(x)), at < count)
 
 
+@lru_cache(KEPT_PLANS)
+def _plan(count: int, dtype: torch.dtype, device: torch.device) -> Launch:
+    require_kernel_dtype(dtype)
+    block = WARPS * card(device).warp_size * THREAD_BYTES // dtype.itemsize
+    return Launch(_apply_mask, (ceil_div(count, block),), device, count, block, num_warps=WARPS)
+
+
 def apply_mask(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
     """Zero x where the mask is false. `out`, if given, is contiguous and may be `x`."""
-    require_kernel_dtype(x.dtype)
-    out, count = x.new_empty(x.shape) if out is None else out, x.numel()
-    block = WARPS * card(x.device).warp_size * THREAD_BYTES // x.itemsize
-    launch(
-        _apply_mask, (ceil_div(count, block),),
-        x.contiguous(), as_bytes(mask.contiguous()), out, count, block, num_warps=WARPS,
-    )  # fmt: skip
+    out = x.new_empty(x.shape) if out is None else out
+    _plan(x.numel(), x.dtype, x.device)(x.contiguous(), mask.contiguous(), out)
     return out

@@ -21,4 +21,4 @@ def masked_outer(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
 
 
 def packed_linear(layout: Panels, data: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, packed_lookup(layout, data, None).to(x.dtype), bias)
+    return F.linear(x, packed_lookup(layout, data, None).to(x.dtype), bias).contiguous()

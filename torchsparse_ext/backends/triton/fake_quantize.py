@@ -1,4 +1,4 @@
-"""Group fake quantization, equal to reference/fake_quantize.py value for value.
+"""Group fake quantization on the default and full-range grids, equal to the reference's values.
 
 x, mask and out are [rows, cols]; the arithmetic is float32. One program owns GROUPS groups, one to
 each row of its tile. A group that fits the tile is read once and stays in registers; a wider one
@@ -8,13 +8,16 @@ Equality rests on three things that the interpreter cannot show, so tests read t
 no division is approximate, no multiply is fused into an add unasked, and nothing flushes to zero.
 """
 
+from functools import lru_cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...formats.bits import ceil_div
 from .floats import fma, narrow, saturate, widen
-from .launch import as_bytes, launch, next_power_of_2
+from .launch import KEPT_PLANS, Launch, next_power_of_2
+from .operands import Operand
 
 # Each thread holds 16 elements: wide enough for 16-byte loads of the mask, and few enough
 # registers that a multiprocessor keeps several programs' loads in flight.
@@ -127,6 +130,35 @@ def _uniform_grid(
 
 
 @triton.jit
+def _extreme(groups: tl.tuple, first: tl.tuple, peak: tl.tensor, CHUNKS: tl.constexpr) -> tl.tensor:
+    """Return each group's first value of magnitude `peak`. A column has room for a sign bit."""
+    BLOCK: tl.constexpr = first[0].shape[1]
+    found = tl.full(peak.shape, 0x7FFFFFFF, tl.int32)
+    for chunk in range(CHUNKS):
+        x, _ = _chunk(groups, first, chunk, CHUNKS)
+        places = (chunk * BLOCK + tl.arange(0, BLOCK)[None, :]) * 2 + (x < 0).to(tl.int32)
+        earliest = tl.min(tl.where(tl.abs(x) == peak, places, 0x7FFFFFFF), 1, keep_dims=True)
+        found = tl.minimum(found, earliest)
+    return tl.where(found & 1 != 0, -peak, peak)
+
+
+@triton.jit
+def _nearest_bfloat16(x: tl.tensor) -> tl.tensor:
+    return widen(narrow(x, tl.bfloat16))
+
+
+@triton.jit
+def _full_range_scale(extreme: tl.tensor, bits: tl.tensor, IS_32: tl.constexpr) -> tl.tensor:
+    """Return the signed scale of reference/full_range.py. `IS_32` is whether groups are of 32."""
+    shrink = tl.full(extreme.shape, 128 - bits << 23, tl.int32).to(tl.float32, bitcast=True)
+    scale = -extreme * shrink
+    if IS_32 and bits == 4:  # from 2^-16 on, every bfloat16 is a multiple of float16's 2^-24
+        scale = _nearest_bfloat16(tl.clamp(scale, -65280.0, 65280.0))
+        scale = tl.where(tl.abs(scale) < 2.0**-16, _round(scale * 2.0**24) * 2.0**-24, scale)
+    return _nearest_bfloat16(scale)
+
+
+@triton.jit
 def _store(
     out_ptr: tl.tensor, groups: tl.tuple, chunk: tl.tensor, values: tl.tensor, kept: tl.tensor
 ) -> None:
@@ -147,6 +179,8 @@ def _fake_quantize(
     cols: tl.tensor,
     group_size: tl.tensor,
     SYMMETRIC: tl.constexpr,
+    FULL_RANGE: tl.constexpr,
+    IS_32: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -169,7 +203,15 @@ def _fake_quantize(
 
     low, high = _range(groups, first, SYMMETRIC, CHUNKS)
     nan_or_zero = tl.where(tl.maximum(high, -low) == INFINITY, float("nan"), 0.0)
-    if SYMMETRIC and bits <= 2:
+    if FULL_RANGE:
+        scale = _full_range_scale(_extreme(groups, first, high, CHUNKS), bits, IS_32)
+        half = tl.full(high.shape, 1 << bits - 1, tl.int32).to(tl.float32)
+        for chunk in range(CHUNKS):
+            x, kept = _chunk(groups, first, chunk, CHUNKS)
+            level = _round(_divide(tl.where(scale < 0, -x, x), tl.abs(scale)))
+            level = tl.clamp(level, -half, half - 1)
+            _store(out_ptr, groups, chunk, level * (scale + nan_or_zero), kept)
+    elif SYMMETRIC and bits <= 2:
         # Half a tile at a time, from the cache, or its float64 sets every branch's register count.
         HALF: tl.constexpr = BLOCK // 2
         cutoff = tl.full(high.shape, -1.0, tl.float32)
@@ -190,20 +232,42 @@ def _fake_quantize(
             _store(out_ptr, groups, chunk, level * (scale + nan_or_zero), kept)
 
 
-def fake_quantize(
-    x: Tensor, bits: int | Tensor, group_size: int, symmetric: bool, mask: Tensor | None
-) -> Tensor:
-    (rows, cols), out = x.shape, x.new_empty(x.shape)
+@lru_cache(KEPT_PLANS)
+def _plan(
+    x: Operand, has_mask: bool, bits: int | None, group_size: int, grid: tuple[bool, bool, bool]
+) -> Launch:
+    """`bits` is None if a tensor holds it. `grid` is SYMMETRIC, FULL_RANGE and IS_32."""
+    rows, cols = x.shape
     if cols % group_size == 0:  # then each group is a row, and the kernel's divisions fold away
         rows, cols = rows * (cols // group_size), group_size
     row_groups = ceil_div(cols, group_size)
     block = min(max(next_power_of_2(group_size), 2), MAX_TILE)
     tile = max(block, MIN_TILE)
-    launch(
-        _fake_quantize, (ceil_div(rows * row_groups, tile // block),),
-        x.contiguous(), None if mask is None else as_bytes(mask.contiguous()), out,
-        bits, rows * row_groups, row_groups, cols, group_size,
-        SYMMETRIC=symmetric, GROUPS=tile // block, BLOCK=block, CHUNKS=ceil_div(group_size, block),
+    return Launch(
+        _fake_quantize, (ceil_div(rows * row_groups, tile // block),), x.device,
+        *([] if bits is None else [bits]), rows * row_groups, row_groups, cols, group_size,
+        *grid, tile // block, block, ceil_div(group_size, block),
         num_warps=tile // (32 * THREAD_ELEMENTS), enable_fp_fusion=False,
     )  # fmt: skip
+
+
+def _run(
+    x: Tensor, bits: int | Tensor, size: int, grid: tuple[bool, bool, bool], mask: Tensor | None
+) -> Tensor:
+    out, mask = x.new_empty(x.shape), None if mask is None else mask.contiguous()
+    number, pointer = (None, [bits]) if isinstance(bits, Tensor) else (bits, [])
+    _plan(Operand.of(x), mask is not None, number, size, grid)(x.contiguous(), mask, out, *pointer)
     return out
+
+
+def fake_quantize(
+    x: Tensor, bits: int | Tensor, group_size: int, symmetric: bool, mask: Tensor | None
+) -> Tensor:
+    return _run(x, bits, group_size, (symmetric, False, False), mask)
+
+
+def full_range_fake_quantize(
+    x: Tensor, bits: int | Tensor, group_size: int | None, mask: Tensor | None
+) -> Tensor:
+    size = min(group_size or x.shape[1], x.shape[1])
+    return _run(x, bits, size, (True, True, group_size == 32), mask)

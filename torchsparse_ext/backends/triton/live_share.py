@@ -1,8 +1,8 @@
 """Measures the share of a mask's tiles that are live (hold a kept weight), to choose a kernel.
 
-Reading that back waits for the device, so it is cached until the mask is written to. It only
-chooses between kernels that are right for any mask, so a stale answer, as after a write that
-torch's version counter misses, costs speed and nothing else.
+Reading that back waits for the device, so it is cached until the mask is written to, and a layer
+measures its mask when it changes it. The share only chooses between kernels that are right for any
+mask, so a stale one, as after a write that torch's version counter misses, costs only speed.
 """
 
 import torch
@@ -17,6 +17,11 @@ CELL = 64
 
 # For each mask: which cells are live, on the CPU, and the shares found so far for each tile size.
 _CACHE: Memo[tuple[Tensor, dict[tuple[int, int], float]]] = Memo()
+
+
+def measure_mask(mask: Tensor) -> None:
+    """Wait for the device now, so that no product with this mask or its transpose has to."""
+    live_share(mask, (CELL, CELL))
 
 
 def live_share(mask: Tensor, tile: tuple[int, int]) -> float:

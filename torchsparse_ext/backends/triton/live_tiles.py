@@ -9,13 +9,16 @@ A product loops over a list, as a counted loop is the only kind that Triton pipe
 made anew on the device for each product, so they are never stale, even in a CUDA graph.
 """
 
+from functools import lru_cache
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...formats.bits import ceil_div
-from .launch import as_bytes, launch
+from .launch import KEPT_PLANS, Launch
 
 LIST_BLOCK = 256
 
@@ -63,21 +66,27 @@ def _list_live(
     tl.store(lists_ptr, count)
 
 
+@lru_cache(KEPT_PLANS)
+def _plan(
+    kernel: Any, programs: int, device: torch.device, dtype: torch.dtype, *fixed: Any
+) -> Launch:
+    """Return one launch for each `dtype` that the kernel reads, as each is compiled apart."""
+    return Launch(kernel, (programs,), device, *fixed)
+
+
 def find_live(
     mask: Tensor, tile: tuple[int, int], weight: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Return a byte for each tile and, given `weight`, a masked copy of its live tiles only."""
     live = mask.new_empty([*map(ceil_div, mask.shape, tile)], dtype=torch.uint8)
-    masked = None if weight is None else weight.new_empty(weight.shape)
-    launch(
-        _find_live, (live.numel(),), as_bytes(mask), live, weight, masked, *mask.shape,
-        mask.stride(), (mask if weight is None else weight).stride(), *tile,
-    )  # fmt: skip
+    masked, read = (None, mask) if weight is None else (weight.new_empty(weight.shape), weight)
+    fixed = *mask.shape, mask.stride(), read.stride(), *tile
+    _plan(_find_live, live.numel(), mask.device, read.dtype, *fixed)(mask, live, weight, masked)
     return live, masked
 
 
 def list_live(live: Tensor) -> Tensor:
     rows, row_tiles = live.shape
     lists = live.new_empty(rows, 1 + row_tiles, dtype=torch.int32)
-    launch(_list_live, (rows,), live, lists, row_tiles, LIST_BLOCK)
+    _plan(_list_live, rows, live.device, live.dtype, row_tiles, LIST_BLOCK)(live, lists)
     return lists

@@ -5,6 +5,10 @@ weight @ x^T, for two reasons: tensor cores take their left operand from registe
 has just been applied, and only their right operand may be as narrow as a few tokens.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,9 +16,19 @@ from torch import Tensor
 from ...formats.bits import ceil_div
 from .configs import Config
 from .floats import dot
-from .launch import as_bytes, card, launch, pipeline
+from .launch import (
+    ALIGNMENT,
+    KEPT_PLANS,
+    MIN_DEPTH,
+    NARROW_SUMS,
+    Launch,
+    card,
+    narrow_depth,
+    pipeline,
+)
 from .live_tiles import find_live, list_live
-from .split_k import add_parts, new_parts, own_steps, store_part
+from .operands import Operand
+from .split_k import own_steps, split, store_sums
 from .tile_order import own_tile
 
 
@@ -25,7 +39,9 @@ def _masked_matmul(
     mask_ptr: tl.tensor,  # or None, if the weight is masked already
     lists_ptr: tl.tensor,  # of live tiles; or None, to visit all
     bias_ptr: tl.tensor,  # or None
-    out_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -66,32 +82,62 @@ def _masked_matmul(
             # Using the sums ends the product within its step. Left running into the next, it reads
             # the masked tile from registers that ptxas before 13.3 may reuse too soon on Hopper.
             total += 0.0
-    store_part(out_ptr, bias_ptr, total, m, n, M, N)
+    store_sums(y_ptr, bias_ptr, parts_ptr, counters_ptr, total, m, n, M, N)
+
+
+def _fitted(config: Config, x: Operand, weight: Operand, mask: Operand) -> Config:
+    """Return `config`, with its tiles cut down to what the registers hold for these operands."""
+    is_wide = x.has_wide_loads() and weight.has_wide_loads(or_transposed=True)
+    is_wide &= mask.has_wide_loads(or_transposed=True)
+    max_sums = card(x.device).max_sums
+    if not is_wide or weight.rows % ALIGNMENT:  # narrow stores take registers too
+        max_sums = NARROW_SUMS * 32 * config.warps
+    block_m = min(config.block_m, max(max_sums // config.block_n, MIN_DEPTH))
+    if is_wide:
+        return replace(config, block_m=block_m)
+    block_k = narrow_depth(config.block_k, block_m + 2 * config.block_n, config.warps)
+    return replace(config, block_m=block_m, block_k=block_k)
+
+
+@lru_cache(KEPT_PLANS)
+def plan(
+    x: Operand, weight: Operand, mask: Operand, has_bias: bool, config: Config
+) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]:
+    """Return the product for operands like these. `x` is a matrix, or else contiguous."""
+    (rows, cols), tokens, itemsize = weight.shape, x.rows, x.dtype.itemsize
+    config = _fitted(config, x, weight, mask)
+    block_m, tile = config.block_m, (config.block_n, config.block_k)
+    skips = config.max_live is not None
+    # Where several programs would each load and apply a tile's mask, it is applied just once.
+    masks_first = skips and tokens > block_m
+
+    tiles = ceil_div(tokens, block_m) * ceil_div(rows, config.block_n)
+    steps = ceil_div(cols, config.block_k)
+    grid, workspace = split(tiles, block_m * config.block_n, steps, config, x.device)
+    weight_bytes = config.block_n * (itemsize + (not masks_first))
+    stage_bytes = config.block_k * (block_m * itemsize + weight_bytes)
+    launch = Launch(
+        _masked_matmul, grid, x.device, tokens, rows, cols,
+        x.matrix_strides, (cols, 1) if masks_first else weight.strides, mask.strides,
+        block_m, *tile, **pipeline(config, stage_bytes, x.device, indirect=skips),
+    )  # fmt: skip
+    shape = (*x.shape[:-1], rows)
+
+    def multiply(x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None) -> Tensor:
+        y, bias = x.new_empty(shape), None if bias is None else bias.contiguous()
+        if not skips:
+            launch(x, weight, mask, None, bias, y, *workspace())
+            return y
+        live, masked = find_live(mask, tile, weight if masks_first else None)
+        operands = (masked, None) if masks_first else (weight, mask)
+        launch(x, *operands, list_live(live), bias, y, *workspace())
+        return y
+
+    return multiply
 
 
 def masked_matmul(
     x: Tensor, weight: Tensor, mask: Tensor, bias: Tensor | None, config: Config
 ) -> Tensor:
-    (tokens, cols), rows = x.shape, len(weight)
-    block_m = min(config.block_m, card(x.device).max_sums // config.block_n)
-    lists, masked = None, None
-    if config.max_live is not None:
-        # Where several programs would each load and apply a tile's mask, it is applied just once.
-        is_reread = tokens > block_m
-        tile = (config.block_n, config.block_k)
-        live, masked = find_live(mask, tile, weight if is_reread else None)
-        lists = list_live(live)
-    weight, on_load = (weight, as_bytes(mask)) if masked is None else (masked, None)
-
-    tiles = ceil_div(tokens, block_m) * ceil_div(rows, config.block_n)
-    parts = new_parts(x, rows, tiles, ceil_div(cols, config.block_k), config)
-    weight_bytes = config.block_n * (x.itemsize + (on_load is not None))
-    stage_bytes = config.block_k * (block_m * x.itemsize + weight_bytes)
-    launch(
-        _masked_matmul, (tiles, len(parts)),
-        x, weight, on_load, lists, None if bias is None else bias.contiguous(), parts,
-        tokens, rows, cols, x.stride(), weight.stride(), mask.stride(),
-        block_m, config.block_n, config.block_k,
-        **pipeline(config, stage_bytes, x.device, indirect=lists is not None),
-    )  # fmt: skip
-    return add_parts(parts, x.dtype)
+    operands = map(Operand.of, (x, weight, mask))
+    return plan(*operands, bias is not None, config)(x, weight, mask, bias)

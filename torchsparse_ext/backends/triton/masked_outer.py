@@ -4,6 +4,9 @@ One program owns a tile of the output and loops over the tokens. If its tile of 
 empty it only writes zeros, so no list of live tiles is needed.
 """
 
+from dataclasses import replace
+from functools import lru_cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,7 +14,8 @@ from torch import Tensor
 from ...formats.bits import ceil_div
 from .configs import Config
 from .floats import dot, narrow
-from .launch import as_bytes, launch, pipeline
+from .launch import KEPT_PLANS, MIN_DEPTH, NARROW_SUMS, Launch, narrow_depth, pipeline
+from .operands import Operand
 from .tile_order import own_tile
 
 
@@ -63,12 +67,24 @@ def _masked_outer(
     tl.store(out_ptr, tl.where(kept, out, tl.zeros_like(out)), (n < N) & (k < K))
 
 
-def masked_outer(grad: Tensor, x: Tensor, mask: Tensor, config: Config) -> Tensor:
-    (rows, cols), out = mask.shape, x.new_empty(mask.shape)
-    stage_bytes = config.block_m * (config.block_n + config.block_k) * x.itemsize
-    launch(
-        _masked_outer, (ceil_div(rows, config.block_n) * ceil_div(cols, config.block_k),),
-        grad, x, as_bytes(mask), out, len(x), rows, cols, grad.stride(), x.stride(), mask.stride(),
+@lru_cache(KEPT_PLANS)
+def _plan(grad: Operand, x: Operand, mask: Operand, config: Config) -> Launch:
+    rows, cols = mask.shape
+    if not all(operand.has_wide_loads() for operand in (grad, x, mask)):
+        max_sums = NARROW_SUMS // 2 * 32 * config.warps  # each sum has a mask to load as well
+        block_k = min(config.block_k, max(max_sums // config.block_n, MIN_DEPTH))
+        block_m = narrow_depth(config.block_m, config.block_n + block_k, config.warps)
+        config = replace(config, block_m=block_m, block_k=block_k)
+    tiles = ceil_div(rows, config.block_n) * ceil_div(cols, config.block_k)
+    stage_bytes = config.block_m * (config.block_n + config.block_k) * x.dtype.itemsize
+    return Launch(
+        _masked_outer, (tiles,), x.device, x.rows, rows, cols,
+        grad.strides, x.strides, mask.strides,
         config.block_m, config.block_n, config.block_k, **pipeline(config, stage_bytes, x.device),
     )  # fmt: skip
+
+
+def masked_outer(grad: Tensor, x: Tensor, mask: Tensor, config: Config) -> Tensor:
+    out = x.new_empty(mask.shape)
+    _plan(*map(Operand.of, (grad, x, mask)), config)(grad, x, mask, out)
     return out

@@ -4,7 +4,12 @@ One program owns a tile of y, or one part of its sum, and computes it transposed
 masked_matmul.py. A step covers one group, or one chunk of a wide group. Its levels (code - zero
 point) are small whole numbers, exact in every dtype, so they go to the tensor cores unscaled, and
 the scale multiplies the step's [N, M] sums instead of its [N, K] weights.
+
+For a stack of experts, N is one expert's rows. A tile then has one token, and reads its expert.
 """
+
+from collections.abc import Callable
+from functools import lru_cache
 
 import triton
 import triton.language as tl
@@ -14,12 +19,19 @@ from ...formats import Panels
 from ...formats.bits import ceil_div
 from .configs import Config
 from .floats import dot, narrow, subtract, widen
-from .launch import launch, next_power_of_2, pipeline
-from .panels import HEIGHT, buffer_arguments, row_start, split_buffer
-from .split_k import add_parts, new_parts, own_steps, store_part
+from .launch import (
+    ALIGNMENT,
+    KEPT_PLANS,
+    MIN_DEPTH,
+    Launch,
+    narrow_depth,
+    next_power_of_2,
+    pipeline,
+)
+from .operands import Operand
+from .panels import HEIGHT, buffer_offsets, row_start, split_buffer
+from .split_k import own_steps, split, store_sums
 from .tile_order import own_tile
-
-MIN_BLOCK_K = 16  # the depth of one tensor-core instruction
 
 
 @triton.jit
@@ -64,11 +76,14 @@ def _levels(
 @triton.jit(do_not_specialize=["M"])
 def _packed_linear(
     data_ptr: tl.tensor,
-    scales_at: tl.tensor,
-    zero_points_at: tl.tensor,
     x_ptr: tl.tensor,
     bias_ptr: tl.tensor,  # or None
-    out_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,  # each token's expert, or None
+    y_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
+    scales_at: tl.tensor,
+    zero_points_at: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -87,8 +102,14 @@ def _packed_linear(
     PANELS: tl.constexpr = BLOCK_N // HEIGHT
     _, scales_ptr, zero_points_ptr = split_buffer(data_ptr, scales_at, zero_points_at)
 
-    tile_m, tile_n = own_tile(M, N, BLOCK_M, BLOCK_N)
-    m = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    TOKENS: tl.constexpr = BLOCK_M if chosen_ptr is None else 1
+    tile_m, tile_n = own_tile(M, N, TOKENS, BLOCK_N)
+    m = tile_m.to(tl.int64) * TOKENS + tl.arange(0, BLOCK_M)
+    if chosen_ptr is not None:
+        M, earlier_rows = tile_m + 1, tl.load(chosen_ptr + tile_m) * N
+        data_ptr += earlier_rows * row_words * 4
+        scales_ptr += earlier_rows * groups
+        zero_points_ptr += earlier_rows * groups
     n = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tl.arange(0, BLOCK_K)
     x_ptr += k[:, None] + m[None, :] * K
@@ -119,21 +140,41 @@ def _packed_linear(
         else:
             zero = tl.full((1, 1), ZERO_CODE, tl.float32)
         total += dot(_levels(packed, zero, CODE_BITS, x.dtype), x, None) * widen(scale)[:, None]
-    store_part(out_ptr, bias_ptr, total, m, n, M, N)
+    store_sums(y_ptr, bias_ptr, parts_ptr, counters_ptr, total, m, n, M, N)
+
+
+@lru_cache(KEPT_PLANS)
+def plan(
+    layout: Panels, x: Operand, has_bias: bool, config: Config, experts: int | None = None
+) -> Callable[..., Tensor]:
+    """Return the product with a buffer in `layout`, for inputs like `x`."""
+    e, block_m, block_n = layout.encoding, config.block_m, config.block_n
+    block_k = max(min(config.block_k, next_power_of_2(e.group_size)), MIN_DEPTH)
+    if e.cols % ALIGNMENT or e.group_size % ALIGNMENT:
+        block_k = narrow_depth(block_k, block_m, config.warps)
+    rows = e.rows // (experts or 1)
+    tiles = (x.rows if experts else ceil_div(x.rows, block_m)) * ceil_div(rows, block_n)
+    steps = e.groups * ceil_div(e.group_size, block_k)
+    grid, workspace = split(tiles, block_m * block_n, steps, config, x.device)
+    stage_bytes = block_k * (block_m * x.dtype.itemsize + block_n * e.code_bits // 8)
+    launch = Launch(
+        _packed_linear, grid, x.device, *buffer_offsets(layout),
+        x.rows, rows, e.cols, e.groups, layout.row_words, e.group_size, e.code_bits, e.zero_code,
+        block_m, block_n, block_k, **pipeline(config, stage_bytes, x.device),
+    )  # fmt: skip
+    shape = (*x.shape[:-1], rows)
+
+    def multiply(
+        layout: Panels, data: Tensor, x: Tensor, bias: Tensor | None, chosen: Tensor | None = None
+    ) -> Tensor:
+        y, bias = x.new_empty(shape), None if bias is None else bias.contiguous()
+        launch(data, x.contiguous(), bias, chosen, y, *workspace())
+        return y
+
+    return multiply
 
 
 def packed_linear(
     layout: Panels, data: Tensor, x: Tensor, bias: Tensor | None, config: Config
 ) -> Tensor:
-    e, tokens = layout.encoding, len(x)
-    block_k = max(min(config.block_k, next_power_of_2(e.group_size)), MIN_BLOCK_K)
-    tiles = ceil_div(tokens, config.block_m) * ceil_div(e.rows, config.block_n)
-    parts = new_parts(x, e.rows, tiles, e.groups * ceil_div(e.group_size, block_k), config)
-    stage_bytes = block_k * (config.block_m * x.itemsize + config.block_n * e.code_bits // 8)
-    launch(
-        _packed_linear, (tiles, len(parts)), *buffer_arguments(layout, data),
-        x.contiguous(), None if bias is None else bias.contiguous(), parts,
-        tokens, e.rows, e.cols, e.groups, layout.row_words, e.group_size, e.code_bits, e.zero_code,
-        config.block_m, config.block_n, block_k, **pipeline(config, stage_bytes, x.device),
-    )  # fmt: skip
-    return add_parts(parts, x.dtype)
+    return plan(layout, Operand.of(x), bias is not None, config)(layout, data, x, bias)

@@ -4,6 +4,9 @@ One program owns ROWS rows by WORDS words. A product with many tokens decodes al
 for cuBLAS, and 16 consecutive rows then read whole cache lines of one panel.
 """
 
+from functools import lru_cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +14,8 @@ from torch import Tensor
 from ...formats import Panels
 from ...formats.bits import ceil_div
 from .floats import saturate, widen
-from .launch import launch
-from .panels import HEIGHT, buffer_arguments, row_start, split_buffer
+from .launch import KEPT_PLANS, Launch
+from .panels import HEIGHT, buffer_offsets, row_start, split_buffer
 
 ROWS, WORDS = 16, 32
 
@@ -20,10 +23,10 @@ ROWS, WORDS = 16, 32
 @triton.jit(do_not_specialize=["count", "rows"])
 def _packed_lookup(
     data_ptr: tl.tensor,
-    scales_at: tl.tensor,
-    zero_points_at: tl.tensor,
     indices_ptr: tl.tensor,  # or None, for every row in order
     out_ptr: tl.tensor,
+    scales_at: tl.tensor,
+    zero_points_at: tl.tensor,
     count: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -65,14 +68,19 @@ def _packed_lookup(
     tl.store(out_ptr + i * cols + column, values, (i < count) & in_group)
 
 
-def packed_lookup(layout: Panels, data: Tensor, indices: Tensor | None) -> Tensor:
-    e = layout.encoding
-    count = e.rows if indices is None else len(indices)
-    out = data.new_empty(count, e.cols, dtype=e.dtype)
-    launch(
-        _packed_lookup, (ceil_div(count, ROWS) * ceil_div(layout.row_words, WORDS),),
-        *buffer_arguments(layout, data), None if indices is None else indices.contiguous(), out,
+@lru_cache(KEPT_PLANS)
+def _plan(layout: Panels, count: int, has_indices: bool, device: torch.device) -> Launch:
+    e, programs = layout.encoding, ceil_div(count, ROWS) * ceil_div(layout.row_words, WORDS)
+    return Launch(
+        _packed_lookup, (programs,), device, *buffer_offsets(layout),
         count, e.rows, e.cols, e.groups, layout.row_words,
         e.group_size, e.code_bits, e.zero_code, ROWS, WORDS,
     )  # fmt: skip
+
+
+def packed_lookup(layout: Panels, data: Tensor, indices: Tensor | None) -> Tensor:
+    e = layout.encoding
+    count, indices = (e.rows, None) if indices is None else (len(indices), indices.contiguous())
+    out = data.new_empty(count, e.cols, dtype=e.dtype)
+    _plan(layout, count, indices is not None, data.device)(data, indices, out)
     return out

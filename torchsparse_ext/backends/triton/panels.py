@@ -1,9 +1,7 @@
 """Computes addresses in the layout that formats/layouts/panels.py draws."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...formats import Panels
 from ...formats.layouts import panels
@@ -25,7 +23,7 @@ def split_buffer(data_ptr: tl.tensor, scales_at: tl.tensor, zero_points_at: tl.t
     return words_ptr, scales_ptr, data_ptr + zero_points_at
 
 
-def buffer_arguments(layout: Panels, data: Tensor) -> tuple[Tensor, int, int]:
-    """Return `split_buffer`'s arguments. Three views on the host would cost more than a launch."""
-    assert data.dtype == torch.uint8 and layout.offsets["words"] == 0
-    return data, layout.offsets["scales"], layout.offsets["zero_points"]
+def buffer_offsets(layout: Panels) -> tuple[int, int]:
+    """Return `split_buffer`'s offsets. Three views on the host would cost more than a launch."""
+    assert layout.offsets["words"] == 0
+    return layout.offsets["scales"], layout.offsets["zero_points"]

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ...backends.scalars import read_scalar
 from ...formats import GridParams, Matrix
 from ...ops._apply_mask import apply_mask
 from ...ops._fake_quantize import check_grid
@@ -50,9 +51,9 @@ class Grid:
         self, weight: Tensor, bits: Tensor | int, mask: Tensor | None, noise: Tensor | None
     ) -> Tensor:
         """Return what `encode` decodes to, with a straight-through gradient. 0 bits only masks."""
-        if int(bits) and weight.numel():
+        if (bit_width := read_scalar(bits)) and weight.numel():
             kept = None if mask is None else as_rows(mask)
-            codes = self.encode(as_rows(weight.detach()), int(bits), kept, noise)
+            codes = self.encode(as_rows(weight.detach()), bit_width, kept, noise)
             weight = straight_through(codes.decode().view(weight.shape), weight)
         return apply_mask(weight, mask)
 

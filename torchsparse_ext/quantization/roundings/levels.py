@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ...backends.reference.fake_quantize import round_groups, sign_grid
+from ...backends.reference.full_range import scale_for
 from ...least_squares import error_feedback
-from ...ops._full_range_fake_quantize import scale_for
 from ..grids import DefaultGrid, FullRangeGrid, Grid
 
 

@@ -1,49 +1,22 @@
-"""Sends an ordinary inference call straight to its kernel, without torch's dispatcher.
-
-The dispatcher and the op's checks take several times as long as a small layer's kernel. Only a call
-that is traced, profiled, differentiated, autocast or invalid needs them, and it is left to the op.
-"""
+"""Sends an ordinary inference call straight to its CPU kernel, and leaves any other to the op."""
 
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import _C, Tensor, is_grad_enabled
-from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
+from torch import Tensor, is_grad_enabled
+from torch.autograd import profiler
 from torch.nn import Parameter
-from torch.overrides import has_torch_function_unary
 
 from ....formats import parse_layout
 from ...dispatch import requested
+from ...modes import is_plain_call
 from ...reference import packed as reference
 from .. import extension
 from .outputs import empty
 from .packed import OptionalGrid, Product, linear, lookup, product
 
 _FEW_ROWS = 64  # Python checks so many indices sooner than torch does
-
-
-def _active_modes() -> tuple[Any, ...]:
-    """Return whether each mode is on for which torch has no public test, or only a slower one."""
-    return (
-        forward_ad._current_level >= 0,
-        _C._len_torch_dispatch_stack(),
-        _C._are_functorch_transforms_active(),
-        _C._is_tracing(),
-        _C._is_any_autocast_enabled(),
-    )
-
-
-def _can_read_modes() -> bool:
-    try:
-        return bool(_active_modes()) and hasattr(profiler, "_is_profiler_enabled")
-    except (AttributeError, TypeError):
-        return False
-
-
-# If a release of torch drops one of those private names, every call goes through the op.
-_CAN_READ_MODES = _can_read_modes()
 
 
 @lru_cache(maxsize=1024)
@@ -63,20 +36,12 @@ def _prepare(key: str, grid: OptionalGrid, isa: str) -> tuple[int, int, torch.dt
 
 def is_plain_inference(x: Any) -> bool:
     """Return whether a CPU kernel may be called on `x` with no op around it, profilers aside."""
-    return not (
-        is_compiling()
-        or type(x) is not Tensor
-        or has_torch_function_unary(x)  # for a plain tensor, whether a function mode is on
-        or not x.is_cpu
-        or (x.requires_grad and is_grad_enabled())
-        or x.layout is not torch.strided
-        or x.is_nested
-        or x.is_neg()
-        or not _CAN_READ_MODES
-        or any(_active_modes())
-        or not x.data_ptr()  # autograd's tensors of zeros have no memory
-        or extension.FAILURE
-        or requested() not in (None, "native")
+    return (
+        is_plain_call(x)
+        and x.is_cpu
+        and x.data_ptr() != 0  # autograd's tensors of zeros have no memory
+        and not extension.FAILURE
+        and requested() in (None, "native")
     )
 
 

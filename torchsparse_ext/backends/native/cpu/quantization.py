@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ....formats import Encoding, GridParams, Matrix
+from ...reference import full_range
 from .. import extension
 from ..extension import address, call_kernel, contiguous, cpu_kernels, dtype_code
 from .masks import apply_mask
@@ -46,3 +47,10 @@ def quantize(x: Tensor, encoding: Encoding, mask: Tensor | None) -> Matrix:
         "quantize", x, dtype, mask, *x.shape, e.group_size, grid, codes, scales, zero_points
     )
     return Matrix(e, codes, scales, zero_points)
+
+
+def full_range_fake_quantize(
+    x: Tensor, bits: int | Tensor, group_size: int | None, mask: Tensor | None
+) -> Tensor:
+    """Run the reference with our masking, as this grid has no kernel of its own."""
+    return full_range.full_range_fake_quantize(x, bits, group_size, mask, masking=apply_mask)
