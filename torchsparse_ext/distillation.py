@@ -1,7 +1,8 @@
 """Knowledge distillation: a loss that trains a compressed model to imitate the original."""
 
+import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .distributed.data_parallel import is_replica
 from .model.batches import Padding, first_tensor, logits_in, to_device_of
 from .model.blocks import find_blocks
 from .model.modules import prefix_of, unwrap, walk
@@ -16,6 +18,8 @@ from .shrinking.depth import reduced_stacks
 from .utils.errors import check_number, located, warn
 
 Hidden = dict[str, list[Tensor]]  # a module's outputs, one for each call
+
+_TEACHING = threading.RLock()  # the replicas of a student take turns at their one teacher
 
 _NO_LAYER_RAN = (
     "none of the modules in layers ran in both models; name modules that they call, and if a "
@@ -30,32 +34,59 @@ class Handle(ExitStack):
         self.close()
 
 
-class _Recorder:
-    """Records the outputs of the named modules between `start` and `stop`."""
+class _Recording:
+    """Each module's outputs in one run, by the device of the replica that made them, if any did."""
 
-    def __init__(self, model: nn.Module, names: Iterable[str], hooks: ExitStack) -> None:
-        self._outputs: Hidden | None = None
-        self._has_gradients = False
-        modules = dict(walk(model))
+    outputs: dict[str, dict[int | None, list[Tensor]]] | None = None
+    has_gradients = False
+
+
+class _RecordingOfThread(_Recording, threading.local):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+class _Recorder:
+    """Records the outputs of the named modules between `start` and `stop`.
+
+    The replicas of `nn.DataParallel` share their hooks, and each runs in a thread of its own. One
+    that starts and stops the recorder itself needs a `_RecordingOfThread`.
+    """
+
+    def __init__(
+        self, model: nn.Module, names: Iterable[str], hooks: ExitStack, recording: _Recording
+    ) -> None:
+        self._recording, modules = recording, dict(walk(model))
+        self._wrapper = next((m for m in model.modules() if isinstance(m, nn.DataParallel)), None)
         for name in dict.fromkeys(names):
             hooks.enter_context(modules[name].register_forward_hook(partial(self._record, name)))
 
     def start(self) -> None:
-        self._outputs, self._has_gradients = {}, torch.is_grad_enabled()
+        self._recording.outputs, self._recording.has_gradients = {}, torch.is_grad_enabled()
 
     def stop(self) -> Hidden:
-        outputs, self._outputs = self._outputs, None
-        return outputs or {}
+        outputs, self._recording.outputs = self._recording.outputs, None
+        return {name: self._joined(by_device) for name, by_device in (outputs or {}).items()}
+
+    def _joined(self, by_device: dict[int | None, list[Tensor]]) -> list[Tensor]:
+        """Return each call's output for the whole batch, as `nn.DataParallel` would gather it."""
+        if len(by_device) == 1 or (wrapper := self._wrapper) is None:
+            return next(iter(by_device.values()))
+        calls = zip(*(by_device[i] for i in wrapper.device_ids if i in by_device), strict=False)
+        return [wrapper.gather(parts, wrapper.output_device) for parts in calls]
 
     def _record(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if self._outputs is None or (tensor := first_tensor(output)) is None:
+        recording = self._recording
+        if recording.outputs is None or (tensor := first_tensor(output)) is None:
             return
-        if self._has_gradients and not torch.is_grad_enabled():
+        if recording.has_gradients and not torch.is_grad_enabled():
             raise ValueError(
                 f"Distillation: {name} runs without gradients, as under reentrant checkpointing; "
                 "checkpoint with use_reentrant=False, or leave it out of layers."
             )
-        self._outputs.setdefault(name, []).append(tensor.clone())  # the next op may be in place
+        device = tensor.get_device() if is_replica(module) else None
+        calls = recording.outputs.setdefault(name, {}).setdefault(device, [])
+        calls.append(tensor.clone())  # the next op may be in place
 
 
 class Distillation:
@@ -115,7 +146,7 @@ class Distillation:
         if self._is_attached:
             raise RuntimeError("This distillation is already attached; remove() that handle first.")
         student, hooks = unwrap(self.student), Handle()
-        recorder = _Recorder(student, self._pairs, hooks)
+        recorder = _Recorder(student, self._pairs, hooks, _RecordingOfThread())
 
         def begin(module: nn.Module, args: Any) -> None:
             if module.training and not self._is_calling:
@@ -139,7 +170,7 @@ class Distillation:
         return hooks
 
     def _loss(self, output: Any, hidden: Hidden, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), nullcontext() if torch.compiler.is_compiling() else _TEACHING:
             inputs = to_device_of(self.teacher, (args, kwargs))
             expected, targets = _run(self.teacher.eval(), self._pairs.values(), *inputs)
         padding = Padding.of_call(self.student, args, kwargs)
@@ -152,8 +183,11 @@ class Distillation:
             if self.logits_weight:
                 terms.append(self.logits_weight * self._divergence(output, expected, padding))
             loss = torch.stack([t.to(terms[-1].device) for t in terms]).sum()
-            loss = loss * _batch_fraction(unwrap(self.student), kwargs)
-            return loss + self.task_weight * _task_loss(output) if self.task_weight else loss
+            fraction = _batch_fraction(unwrap(self.student), kwargs)
+            loss = loss * (fraction.to(loss.device) if isinstance(fraction, Tensor) else fraction)
+            if not self.task_weight:
+                return loss
+            return loss + self.task_weight * _task_loss(output).to(loss.device)
 
     def _divergence(self, output: Any, expected: Any, padding: Padding) -> Tensor:
         """Return the logits term, averaged over the outputs that are logits."""
@@ -169,23 +203,24 @@ class Distillation:
             )
         terms = []
         for pair in zip(ours, theirs, strict=True):
-            student, teacher = _aligned("logits", *pair, padding)
+            student, teacher, tokens = _aligned("logits", *pair, padding)
             if student.shape[1] == 1:  # a regression, or a binary choice: softmax would give 1
-                terms.append(F.mse_loss(student, teacher))
+                terms.append(F.mse_loss(student, teacher, reduction="sum") / tokens)
                 continue
             student, teacher = ((t / self.temperature).log_softmax(1) for t in (student, teacher))
             # A class whose teacher logit is -inf contributes zero, not NaN.
             gaps = torch.where(teacher.isneginf(), 0, teacher - student)
-            terms.append((teacher.exp() * gaps).sum(1).mean() * self.temperature**2)
+            terms.append((teacher.exp() * gaps).sum() / tokens * self.temperature**2)
         return torch.stack(terms).mean()
 
     def _hidden_errors(self, hidden: Hidden, targets: Hidden, padding: Padding) -> list[Tensor]:
         errors = []
         for name, outputs in hidden.items():  # a block skipped by LayerDrop has no outputs
             for pair in zip(outputs, targets.get(self._pairs[name], []), strict=False):
-                student, teacher = _aligned(name, *pair, padding)
-                mean_square = teacher.square().mean().clamp(min=1e-12)
-                errors.append(F.mse_loss(student, teacher) / mean_square)
+                student, teacher, tokens = _aligned(name, *pair, padding)
+                count = tokens * student.shape[1]
+                mean_square = (teacher.square().sum() / count).clamp(min=1e-12)
+                errors.append(F.mse_loss(student, teacher, reduction="sum") / count / mean_square)
         return errors
 
 
@@ -238,19 +273,29 @@ def _pair_layers(
 def _run(model: nn.Module, names: Iterable[str], args: Any, kwargs: Any) -> tuple[Any, Hidden]:
     """Call the model, and return its output and the outputs of the named modules."""
     with ExitStack() as hooks:
-        recorder = _Recorder(model, names, hooks)
+        recorder = _Recorder(model, names, hooks, _Recording())
         recorder.start()
         return model(*args, **kwargs), recorder.stop()
 
 
-def _aligned(name: str, student: Tensor, teacher: Tensor, padding: Padding) -> list[Tensor]:
-    """Return both tensors as float32 [tokens, features] on one device, without padding."""
+def _aligned(
+    name: str, student: Tensor, teacher: Tensor, padding: Padding
+) -> tuple[Tensor, Tensor, Tensor | int]:
+    """Return both tensors as float32 [tokens, features] on one device, and how many tokens count.
+
+    The CPU drops the padding. A GPU would have to be waited for, so there it is zero in both.
+    """
     if student.shape != teacher.shape:
         raise ValueError(
             f"{name} has the shape {list(student.shape)} in the student and {list(teacher.shape)} "
             "in the teacher; leave it out of layers, or set the weight of its term to 0"
         )
-    return [padding.tokens(name, t).to(student.device, torch.float32) for t in (student, teacher)]
+    pair = student, teacher.to(student.device)
+    if student.is_cpu:
+        ours, theirs = (padding.tokens(name, t).float() for t in pair)
+        return ours, theirs, len(ours)
+    (ours, tokens), (theirs, _) = (padding.zeroed(name, t) for t in pair)
+    return ours.float(), theirs.float(), tokens
 
 
 def _batch_fraction(student: Any, kwargs: Mapping[str, Any]) -> Tensor | float:
@@ -268,11 +313,11 @@ def _batch_fraction(student: Any, kwargs: Mapping[str, Any]) -> Tensor | float:
         and not getattr(student.config, "is_encoder_decoder", False)
     )
     counted = kwargs.get("shift_labels", labels[..., 1:] if is_causal else labels)
-    return (counted != -100).sum() / total
+    return (counted != -100).sum().to(getattr(total, "device", None)) / total
 
 
 def _task_loss(output: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if not isinstance(loss, Tensor):
         raise ValueError("task_weight needs a loss in the student's output; pass labels")
-    return loss
+    return loss.mean()  # `nn.DataParallel` gathers one from each replica

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .backends.scalars import note_present_value, note_scalar, noted_scalar
 from .distributed import Axes, Sharding, is_sharded, local
+from .distributed.data_parallel import KnowsOriginal, is_replica
 from .distributed.ddp import Replicated
 from .distributed.fsdp_buffers import GatheredBuffer
 
@@ -70,7 +72,7 @@ def _do_nothing(module: nn.Module, args: Any) -> None:
     pass
 
 
-class Transform(Replicated):
+class Transform(Replicated, KnowsOriginal):
     """A child of a training layer that masks or quantizes its weight or its input.
 
     Its state is in buffers that change in place and keep their dtype through `model.half()`. Its
@@ -174,12 +176,25 @@ class Transform(Replicated):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Transform":
         buffers: dict[str, Any] = self._buffers
         was_meta = self.is_meta
+        scalars = {name: noted_scalar(b) for name, b in buffers.items() if b is not None}
         floats = [n for n, b in buffers.items() if b is not None and b.dtype == torch.float32]
         buffers.update({name: _view_as(buffers[name], torch.int32) for name in floats})
         try:
             super()._apply(_keeping_integers(fn), recurse)
         finally:
             buffers.update({name: _view_as(buffers[name], torch.float32) for name in floats})
+        for name, value in scalars.items():
+            note_scalar(buffers[name], value)
         if was_meta and not self.is_meta:
             self.reset_()
         return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        for buffer in self.buffers(recurse=False):
+            note_present_value(buffer)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if is_replica(self) and (original := self._buffers.get(name)) is not None:
+            note_scalar(value, noted_scalar(original))  # `value` is a copy of it
+        super().__setattr__(name, value)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import torchsparse_ext as tsx
-from tests.gpu.machine import needs_gpu, needs_triton
+from tests.gpu.machine import needs_cuda, needs_gpu, needs_triton
+from tests.gpu.rules import TRAINED
 from tests.models import mlp
 from tests.numerics import assert_identical
 
@@ -53,23 +54,10 @@ def test_a_run_follows_the_reference_and_what_it_trained_opens_on_a_cpu(device, 
         assert_identical(tsx.load(mlp(), tmp_path / "model.safetensors")[0].weight, weight)
 
 
-RULES = {
-    "movement in blocks": [tsx.Prune("0", 0.5, criterion="movement", pattern="4x4")],
-    "pst": [tsx.Prune("0", 0.5, criterion="pst"), tsx.Quantize("0", 4, group_size=16)],
-    "snip in 2:4": [tsx.Prune("0", criterion="snip_momentum", pattern="2:4")],
-    "rows": [tsx.Prune("0", 0.5, pattern=tsx.Rows()), tsx.Quantize("2", 4, group_size=16)],
-    "stochastic": [tsx.Quantize("0", 4, group_size=16, rounding="stochastic")],
-    "activations": [
-        tsx.Quantize("0", 4, group_size=16),
-        tsx.QuantizeActivations("0", static=True),
-    ],
-}
-
-
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", TRAINED)
 def test_each_kind_of_rule_trains_and_packs_on_the_device(device, name):
     model, x = mlp().to(device), torch.randn(16, 48).to(device)
-    compressor = tsx.compress(model, RULES[name])
+    compressor = tsx.compress(model, TRAINED[name])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     compressor.attach(optimizer)
     for _ in range(2):
@@ -80,11 +68,13 @@ def test_each_kind_of_rule_trains_and_packs_on_the_device(device, name):
         torch.testing.assert_close(compressor.pack()(x), y, rtol=1e-4, atol=1e-4)
 
 
-@needs_gpu
-@pytest.mark.parametrize(("bits", "kernel"), [(4, "triton panels"), (None, "native plain")])
+@needs_cuda
+@pytest.mark.parametrize(
+    ("bits", "kernel"), [(2, "triton panels"), (4, "triton panels"), (None, "native plain")]
+)
 def test_a_packed_model_moves_to_the_gpu_and_back(bits, kernel):
-    layer = tsx.PackedLinear.from_dense(tsx.SparseLinear(200, 70, sparsity=0.9, bits=bits))
-    x, on_the_cpu = torch.randn(5, 200), tsx.report(layer)[""].kernel
+    layer = tsx.PackedLinear.from_dense(tsx.SparseLinear(224, 70, sparsity=0.5, bits=bits))
+    x, on_the_cpu = torch.randn(5, 224), tsx.report(layer)[""].kernel
     weight, y = layer.weight, layer(x)
 
     layer.to("cuda")

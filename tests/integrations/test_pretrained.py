@@ -309,7 +309,7 @@ def test_a_model_that_does_not_fit_the_folder_is_refused(folder):
         load(folder, hidden_size=16)
     with pytest.raises(ValueError, match=r"compressed in the file, but .* is float64, not float32"):
         load(folder, dtype=torch.float64)
-    with pytest.raises(ValueError, match="one device"):
+    with pytest.raises(ValueError, match="cannot be offloaded"):
         load(folder, device_map={"model": "cpu", "lm_head": "disk"})
     config = models.gpt2().config
     config.quantization_config = {"quant_method": "torchsparse_ext"}

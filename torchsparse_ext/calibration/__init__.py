@@ -11,6 +11,7 @@ from torch import nn
 from ..distributed.fsdp import has_shards, ranks_of
 from ..model.batches import Forward
 from ..model.rollback import restoring
+from ..ops._masked_matmul import measure_mask
 from ..quantization import ActivationQuantizer
 from .backup import Backup
 from .batch import read_batches
@@ -52,6 +53,7 @@ def calibrate(
             raise
     for pruning in (pruning for job in jobs for pruning in job.sparsities):
         pruning.sparsity = pruning.count_pruned() / pruning.mask.numel()
+        measure_mask(pruning.mask)
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

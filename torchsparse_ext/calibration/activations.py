@@ -13,7 +13,7 @@ from ..model.batches import only_input
 from ..model.rollback import restoring
 from ..nn import SparseLayer
 from .backup import Backup
-from .batch import Batch
+from .batch import Batch, on_device_of
 from .block_cache import BlockCache
 from .block_calls import Stop
 from .jobs import Job
@@ -89,7 +89,9 @@ class OriginalModel:
 
 def _as_multiplied(layer: Any, input: Tensor) -> Tensor:
     """Return a layer's input as its weight meets it: rounded, if a rule says so."""
-    return input if layer.activation_quantizer is None else layer._effective_input(input)
+    if layer.activation_quantizer is None:
+        return input
+    return layer._effective_input(on_device_of(layer, input))
 
 
 def _record_calls(

@@ -28,7 +28,8 @@ class Batch:
 
     def input_rows(self, layer: Any, input: Tensor) -> Tensor:
         """Return a layer's input as a matrix, with a row for each pixel or unpadded token."""
-        return self._without_padding(layer, layer.kind.input_rows(layer, input))
+        rows = layer.kind.input_rows(layer, on_device_of(layer, input))
+        return self._without_padding(layer, rows)
 
     def output_rows(self, layer: Any, output: Tensor) -> Tensor:
         """Return a layer's output as a matrix, in the order of `input_rows`."""
@@ -64,6 +65,11 @@ def read_batches(model: nn.Module, data: Iterable[Any], forward: Forward | None)
     if not batches:
         raise ValueError("calibrate() got no batches; pass a list or a DataLoader with some.")
     return batches
+
+
+def on_device_of(layer: Any, input: Tensor) -> Tensor:
+    """Move an input as Accelerate will in a split model, but only after our hooks have seen it."""
+    return input.to(layer.weight.device)
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -92,7 +92,8 @@ class CallOrder:
             is_summed = first in trace.summed
             can_share = runs_once and not is_summed and not first.kind.spatial_dims
             can_share &= not first.kind.is_stack
-            key = (trace.first_readers[first], block, _input_rounding(first)) if can_share else job
+            place = block, first.weight.device
+            key = (trace.first_readers[first], place, _input_rounding(first)) if can_share else job
             stage = Stage([], block, bisect_left(ends, start(job)), runs_once, is_summed)
             stages.setdefault(key, stage).jobs.append(job)
         return list(stages.values())

@@ -1,11 +1,13 @@
 """Base classes for the transforms and layers that stand in for DeepSpeed's and ModelScope's."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..distributed import Sharding
+from ..distributed.data_parallel import is_replica
 from ..nn import SparseLayer
 from ..ops import topk_mask
 from ..pruning import Pruning, choose_masks
@@ -48,6 +50,12 @@ class KeylessTransform(CompatTransform):
 class RerankingLayer(SparseLayer):
     """Recomputes its masks on every use of its weight, as DeepSpeed and ModelScope do."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """In a replica, have the transforms read the replica's scores, not the original's."""
+        super().__setattr__(name, value)
+        if is_replica(self) and isinstance(value, CompatTransform) and "layer" in vars(value):
+            vars(value)["layer"] = self
+
     def refresh_masks_(self) -> None:
         for pruning in self.prunings():
             if isinstance(pruning, CompatTransform):
@@ -72,11 +80,13 @@ def prune_exactly_(pruning: Pruning, matrix: Tensor, count: int) -> None:
     """
     pruning.sparsity = count / pruning.mask.numel()
     for _, mask in choose_masks([(pruning, matrix)], pruning.sparsity):
-        if not torch.equal(mask, pruning.mask):
+        if not mask.is_cpu:  # comparing would wait for the GPU, so earlier passes keep the old one
+            pruning._buffers["mask"] = mask.view(pruning.mask.shape)
+        elif not torch.equal(mask, pruning.mask):
             pruning.mask.copy_(mask)
 
 
 def binary_topk(scores: Tensor, count: int) -> Tensor:
     """Return 1 for the `count` highest scores and 0 for the rest, in the dtype of `scores`."""
-    ranked = scores if scores.is_floating_point() else scores.double()
-    return topk_mask(ranked, count).to(scores.dtype)
+    ranked = scores if scores.is_floating_point() else scores.cpu().double()  # MPS has no float64
+    return topk_mask(ranked, count).to(scores)

@@ -121,7 +121,9 @@ class Attachment:
 def _is_dry_run(optimizer: Optimizer) -> bool:
     """Return whether all rates and gradients are zero, as when a checkpoint loader makes state."""
     groups = optimizer.param_groups
-    if any(group.get("lr", 1) != 0 for group in groups):
+    rates = (group.get("lr", 1) for group in groups)
+    # A loader's zero is never on a GPU, and reading a rate that is would wait for it.
+    if any(not getattr(rate, "is_cpu", True) or rate != 0 for rate in rates):
         return False
     gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
     return bool(gradients) and not any(g.is_sparse or count_nonzero(g) for g in gradients)

@@ -164,6 +164,7 @@ class Compressor:
             step_state.write(self._root, self.steps, total_steps)
         elif total_steps != self.total_steps:
             self._move_to([], self.steps, total_steps, catch_up=True)
+        step_state.prepare_for_steps(self._root)
         self._attachment = Attachment(optimizer, self._advance, self._scores())
         return self._attachment
 
@@ -261,17 +262,22 @@ class Compressor:
 
     def _advance(self) -> None:
         self._make_weights_ready("step")
-        step, total_steps = self._progress
+        step, total_steps = step_state.read_in_a_step(self._root)
         self._check_total_known(total_steps)
         self._first_step_checks.check()
         step, was_loaded = step + 1, step_state.state_of(self._root).was_loaded
         due = [
             a for a in self._assignments if a.rule.updates_at(a.rule.timeline(total_steps), step)
         ]
-        self._move_to(due, step, total_steps, catch_up=was_loaded)
+        self._move_to(due, step, total_steps, catch_up=was_loaded, is_new_step=True)
 
     def _move_to(
-        self, due: list[Assignment], step: int, total_steps: int | None, catch_up: bool
+        self,
+        due: list[Assignment],
+        step: int,
+        total_steps: int | None,
+        catch_up: bool,
+        is_new_step: bool = False,
     ) -> None:
         """Apply the `due` rules at `step`; with `catch_up`, also any that are off their schedule.
 
@@ -281,7 +287,7 @@ class Compressor:
         values = [(a, a.value(step, total_steps)) for a in (self._assignments if catch_up else due)]
         updates = [(a, v) for a, v in values if a in is_due or not a.rule.stands_at(a.owners, v)]
         check_weights([tie for a, _ in updates if a.rule.reads_weights for tie in a.ties])
-        if step != self.steps:
+        if is_new_step:
             self._gradient_hooks.deliver()
             commit_ranges_(
                 [m for a in self._assignments if a.rule.acts_on_inputs for m in a.owners]

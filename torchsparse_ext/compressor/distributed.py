@@ -51,6 +51,7 @@ def commit_ranges_(layers: Sequence[SparseLayer]) -> None:
     by_groups: dict[tuple[Group, ...], list[ActivationQuantizer]] = {}
     for layer in layers:
         if (quantizer := layer.activation_quantizer) is not None and quantizer.static:
+            quantizer.gather_extremes_()
             groups = (*Sharding.of(layer.weight).all_groups, *replica_groups([quantizer]))
             by_groups.setdefault(groups, []).append(quantizer)
     for groups, quantizers in by_groups.items():

@@ -37,6 +37,15 @@ def cholesky(gram: Tensor) -> Tensor:
     return factor
 
 
+def inverse_of(gram: Tensor) -> Tensor:
+    factor = cholesky(gram)
+    if not gram.is_mps:  # which torch 2.8 gives no `cholesky_inverse`
+        return torch.cholesky_inverse(factor)
+    identity = torch.eye(len(gram), device=gram.device)
+    half = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return half.T @ half
+
+
 def compensation_factors(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Return (moves, costs) for the Gram matrix of a layer's inputs.
 

@@ -1,6 +1,7 @@
 """How a batch reaches a model, and which of its tokens are padding."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -81,16 +82,31 @@ class Padding(NamedTuple):
 
     def tokens(self, name: str, x: Tensor) -> Tensor:
         """Return the rows that are not padding of `x`, the [..., features] at module `name`."""
+        x, kept = self._by_token(name, x)
+        return (x if kept is None else x[kept]).reshape(-1, x.shape[-1])
+
+    def zeroed(self, name: str, x: Tensor) -> tuple[Tensor, Tensor | int]:
+        """Return all rows with those of padding zeroed, and the count of the others.
+
+        Unlike `tokens`, this does not wait for a GPU.
+        """
+        x, kept = self._by_token(name, x)
+        if kept is None:
+            return x.reshape(-1, x.shape[-1]), math.prod(x.shape[:-1])
+        rows = torch.where(kept[(..., *[None] * (x.dim() - 2))], x, 0)
+        return rows.flatten(0, -2), kept.sum() * math.prod(x.shape[2:-1])
+
+    def _by_token(self, name: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return `x`, and a mask of its first two dimensions that is false at padding, if any."""
         is_source = _IN_ENCODER.search(name) or _READS_ENCODER.search(name)
-        mask = self.source if is_source else self.target
-        if mask is not None:
-            if x.shape[:2] != mask.shape and x.shape[:2] == mask.shape[::-1]:
-                mask = mask.T
-            elif x.dim() == 2 and len(x) == mask.numel():
-                x = x.unflatten(0, mask.shape)
-            if x.dim() > 2 and x.shape[:2] == mask.shape:
-                x = x[mask.to(x.device, torch.bool)]
-        return x.reshape(-1, x.shape[-1])
+        if (mask := self.source if is_source else self.target) is None:
+            return x, None
+        if x.shape[:2] != mask.shape and x.shape[:2] == mask.shape[::-1]:
+            mask = mask.T
+        elif x.dim() == 2 and len(x) == mask.numel():
+            x = x.unflatten(0, mask.shape)
+        fits = x.dim() > 2 and x.shape[:2] == mask.shape
+        return x, mask.to(x.device, torch.bool) if fits else None
 
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

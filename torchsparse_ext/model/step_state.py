@@ -4,7 +4,7 @@ The counts are int64 buffers of the model. `StepState` holds all else that goes 
 here refers to a compressor, so a copied or pickled model stands on its own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..backends.scalars import note_present_value, read_scalar, write_scalar_
 from ..transform import count_from_tensor
 from ..utils.module_attributes import remove_attributes
 
@@ -88,20 +89,30 @@ def _is_cast_of(exact: Tensor, buffer: Tensor) -> bool:
     )
 
 
-def read(model: nn.Module) -> tuple[int, int | None]:
+def read(model: nn.Module, reader: Callable[[Tensor], int] = int) -> tuple[int, int | None]:
     """Return the number of finished steps, and `total_steps`."""
     if not is_counting(model):
         return 0, None
     restore_counters(model)
-    step, total = state_of(model).meta_counts or (int(model.get_buffer(n)) for n in COUNTERS)
+    step, total = state_of(model).meta_counts or map(reader, map(model.get_buffer, COUNTERS))
     return step, total or None
+
+
+def read_in_a_step(model: nn.Module) -> tuple[int, int | None]:
+    """Return the same without waiting for a GPU, after `write` or `prepare_for_steps`."""
+    return read(model, read_scalar)
+
+
+def prepare_for_steps(model: nn.Module) -> None:
+    for name in COUNTERS:
+        note_present_value(model.get_buffer(name))
 
 
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
     restore_counters(model)
     state, counts = state_of(model), (step, total_steps or 0)
     for name, count in zip(COUNTERS, counts, strict=True):
-        model.get_buffer(name).fill_(count)
+        write_scalar_(model.get_buffer(name), count)
     state.meta_counts = state.meta_counts and counts
     state.total_steps, state.was_loaded = total_steps, False
 

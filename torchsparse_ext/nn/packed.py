@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.native.cpu.fast_path import is_plain_inference
+from ..distributed.data_parallel import is_replica, move_shared_modules_
 from ..formats import Matrix
 from ..formats.stored import to_stored
 from ..ops._packed_linear import packed_linear, try_rounded_linear
@@ -245,6 +246,9 @@ class PackedLayer(CompressedLayer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
+        elif is_replica(self):  # it is given a copy of the empty buffer, on its own device
+            self._buffers[name] = value
+            move_shared_modules_(self, value.device)
         elif not (isinstance(value, Tensor) and torch.equal(value, self.weight)):  # else it re-ties
             raise AttributeError(
                 f"The weight of a {type(self).__name__} is read-only; call "

@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ..distributed.data_parallel import is_replica, move_shared_modules_
+
 PROJECTIONS = ("in_proj", "q_proj", "k_proj", "v_proj")
 
 
@@ -56,12 +58,25 @@ class Lender(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Tell a layer when the weight that it borrows is replaced, as FSDP does."""
+        if is_replica(self) and name not in self._buffers:
+            return self._fill_replica(name, value)
         before = vars(self).get("_parameters", {}).get(name)
         super().__setattr__(name, value)
         if before is not None and value is not None:
             child = self._borrowers().get(name)
             if hasattr(child, "on_new_weight_"):
                 child.on_new_weight_(before)  # type: ignore[union-attr]
+
+    def _fill_replica(self, name: str, value: Any) -> None:
+        """Take a child or a parameter from `nn.DataParallel`, which gives the children first."""
+        if not isinstance(value, Tensor):
+            super().__setattr__(name, value)
+            if isinstance(value, Borrower):
+                vars(value)["lender"] = self
+            return
+        self._parameters[name] = value  # type: ignore[assignment]
+        if (child := self._borrowers().get(name)) is not None:
+            move_shared_modules_(child, value.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -1,12 +1,14 @@
 """The base of training layers: a raw weight, and the transforms that mask and quantize it."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..distributed import are_finite
+from ..distributed.data_parallel import KnowsOriginal, is_replica, move_shared_modules_, original_of
 from ..formats import Matrix
 from ..formats.stored import from_stored, to_stored
 from ..ops._apply_mask import apply_mask
@@ -40,7 +42,7 @@ def if_enabled(transform: Slot | None) -> Slot | None:
     return transform if transform is not None and transform.enabled else None
 
 
-class SparseLayer(sharded.Shardable):
+class SparseLayer(sharded.Shardable, KnowsOriginal):
     """A layer that masks and quantizes its raw `weight` on every use, and leaves it unchanged.
 
     Each of `TRANSFORMS` is a slot that holds a transform or None. `input_pruning` is either this
@@ -143,7 +145,9 @@ class SparseLayer(sharded.Shardable):
             return sharded.like_weight(self, SparseLayer.effective_weight, period)
         matrix = self._effective_matrix()
         if (source := self._pruned_source) is not None:
-            matrix = apply_mask(matrix, source.kept(matrix.shape[1]).expand(matrix.shape))
+            matrix = apply_mask(
+                matrix, self._kept_inputs(source, matrix.shape[1]).expand(matrix.shape)
+            )
         return self.kind.from_matrix(matrix, self.weight.shape)
 
     def effective_bias(self) -> Tensor | None:
@@ -207,7 +211,7 @@ class SparseLayer(sharded.Shardable):
         masks = [pruning.spread(pruning.mask) for pruning in self.prunings()]
         if (source := self._pruned_source) is not None:
             shape = self.matrix().shape
-            masks.append(source.kept(shape[1]).expand(shape))
+            masks.append(self._kept_inputs(source, shape[1]).expand(shape))
         return None if not masks else masks[0] if len(masks) == 1 else torch.stack(masks).all(0)
 
     @property
@@ -255,7 +259,8 @@ class SparseLayer(sharded.Shardable):
         """
         if (cut := if_enabled(self.input_pruning)) is None or not cut.dependents:
             return None
-        return cut.kept(self.matrix().shape[1]).logical_not().byte().argsort(stable=True)
+        kept = self._kept_inputs(cut, self.matrix().shape[1])
+        return kept.logical_not().byte().argsort(stable=True)
 
     def quantization_period(self) -> sharded.Period:
         """Return the size of the tiles of the matrix that are quantized independently."""
@@ -274,6 +279,11 @@ class SparseLayer(sharded.Shardable):
             if (parameter := getattr(self, name, None)) is not None and parameter.requires_grad:
                 parameter.requires_grad, parameter.grad = False, None
                 self.frozen_by_criterion = (*self.frozen_by_criterion, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "weight" and is_replica(self):  # only now is the replica's device known
+            move_shared_modules_(self, value.device)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Keep a frozen parameter frozen: in torch 2.8, tensor parallel makes it trainable."""
@@ -297,6 +307,10 @@ class SparseLayer(sharded.Shardable):
         cut = if_enabled(self.input_pruning)
         return cut if cut is not None and cut.side == "outputs" else None
 
+    def _kept_inputs(self, cut: StructuredPruning, size: int) -> Tensor:
+        """Return `cut.kept` on this layer's device, which need not be that of the layer before."""
+        return cut.kept(size).to(self.weight.device)
+
     def _effective_matrix(self) -> Tensor:
         """Return the effective weight as a matrix. Columns with a zeroed input are not masked."""
         weight, pruning = self.updated_matrix(), if_enabled(self.pruning)
@@ -305,7 +319,7 @@ class SparseLayer(sharded.Shardable):
             unmasked, matrix = weight, apply_mask(weight, mask)
         else:
             cut = if_enabled(self.input_pruning)
-            columns = None if cut is None else cut.kept(weight.shape[1])
+            columns = None if cut is None else self._kept_inputs(cut, weight.shape[1])
             unmasked, matrix = quantizer.quantize_layer(weight, mask, columns, self.group_order())
         for each in self.prunings():
             if each is not pruning:
@@ -318,7 +332,7 @@ class SparseLayer(sharded.Shardable):
         self._note_call()
         cut, quantizer = if_enabled(self.input_pruning), if_enabled(self.activation_quantizer)
         if cut is not None:
-            kept = self.kind.along_features(cut.kept, input)
+            kept = self.kind.along_features(partial(self._kept_inputs, cut), input)
             if cut.side == "inputs":
                 return input if quantizer is None else quantizer.quantize_heads(input, kept)
             # A pruned row is zero, but what BatchNorm or a sigmoid makes of it is not.
@@ -331,7 +345,7 @@ class SparseLayer(sharded.Shardable):
         if torch.compiler.is_compiling():
             count_compilation()
         elif not self.was_called:
-            self.was_called = True
+            self.was_called = original_of(self).was_called = True
         if self.pruning is not None and self.pruning.mask.numel() != self.weight.numel():
             raise RuntimeError(
                 f"The weight of {self!r} is now {list(self.weight.shape)}, which its mask does not "

@@ -86,8 +86,9 @@ def probe(layer: Any) -> Verdict:
 def _agree(found: Tensor, expected: Tensor) -> bool:
     if found.shape != expected.shape:
         return False
-    limit = 16 * torch.finfo(expected.dtype).eps * expected.double().norm()
-    return bool((found.double() - expected.double()).norm() <= limit)
+    exact = expected.cpu().double()  # MPS has no float64
+    limit = 16 * torch.finfo(expected.dtype).eps * exact.norm()
+    return bool((found.cpu().double() - exact).norm() <= limit)
 
 
 def _with_input(layer: Any, change: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> Any:
@@ -125,7 +126,7 @@ class PackedSubclassLayer(PackedLayer):
 
         def round_input(x: Tensor) -> Tensor:
             rounded = self.kind.by_token(cast(Any, self.activation_quantizer), x)
-            if isinstance(weight, _RoutedWeight):
+            if isinstance(weight, _RoutedWeight) and x.is_cpu:  # only the CPU has integer kernels
                 weight.inputs = x, rounded, rounded.clone()
             return rounded
 

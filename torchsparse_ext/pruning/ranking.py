@@ -1,7 +1,7 @@
 """The module that holds a weight's mask, and the ranking that brings masks to a sparsity."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..distributed import Axes, Sharding, assign_, count_nonzero, is_sharded, local
 from ..distributed.topk import ScoreShard, share_out
+from ..ops._masked_matmul import measure_mask
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
 from ..transform import Serialized, Transform
 from .criteria import CRITERIA, Criterion
@@ -37,6 +38,7 @@ class Pruning(Transform):
         with torch.inference_mode(False):
             self.register_buffer("mask", like.new_ones(self._mask_shape(), dtype=torch.bool))
             state = criterion.new_state(like.detach(), self.mask)
+        measure_mask(self.mask)
         self.state_names = tuple(state)
         for name, tensor in state.items():
             if isinstance(tensor, nn.Parameter):
@@ -104,6 +106,7 @@ class Pruning(Transform):
                 "would be lost; keep those settings, or finalize() first"
             )
         assign_(self.mask, previous.mask)
+        measure_mask(self.mask)
         self.sparsity = previous.sparsity
         for name in previous.state_names:
             setattr(self, name, getattr(previous, name))
@@ -133,6 +136,12 @@ class Pruning(Transform):
         loaded = state_dict.get(f"{prefix}mask")
         if loaded is not None and loaded is not self.mask and not self.mask.is_meta:
             self.sparsity = self.count_pruned() / self.mask.numel()
+            measure_mask(self.mask)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Transform:
+        super()._apply(fn, recurse)
+        measure_mask(self.mask)
+        return self
 
 
 @functools.cache
@@ -205,6 +214,7 @@ def update_masks(layers: Sequence[tuple[Pruning, Tensor]], sparsity: float) -> N
     """Bring the masks of one rule's (pruning, weight) pairs to `sparsity`, in place."""
     for pruning, mask in choose_masks(layers, sparsity):
         assign_(pruning.mask, mask)
+        measure_mask(pruning.mask)
         pruning.sparsity = sparsity
 
 

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backends.scalars import note_scalar, write_scalar_
+from ..distributed.data_parallel import original_of
 from ..transform import Serialized, Transform, count_from_tensor
 from ..utils.errors import check_flag, check_number
 from .grids import GRIDS, Grid
 
 RANGE_MOMENTUM = 0.95
+_FROM_REPLICAS = "_seen_by_replicas"
 
 
 def activation_grid(grid: Any, bits: Any, symmetric: Any, static: bool) -> Grid:
@@ -89,6 +92,7 @@ class ActivationQuantizer(Transform):
             self.register_buffer("bits", torch.tensor(target_bits, device=device))
             if static:
                 self._register_range(device)
+        note_scalar(self.bits, target_bits)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         grid = GRIDS.parse(state["grid"], symmetric=state.get("symmetric"))  # 0.1.0 pickled a name
@@ -135,7 +139,7 @@ class ActivationQuantizer(Transform):
         self.forget_range_()
 
     def reset_(self) -> None:
-        self.bits.fill_(self.target_bits)
+        write_scalar_(self.bits, self.target_bits)
         self.forget_range_()
 
     def forget_range_(self) -> None:
@@ -147,6 +151,7 @@ class ActivationQuantizer(Transform):
         """Return the current bit width and range, for a packed layer; None while it is off."""
         if not self.enabled or not (bits := int(self.bits)):
             return None
+        self.gather_extremes_()
         bounds = self.bounds()
         ends = None if bounds is None else (float(bounds[0]), float(bounds[1]))
         return InputGrid(bits, self.grid, ends)
@@ -167,7 +172,7 @@ class ActivationQuantizer(Transform):
         self._forget_seen()
 
     def _forget_seen(self) -> None:
-        self.seen[0], self.seen[1] = math.inf, -math.inf
+        self.seen.fill_(math.inf)[1:].neg_()  # assigning a number would wait for a GPU
 
     def _observe(self, x: Tensor) -> None:
         if self.static and x.numel():
@@ -176,6 +181,17 @@ class ActivationQuantizer(Transform):
     def _record_extremes_(self, extremes: Tensor) -> None:
         wider = torch.stack([extremes[0].minimum(self.seen[0]), extremes[1].maximum(self.seen[1])])
         self.seen.copy_(torch.where(extremes.isfinite().all(), wider, self.seen))
+        if (original := original_of(self)).seen.device != extremes.device:
+            vars(original).setdefault(_FROM_REPLICAS, []).append(extremes)
+
+    def gather_extremes_(self) -> None:
+        """Take in what `nn.DataParallel`'s replicas on other devices have seen."""
+        for extremes in vars(self).pop(_FROM_REPLICAS, ()):
+            self._record_extremes_(extremes.to(self.seen.device))
+
+    def _replicate_for_data_parallel(self) -> Any:
+        self.gather_extremes_()  # so that they do not pile up while nothing steps
+        return super()._replicate_for_data_parallel()
 
 
 def share_extremes_(
@@ -184,6 +200,6 @@ def share_extremes_(
     """Widen each quantizer's extremes to those of all ranks, over which `max_` reduces."""
     if static := [quantizer for quantizer in quantizers if quantizer.static]:
         signs = static[0].seen.new_tensor([-1, 1])
-        widest = max_(torch.stack([quantizer.seen for quantizer in static]) * signs) * signs
+        widest = max_(torch.stack([q.seen.to(signs.device) for q in static]) * signs) * signs
         for quantizer, extremes in zip(static, widest, strict=True):
             quantizer.seen.copy_(extremes)

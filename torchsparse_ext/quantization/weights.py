@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..backends.scalars import note_scalar, write_scalar_
 from ..distributed import Axes, assign_, is_sharded, local
 from ..formats import Matrix
 from ..ops._apply_mask import apply_mask
@@ -57,6 +58,7 @@ class WeightQuantizer(Transform):
             share = like.new_zeros((), dtype=torch.float32) if blends else None
             noise = like.new_full(like.shape, 128, dtype=torch.uint8) if has_noise else None
             self.register_buffer("bits", torch.tensor(target_bits, device=like.device))
+        note_scalar(self.bits, target_bits)
         self.register_buffer("float_share", share)
         self.register_buffer("noise", noise)
 
@@ -89,7 +91,7 @@ class WeightQuantizer(Transform):
     def set_(self, bits: int, float_share: float = 0.0, seed: int = 0) -> None:
         """Set the bit width and the blend in place, and draw this step's noise from `seed`."""
         self._last_set, noise = (bits, float_share, seed), self.noise
-        self.bits.fill_(bits)
+        write_scalar_(self.bits, bits)
         if self.float_share is not None:
             self.float_share.fill_(float_share)
         if isinstance(self.rounding, NoiseRounding) and bits and noise is not None:

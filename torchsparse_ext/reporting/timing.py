@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..model.batches import call_with_batch, only_input
 from ..model.modules import unwrap
@@ -56,7 +57,8 @@ def _inputs_of(
     inputs = defaultdict(list)
 
     def keep(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs[layer].append(_Call(args, kwargs))
+        device = layer.packed_weight.data.device  # in a split model, a later hook moves the input
+        inputs[layer].append(tree_map_only(Tensor, lambda t: t.to(device), _Call(args, kwargs)))
 
     with restoring(model.modules(), "training") as undo:
         for layer in layers:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..backends.scalars import write_scalar_
 from ..nn import SparseLayer
 from ..quantization import ActivationQuantizer, Grid
 from ..quantization.activations import activation_grid
@@ -52,7 +53,7 @@ class QuantizeActivations(BitsRule):
 
     def apply(self, layers: Sequence[SparseLayer], value: int) -> None:
         for quantizer in self._transforms_of(layers):
-            quantizer.bits.fill_(value)
+            write_scalar_(quantizer.bits, value)
 
     def _parse_grid(self) -> Grid:
         grid = "default" if self.grid is None else self.grid

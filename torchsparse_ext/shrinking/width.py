@@ -45,7 +45,8 @@ class ShrinkPlan:
 
     def kept(self, layer: SparseLayer) -> Submatrix:
         """Return the rows and columns that stay of the layer's [outputs, inputs] weight."""
-        sides = self._sides.get(layer, {})
+        device = layer.weight.device  # the mask may be another layer's, on another GPU
+        sides = {side: kept.to(device) for side, kept in self._sides.get(layer, {}).items()}
         if (inputs := sides.get("inputs")) is not None:
             inputs = inputs.repeat_interleave(layer.matrix().shape[1] // len(inputs))
         return Submatrix(sides.get("outputs"), inputs)

@@ -12,7 +12,8 @@ from .errors import warn
 NEEDED_FOR = {
     "_C._are_functorch_transforms_active": "every op",
     "autograd.forward_ad._current_level": "every op",
-    "_assert_async": "packed embeddings on a GPU",
+    "_assert_async": "packed embeddings and training on CUDA",
+    "nn.Module._replicate_for_data_parallel": "nn.DataParallel",
     "_C.DisableTorchFunctionSubclass": "reading the weight of a packed layer",
     "Tensor._make_wrapper_subclass": "a packed T5",
     "Tensor._version": "calibration, FSDP and GPU kernels",

@@ -47,7 +47,7 @@ class Masking(TechniqueTransform, Pruning):
 
     @property
     def scores(self) -> Tensor:
-        return self.layer._parameters[TECHNIQUES[self.technique].scores]
+        return getattr(self.layer, TECHNIQUES[self.technique].scores)
 
     @property
     def deepspeed_shape(self) -> tuple[int, ...]:

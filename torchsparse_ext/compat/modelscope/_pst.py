@@ -70,7 +70,7 @@ class _LayersPST(KeylessTransform, Pruning):
 
     def __getattr__(self, name: str) -> Any:
         if name in FACTORS and "layer" in vars(self):
-            return self.layer._parameters[FACTORS[name]]
+            return getattr(self.layer, FACTORS[name])
         return super().__getattr__(name)
 
     def refresh_mask_(self) -> None:

@@ -18,15 +18,17 @@ from transformers.quantizers import HfQuantizer, auto
 from ...checkpoint.contents import Contents, Read, contents_of
 from ...checkpoint.loading import Loader, Value
 from ...checkpoint.manifest import Layer
-from ...model.modules import prefix_of
+from ...formats import Encoding
+from ...model.modules import first_names, prefix_of
 from ...model.ties import Tie, walk_layers
 from ...nn.kind import why_unsupported
-from ...nn.packed_state import STATE_KEYS
+from ...nn.packed_state import STATE_KEYS, Description
 from ...nn.projection import Borrower
 from ...nn.weight_norm import fold_
 from ...utils.errors import and_more, located
 from ...utils.memory import release_freed_memory
 from .. import _internals
+from ._device_map import DeviceMap, bytes_per_weight, check_device_map, device_of, hook_bare_blocks
 from ._quantizer import METHOD, TRIPWIRE, Config, Quantizer, unmark_
 
 
@@ -41,12 +43,10 @@ class _Reader(Quantizer):
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         _internals.require(HfQuantizer, "update_attn_implementation", "update_tp_plan")
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if len(places) > 1 or "disk" in places:
-            raise ValueError(
-                f"A compressed model loads onto one device, and device_map asks for "
-                f"{', '.join(sorted(places))}; name one, as in device_map='cpu'."
-            )
+        if isinstance(device_map, dict):
+            check_device_map(device_map)
+            if hasattr(self, "_loader"):  # Transformers has just worked it out, as for "auto"
+                self._loader.hide_packed_weights(device_map)
 
     def update_attn_implementation(self, config: Any) -> Any:
         """Remove the tripwire. No other hook sees the config before the weights are looked for."""
@@ -55,7 +55,9 @@ class _Reader(Quantizer):
 
     update_tp_plan = update_attn_implementation  # the hook at that point in Transformers 5.17
 
-    def preprocess_model(self, model: Any, checkpoint_files: Sequence[str] = (), **_: Any) -> None:
+    def preprocess_model(
+        self, model: Any, checkpoint_files: Sequence[str] = (), device_map: Any = None, **_: Any
+    ) -> None:
         if not checkpoint_files:
             raise ValueError("A compressed model loads from its folder, not from a state_dict.")
         self._folder = str(Path(checkpoint_files[0]).parent)
@@ -63,6 +65,13 @@ class _Reader(Quantizer):
         with located(self._folder), torch.device("cpu"):
             self._loader = _PretrainedLoader(model, contents_of([*map(Path, checkpoint_files)]))
             self._loader.before_dense_tensors()
+        if not isinstance(device_map, str):
+            self._loader.hide_packed_weights(device_map)
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """Count a weight at its packed size, while Transformers divides the model among devices."""
+        encoding = self._loader.encodings.get(param_name)
+        return param.element_size() if encoding is None else bytes_per_weight(encoding, param.dtype)
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         """Pack the layers, and remove the quantizer, or Transformers would refuse `.half()`."""
@@ -127,7 +136,14 @@ class _PretrainedLoader(Loader):
         dtype = getattr(*_holder_of_weight(tie.layers[0])).dtype
         for pattern, planned in _internals.dtype_plan(self.model, dtype).items():
             dtype = planned if re.search(pattern, f"{tie.name}.weight") else dtype
-        return dtype, self._device
+        if self._device_map is None:
+            return dtype, self._device
+        return dtype, device_of(self._device_map, self._weight_keys(tie))
+
+    def _weight_keys(self, tie: Tie) -> list[str]:
+        """Return the names that the tie's weight has among the model's parameters."""
+        holders = map(_holder_of_weight, tie.layers)
+        return [prefix_of(self._names[holder]) + name for holder, name in holders]
 
     def before_dense_tensors(self) -> None:
         self.reshape()
@@ -135,10 +151,20 @@ class _PretrainedLoader(Loader):
         self._places = {name: place for place, name in enumerate(self.modules)}
         self.match()
         self._check_nothing_starts_random()
+        self._names = first_names(self.model)
+        self.encodings: dict[str, Encoding] = {}  # by the names of the weights that are packed
+        for entry, tie in self.matches:
+            for layer in tie.layers:
+                fold_(layer)
+            with located(entry.name):
+                encoding = Description.from_json(entry.packed or {}).encoding
+            self.encodings |= dict.fromkeys(self._weight_keys(tie), encoding)
+
+    def hide_packed_weights(self, device_map: DeviceMap | None) -> None:
+        """Keep Transformers from loading them. Until now it may count them, to place the model."""
+        self._device_map = device_map
         # As a plain attribute, a weight is not loaded or moved, but a parent can initialize it.
         hidden = {f"{n}.weight": m for _, tie in self.matches for n, m in tie.members.items()}
-        for layer in hidden.values():
-            fold_(layer)
         self._hidden = set(map(_holder_of_weight, hidden.values()))
         for holder, name in self._hidden:
             vars(holder)[name] = holder._parameters.pop(name)
@@ -172,6 +198,8 @@ class _PretrainedLoader(Loader):
             self.prepare(read)
         self.contents.check_unchanged()  # Transformers opened the files on its own
         self.swap()
+        if self._device_map is not None:
+            hook_bare_blocks(self.model, self._device_map)
 
     def _correct_dense_tensors(self, state: Mapping[str, Tensor], read: Read) -> None:
         """Give each tensor its saved value, in memory that is aligned as the saved model's was.

@@ -1,13 +1,14 @@
 """The experts of a mixture, as Transformers stacks them in parameters of three dimensions.
 
 A stack is one layer. Its matrix has the rows of each expert in turn, and its input has the tokens
-of each expert in turn, with their `counts`.
+of each expert in turn, with their `counts`. Reading those from a GPU waits for it, so there a
+packed stack can take each token's expert in their place.
 """
 
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,9 @@ from torch import Tensor, nn
 
 from ...backends.native.cpu.experts import try_experts
 from ...distributed import is_sharded
+from ...ops._checks import KERNEL_DTYPES
+from ...ops._expert_linear import expert_linear
+from ...ops._library import autocast_dtype
 from ...utils.module_attributes import has_own_forward, set_class, shallow_copy
 from ..kind import KINDS, Kind
 from ..packed import PackedLayer
@@ -22,6 +26,14 @@ from ..projection import Borrower, Lender
 from ..sparse import SparseLayer
 
 _UP, _DOWN, _SUFFIX = ("gate_up_proj", "up_proj"), "down_proj", "_layer"
+# A product by token reads an expert once for each of its tokens, so it is for this many on average.
+_FEW_TOKENS_AN_EXPERT = 2
+
+
+class _Chosen(NamedTuple):
+    """Stands in for the counts, for tokens in any order."""
+
+    experts: Tensor  # each token's
 
 
 class ExpertStack(nn.Module):
@@ -104,13 +116,23 @@ class SparseTransposedStack(SparseLayer, BorrowedStack):
 class PackedStack(PackedLayer, ExpertStack):
     kinds, kernel_op = (SparseStack.kind, SparseTransposedStack.kind), "linear"
 
-    def forward(self, input: Tensor, counts: Sequence[int]) -> Tensor:
-        packed, grid, counts = self.packed_weight, self.activation_quantizer, list(map(int, counts))
+    def forward(self, input: Tensor, counts: Sequence[int] | _Chosen) -> Tensor:
+        packed, grid = self.packed_weight, self.activation_quantizer
+        if isinstance(counts, _Chosen):
+            x = input if grid is None else grid(input)
+            x = x.to(autocast_dtype(x) or x.dtype)
+            return expert_linear(x, packed.data, packed.layout, *counts, self.weight_shape[0])
+        counts = list(map(int, counts))
         if (y := try_experts(packed, grid, input, counts)) is not None:
             return y
         rows = torch.arange(packed.shape[0], device=input.device).view(len(counts), -1)
         weights = {e: packed.lookup(rows[e]) for e, count in enumerate(counts) if count or not e}
         return _multiply(input if grid is None else grid(input), counts, weights)
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    """Return whether a hook, such as calibration's, expects it to be called with counts."""
+    return bool(layer._forward_pre_hooks or layer._forward_hooks)
 
 
 def _stack_names(module: nn.Module) -> tuple[str, ...]:
@@ -171,13 +193,53 @@ class RoutedExperts(Lender):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():  # a graph cannot depend on the counts
             return self._own_forward(*args, **kwargs)
-        run = torch.compiler.disable(self._route) if torch.compiler.is_compiling() else self._route
-        return run(*args, **kwargs)
-
-    def _route(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
             args = inspect.signature(self.own_class.forward).bind(self, *args, **kwargs).args[1:]
         x, *routing = args
+        if x.is_cuda and routing and self._can_route_by_token(x, routing[0].numel()):
+            return self._route_by_token(x, *sorted(routing, key=Tensor.is_floating_point))
+        # Transformers' own forward does not wait for the GPU.
+        run = self._own_forward if x.is_cuda and self._needs_only_weights() else self._route
+        run = torch.compiler.disable(run) if torch.compiler.is_compiling() else run
+        return run(*args)
+
+    def _stacks(self) -> list[Any]:
+        """Return the layer of each stack, or None for one that is not compressed."""
+        return [self._modules.get(name + _SUFFIX) for name in (_up_name(self), _DOWN)]
+
+    def _needs_only_weights(self) -> bool:
+        """Return whether its layers are in training, and nothing rounds or watches their calls."""
+        layers = [layer for layer in self._stacks() if layer is not None]  # none in a probe
+        is_plain = bool(layers and _stack_names(self))  # it has no names while LoRA adds to a stack
+        return is_plain and all(
+            isinstance(layer, SparseLayer)
+            and not (layer.activation_quantizer or _is_watched(layer))
+            for layer in layers
+        )
+
+    def _can_route_by_token(self, x: Tensor, choices: int) -> bool:
+        biases = (bias for bias in self._parameters.values() if bias is not None)
+        return (
+            choices <= _FEW_TOKENS_AN_EXPERT * _shape(self, _DOWN)[0]
+            and not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *biases)))
+            and x.dtype in KERNEL_DTYPES
+            and all(
+                isinstance(layer, PackedStack)
+                and layer.packed_weight.row_factors is None
+                and not _is_watched(layer)
+                for layer in self._stacks()
+            )
+        )
+
+    def _route_by_token(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        experts, choices = _shape(self, _DOWN)[0], chosen.shape[-1]
+        tokens = x.reshape(-1, 1, x.shape[-1]).expand(-1, choices, -1).flatten(0, 1)
+        chosen = chosen.flatten().long()
+        y = self._run(tokens, _Chosen(chosen.clamp(max=experts - 1))) * shares.reshape(-1, 1)
+        y = torch.where(chosen[:, None] < experts, y, 0)  # a higher number chooses no expert
+        return y.unflatten(0, (-1, choices)).sum(1).to(x.dtype).view(x.shape)
+
+    def _route(self, x: Tensor, *routing: Tensor) -> Tensor:
         experts, tokens = _shape(self, _DOWN)[0], x.reshape(-1, x.shape[-1])
         if not routing:  # Llama 4 gives every expert a copy of every token
             return self._run(tokens, [len(tokens) // experts] * experts)
@@ -188,7 +250,7 @@ class RoutedExperts(Lender):
         y = self._run(tokens[places], counts) * shares.flatten()[order, None]
         return y.new_zeros(tokens.shape).index_add_(0, places, y).to(x.dtype).view(x.shape)
 
-    def _run(self, x: Tensor, counts: list[int]) -> Tensor:
+    def _run(self, x: Tensor, counts: Any) -> Tensor:
         own: Any = self
         up = _up_name(self)
         inner = self._product(up, x, counts)
@@ -201,7 +263,7 @@ class RoutedExperts(Lender):
             inner = own.act_fn(gate) * inner
         return self._product(_DOWN, inner, counts)
 
-    def _product(self, name: str, x: Tensor, counts: list[int]) -> Tensor:
+    def _product(self, name: str, x: Tensor, counts: Any) -> Tensor:
         if (layer := self._modules.get(name + _SUFFIX)) is not None:
             y = layer(x, counts)
         else:
@@ -209,6 +271,8 @@ class RoutedExperts(Lender):
             y = _multiply(x, counts, _matrices(weight, _is_transposed(self)))
         if (bias := getattr(self, f"{name}_bias", None)) is None:
             return y
+        if isinstance(counts, _Chosen):
+            return y + bias[counts.experts].to(y.dtype)
         return y + bias.repeat_interleave(torch.tensor(counts, device=y.device), 0).to(y.dtype)
 
     def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -221,9 +285,11 @@ class RoutedExperts(Lender):
                     f"{type(self).__name__} quantizes its experts' inputs, which cannot be "
                     "exported; exclude them from QuantizeActivations."
                 )
-            if layer is not None:
-                is_packed = isinstance(layer, PackedLayer)
-                twin._parameters[name] = layer._decoded() if is_packed else layer.effective_weight()
+            if isinstance(layer, PackedLayer):
+                twin._parameters[name] = layer._decoded()
+            elif layer is not None:
+                layer._note_call()
+                twin._parameters[name] = layer.effective_weight().contiguous()
         return twin.forward(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -281,9 +347,9 @@ def why_experts_differ(module: Any) -> str | None:
         chosen = torch.tensor([[0, experts - 1], [experts // 2, 0]], device=weight.device)
         args += [chosen, torch.rand(2, 2, generator=generator).to(weight)]
     try:
-        expected = own(twin, *args).double()
+        expected = own(twin, *args).cpu().double()  # MPS has no float64
         twin.__class__ = _routed_class(cast(Any, type(module)))
-        gaps = (twin.forward(*args).double() - expected).norm(dim=-1)
+        gaps = (twin.forward(*args).cpu().double() - expected).norm(dim=-1)
     except Exception as error:  # it may take other arguments
         return f"{name}.forward() failed on a probe ({type(error).__name__}: {error})"
     limits = max(1e-4, 8 * torch.finfo(weight.dtype).eps) * expected.norm(dim=-1)

@@ -46,8 +46,8 @@ def why_grouped_linear_differs(layer: Any, kind: Kind) -> str | None:
         shape = (len(weight) + 1, kind.to_matrix(weight).shape[1])
         x = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(weight)
         given = counts if isinstance(kind, TransposedGroupedLinearKind) else counts.tolist()
-        expected = type(layer).forward(layer, x, given).double()
-        gap = (kind.compute(layer, weight, None, x, counts).double() - expected).norm()
+        expected = type(layer).forward(layer, x, given).cpu().double()  # MPS has no float64
+        gap = (kind.compute(layer, weight, None, x, counts).cpu().double() - expected).norm()
     except Exception as error:  # it may take other arguments
         return f"{name}.forward() failed on a probe ({type(error).__name__}: {error})"
     is_same = gap <= 8 * torch.finfo(weight.dtype).eps * expected.norm()

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
+from ...distributed.data_parallel import is_replica
 from ...ops._masked_matmul import masked_matmul, pruned_matmul
 from ...pruning.patterns import Side
 from .. import tensor_parallel
@@ -83,18 +85,47 @@ class _SparseProduct(SparseLayer):
     bias: nn.Parameter
 
     def forward(self, input: Tensor) -> Tensor:
+        if not input.is_nested and (operands := self._masked_operands()):
+            return masked_matmul(input, *operands)
         if self.is_sharded:
             weight = self.kind.to_matrix(tensor_parallel.effective_weight(self))
             input = tensor_parallel.effective_input(self, input)
             return F.linear(input, weight, self.effective_bias())
         input = self._effective_input(input)
         pruning = self.pruning
-        if pruning is None or not pruning.enabled or input.is_nested:
+        # A mask that is copied for each call would have to be read back to choose a GPU kernel.
+        is_copied = input.is_cuda and (self.is_gathered or is_replica(self))
+        if pruning is None or not pruning.enabled or input.is_nested or is_copied:
             return F.linear(input, self._effective_matrix(), self.effective_bias())
         if self.only_masks:
             return masked_matmul(input, self.matrix(), pruning.mask, self.bias)
         weight, bias = self._effective_matrix(), self.effective_bias()
         return pruned_matmul(input, weight, pruning.mask, bias, self.needs_dense_gradient)
+
+    def _masked_operands(self) -> tuple[Tensor, Tensor, Tensor | None] | None:
+        """Return the matrix, mask and bias if they are all that `forward` needs, as is usual.
+
+        This avoids `Module.__getattr__`, a few calls of which take as long as a GPU launch.
+        """
+        pruning: Any = self._modules.get("pruning")
+        if (
+            is_compiling()
+            or not self.was_called
+            or self.is_sharded
+            or self.is_gathered
+            or pruning is None
+            or not pruning.enabled
+            or pruning.criterion.needs_dense_gradient
+            or self.quantization
+            or self.activation_quantizer
+            or self.input_pruning
+            or self.output_pruning
+            or (weight := self._parameters.get("weight")) is None
+            or "bias" not in self._parameters
+        ):
+            return None
+        mask, matrix = pruning._buffers["mask"], weight.T if self.kind.transposed else weight
+        return (matrix, mask, self._parameters["bias"]) if mask.shape == matrix.shape else None
 
 
 class SparseLinear(_SparseProduct, nn.Linear):

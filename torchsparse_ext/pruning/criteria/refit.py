@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...least_squares.conjugate_gradients import refine_
-from ...least_squares.error_feedback import cholesky
+from ...least_squares.error_feedback import inverse_of
 from ...least_squares.moments import Regression
 from ...utils.errors import check_count, check_flag, check_number, located
 from .base import CRITERIA
@@ -68,7 +68,7 @@ class Refit(Calibrated):
         """Return a weight and its mask, by alternating a dense least-squares step and pruning."""
         shifted = gram.clone()
         shifted.diagonal().add_(_ADMM_PENALTY)
-        inverse = torch.cholesky_inverse(cholesky(shifted))
+        inverse = inverse_of(shifted)
         optimum, dual = rhs @ inverse, torch.zeros_like(weight)
         for iteration in range(1, self.iterations + 1):
             dense = torch.addmm(optimum, weight.sub_(dual), inverse, alpha=_ADMM_PENALTY).add_(dual)
