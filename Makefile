@@ -89,10 +89,11 @@ test-runtimes: llama-cpp
 	$(BIN)/pytest --quiet --runtimes tests/exporting/runtimes $(ARGS)
 
 # For the GPU machine, which may have no network: Linux on x86-64, with Python 3.12.
+DOWNLOAD = $(PYTHON) -m pip download --quiet --only-binary :all: --python-version 3.12 \
+	--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest $(WHEELS)
 gpu-wheels:
-	$(PYTHON) -m pip download --quiet --only-binary :all: --python-version 3.12 \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		--requirement tools/gpu_requirements.txt --dest $(WHEELS)
+	$(DOWNLOAD) --requirement tools/gpu_requirements.txt
+	$(DOWNLOAD) --no-deps accelerate
 
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --wheels $(WHEELS) $(ARGS)

@@ -6,12 +6,24 @@ from .timing import HAS_GPU, Work, copies, repeated
 SMALL_WORK = Work(nbytes=2**29, flops=2**37)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def size(benchmark):
     """Provide a function that keeps a size on a GPU, and makes it tiny in a dry run."""
     if not HAS_GPU and not benchmark.disabled:
         pytest.skip("needs a GPU; --benchmark-disable rehearses it on the CPU")
     return lambda number: number if HAS_GPU else max(number // 32, 1)
+
+
+@pytest.fixture
+def record(benchmark):
+    """Provide a function that adds a row to a table. It runs `measure`, which returns the cells."""
+
+    def record(table, row, measure):
+        benchmark.group = table
+        facts = benchmark.pedantic(measure)
+        benchmark.extra_info.update(row=row, column=None, peers=None, facts=facts)
+
+    return record
 
 
 @pytest.fixture

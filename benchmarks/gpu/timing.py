@@ -13,8 +13,8 @@ from itertools import cycle, islice
 
 import torch
 
-HAS_GPU = torch.cuda.device_count() > 0
-DEVICE = "cuda" if HAS_GPU else "cpu"
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+HAS_GPU = DEVICE == "cuda" and torch.cuda.get_device_name() != "mock"  # see tests/gpu/mock
 
 
 def random(*shape, dtype=torch.bfloat16):

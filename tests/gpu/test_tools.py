@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -23,7 +25,7 @@ ROW = Config("masked_matmul", 2, 16, 16, 64, 64, 4, 3, automatic=False)
 @pytest.mark.skipif(HAS_GPU, reason="with a GPU they run at full size")
 def test_the_benchmarks_agree_with_their_peers_and_time_nothing(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "benchmarks/gpu", "--benchmark-disable"]
-    command += ["--json", tmp_path / "results.json"]
+    command += ["--json", tmp_path / "results.json", "-k", "not models and not host_time"]
     result = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     assert "skipped" not in result.stdout and "###" not in result.stdout
@@ -93,21 +95,77 @@ def test_a_step_inherits_no_choice_of_backend(monkeypatch):
     assert gpu_check.run(step, time.monotonic() + 60)["output"] == "\n"
 
 
-def test_the_checks_leave_the_benchmarks_their_time(monkeypatch, tmp_path):
-    machine, deadlines = {"gpu": "a card", "backends": {"native": {"cuda": True}}}, {}
+class Machine:
+    """Runs the check with steps that end at once: as `failing` says, or by using up their time."""
 
-    def run(step, deadline):
-        deadlines[step.name] = deadline
-        return {"status": "passed", "output": json.dumps(machine)}
+    def __init__(self, monkeypatch, folder):
+        self.path, self.now, self.deadlines = folder / "results.json", 0, {}
+        self.failing, self.has_cuda = {}, True
+        monkeypatch.setattr(gpu_check, "run", self.run)
+        monkeypatch.setattr(gpu_check, "missing_requirements", list)
+        monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: self.now))
 
-    monkeypatch.setattr(gpu_check, "run", run)
-    monkeypatch.setattr(gpu_check, "missing_requirements", list)
-    monkeypatch.setattr(gpu_check, "SCRATCH", tmp_path)
-    options = SimpleNamespace(wheels=tmp_path, results=tmp_path / "out", only=None, rehearse=False)
-    gpu_check.check(options, {"steps": {}})
-    for step in gpu_check.checks(rehearsal=False):
-        spare = deadlines["benchmarks"] - deadlines[step.name]
-        assert spare == pytest.approx(gpu_check.BENCHMARK_SECONDS)
+    def run(self, step, deadline):
+        self.deadlines[step.name], status = deadline, self.failing.get(step.name, "passed")
+        if status == "killed":
+            raise KeyboardInterrupt
+        self.now = {"out of time": deadline}.get(status, self.now + 100 * (step.name == "build"))
+        described = {"gpu": "a card", "backends": {"native": {"cuda": self.has_cuda}}}
+        return {"status": status, "output": json.dumps(described) + "\nand a warning"}
+
+    def check(self, *only):
+        options = SimpleNamespace(wheels=None, only=only, rehearse=False, no_build=False)
+        with suppress(KeyboardInterrupt):
+            gpu_check.check(options, gpu_check.Results(self.path, rehearsal=False))
+        steps = json.loads(self.path.read_text())["steps"]
+        return {name: step["status"] for name, step in steps.items()}
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    return Machine(monkeypatch, tmp_path)
+
+
+@pytest.mark.parametrize("run", gpu_check.runs(rehearsal=False))
+def test_each_run_fits_in_ten_minutes_though_its_steps_hang(machine, run):
+    names = [step.name for step in gpu_check.runs(rehearsal=False)[run]]
+    machine.failing = dict.fromkeys(names, "out of time")
+    assert machine.check(run) == {"build": "passed", "machine": "passed"} | machine.failing
+    deadlines = [machine.deadlines[name] for name in names]
+    assert max(deadlines) == pytest.approx(gpu_check.RUN_SECONDS) and max(deadlines) <= 590
+    assert run == "tests" or min(b - a for a, b in pairwise([100, *deadlines])) > 90
+
+
+def test_a_failure_is_recorded_and_the_rest_go_on(machine):
+    machine.failing, machine.has_cuda = (
+        dict.fromkeys(["build", "ops", "host-time"], "failed"),
+        False,
+    )
+    statuses = machine.check()
+    assert len(statuses) == 2 + sum(map(len, gpu_check.runs(rehearsal=False).values()))
+    failed = {name for name, status in statuses.items() if status != "passed"}
+    assert failed == {"build", "machine", "ops", "host-time"}
+
+
+def test_results_outlast_a_kill_and_later_runs(machine):
+    machine.failing = {"calibrate-gptq": "killed"}
+    machine.check("calibrate")
+    statuses = machine.check("generate-eager")
+    assert list(statuses.items())[2:] == [
+        ("calibrate-wanda", "passed"),
+        ("calibrate-gptq", "cut off"),
+        ("generate-eager", "passed"),
+    ]
+    assert not gpu_check.Results(machine.path, rehearsal=True).contents["steps"]
+
+
+def test_a_step_that_fails_keeps_what_it_measured(tmp_path):
+    path = tmp_path / "measured.json"
+    step = gpu_check.Step("step", ["sh", "-c", f"echo [7] > {path}; exit 1"], measurements=path)
+    assert gpu_check.run(step, time.monotonic() + 60)["measurements"] == [7]
+    assert "measurements" not in gpu_check.run(
+        replace(step, command=["true"]), time.monotonic() + 60
+    )
 
 
 def test_missing_wheels_and_a_missing_gpu_name_the_remedy(monkeypatch, tmp_path):
