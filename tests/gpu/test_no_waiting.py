@@ -15,8 +15,10 @@ from tests.gpu.rules import TRAINED, quantize
 from tests.gpu.test_graphs import captured
 from tests.numerics import assert_identical, assert_outputs_close
 from torchsparse_ext.backends.scalars import read_scalar
-from torchsparse_ext.backends.triton import live_share, routes
 from torchsparse_ext.compat import deepspeed
+
+pytest.importorskip("triton")
+from torchsparse_ext.backends.triton import live_share, routes
 
 pytestmark = [pytest.mark.gpu, needs_cuda, needs_triton]
 
@@ -97,7 +99,6 @@ def test_a_layer_looks_at_its_mask_when_that_changes_and_not_in_a_pass(monkeypat
 
 
 @needs_two_gpus
-@pytest.mark.usefixtures("quick_backend")
 @pytest.mark.parametrize("rule", [tsx.Prune("0", 0.5), quantize(rounding="stochastic")], ids=str)
 def test_replicas(monkeypatch, rule):
     monkeypatch.setattr(routes, "SKIPPING_FROM", 1)
