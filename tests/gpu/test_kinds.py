@@ -101,6 +101,14 @@ def test_experts_that_compute_something_else_are_refused_on_a_gpu_too():
         tsx.compress(model, INT4)
 
 
+@torch.no_grad()
+def test_experts_stay_compressed_under_a_parametrization_such_as_loras():
+    on_the_cpu = first_experts(tsx.compress(mixture(), INT4).model)
+    experts, arguments = copy.deepcopy(on_the_cpu).cuda(), routed(2)
+    nn.utils.parametrize.register_parametrization(experts, "down_proj", nn.Identity())
+    assert_outputs_close(experts(*arguments).cpu(), on_the_cpu(*(t.cpu() for t in arguments)))
+
+
 def test_few_tokens_still_pass_gradients_through_packed_experts():
     experts, (x, *routing) = first_experts(tsx.compress(mixture().cuda(), INT4).pack()), routed(2)
     experts(x.requires_grad_(), routing[0] % 4, routing[1]).sum().backward()
