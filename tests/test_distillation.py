@@ -127,6 +127,18 @@ def test_layers_that_a_compiled_graph_hides_are_not_dropped_in_silence(role):
     torch.testing.assert_close(tsx.Distillation(**both)(x), expected)
 
 
+@pytest.mark.parametrize("hidden_weight", [0, 1])
+def test_a_padded_encoder_of_torchs_is_compared_as_it_runs_in_training(hidden_weight):
+    teacher, ids = models.Encoder(), models.tokens()
+    distill = tsx.Distillation(copy.deepcopy(teacher), teacher, hidden_weight=hidden_weight)
+    assert distill(ids).abs() < 1e-6
+    tsx.compress(distill.student, tsx.Prune("linear", 0.7))
+    loss = distill(ids)
+    assert teacher.encoder.use_nested_tensor
+    teacher.encoder.use_nested_tensor = False
+    assert loss > 1e-3 and loss == distill(ids)
+
+
 def test_mistakes_are_named():
     student, teacher = pair()
     with pytest.raises(ValueError, match=r"teacher is the student.*deepcopy"):

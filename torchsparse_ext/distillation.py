@@ -14,6 +14,7 @@ from .distributed.data_parallel import is_replica
 from .model.batches import Padding, first_tensor, logits_in, to_device_of
 from .model.blocks import find_blocks
 from .model.modules import prefix_of, unwrap, walk
+from .model.rollback import restoring
 from .shrinking.depth import reduced_stacks
 from .utils.errors import check_number, located, warn
 
@@ -272,7 +273,11 @@ def _pair_layers(
 
 def _run(model: nn.Module, names: Iterable[str], args: Any, kwargs: Any) -> tuple[Any, Hidden]:
     """Call the model, and return its output and the outputs of the named modules."""
-    with ExitStack() as hooks:
+    # In inference, `nn.TransformerEncoder` would run nested tensors, and return zeros at padding.
+    nesting = [m for m in model.modules() if vars(m).get("use_nested_tensor")]
+    with restoring(nesting, "use_nested_tensor") as hooks:
+        for encoder in nesting:
+            encoder.use_nested_tensor = False  # type: ignore[assignment]
         recorder = _Recorder(model, names, hooks, _Recording())
         recorder.start()
         return model(*args, **kwargs), recorder.stop()
