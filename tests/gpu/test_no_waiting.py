@@ -15,7 +15,7 @@ from tests.gpu.rules import TRAINED, quantize
 from tests.gpu.test_graphs import captured
 from tests.numerics import assert_identical, assert_outputs_close
 from torchsparse_ext.backends.scalars import read_scalar
-from torchsparse_ext.compat import deepspeed
+from torchsparse_ext.compat import deepspeed, modelscope
 
 pytest.importorskip("triton")
 from torchsparse_ext.backends.triton import live_share, routes
@@ -143,6 +143,19 @@ def test_deepspeeds_techniques():
     with no_waiting():
         (model(x) + model(x)).sum().backward()
     assert int(model[0].mask.sum()) == 48 * 64 // 2 and model[0].sparse_mask_scores.grad.any()
+
+
+@pytest.mark.usefixtures("quick_backend")
+def test_a_mask_that_is_ranked_in_inference_mode_serves_training():
+    model, x = models.mlp().cuda(), torch.randn(4, 48).cuda()
+    modelscope.convert_sparse_network(model, "pst", 2, 1.0, 2, 1.0, 1.0)
+    for sparsity in (0.5, 0):
+        modelscope.update_network_sparsity(model, sparsity)
+        with torch.inference_mode():
+            expected = model(x)
+    assert not any(buffer.is_inference() for buffer in model.buffers())
+    (y := model(x)).sum().backward()
+    assert_outputs_close(y, expected)
 
 
 @pytest.mark.usefixtures("quick_backend")

@@ -81,7 +81,9 @@ def prune_exactly_(pruning: Pruning, matrix: Tensor, count: int) -> None:
     pruning.sparsity = count / pruning.mask.numel()
     for _, mask in choose_masks([(pruning, matrix)], pruning.sparsity):
         if not mask.is_cpu:  # comparing would wait for the GPU, so earlier passes keep the old one
-            pruning._buffers["mask"] = mask.view(pruning.mask.shape)
+            with torch.inference_mode(False):  # it may outlast an evaluation
+                kept = mask.clone() if mask.is_inference() else mask
+                pruning._buffers["mask"] = kept.view(pruning.mask.shape)
         elif not torch.equal(mask, pruning.mask):
             pruning.mask.copy_(mask)
 
