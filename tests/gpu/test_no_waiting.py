@@ -3,6 +3,8 @@
 import copy
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +16,10 @@ from tests.gpu.machine import IS_MOCK, needs_cuda, needs_triton, needs_two_gpus
 from tests.gpu.rules import TRAINED, quantize
 from tests.gpu.test_graphs import captured
 from tests.numerics import assert_identical, assert_outputs_close
-from torchsparse_ext.backends.scalars import read_scalar
+from torchsparse_ext.backends.scalars import read_scalar, write_scalar_
 from torchsparse_ext.compat import deepspeed, modelscope
+from torchsparse_ext.distributed import Sharding
+from torchsparse_ext.distributed.collectives import broadcast_
 
 pytest.importorskip("triton")
 from torchsparse_ext.backends.triton import live_share, routes
@@ -156,6 +160,31 @@ def test_a_mask_that_is_ranked_in_inference_mode_serves_training():
     assert not any(buffer.is_inference() for buffer in model.buffers())
     (y := model(x)).sum().backward()
     assert_outputs_close(y, expected)
+
+
+@pytest.mark.usefixtures("quick_backend")
+def test_attaching_reads_widths_and_counts_that_were_loaded_through_data():
+    model, x = models.mlp().cuda(), torch.randn(4, 48).cuda()
+    compressor = tsx.compress(model, [quantize()])
+    model[0].quantization.bits.data.fill_(3)
+    model.compression_step.data.fill_(7)
+    compressor.attach(torch.optim.SGD(model.parameters(), 0.1))
+    with no_waiting():
+        model(x).sum().backward()
+        assert [*map(read_scalar, (model[0].quantization.bits, model.compression_step))] == [3, 7]
+
+
+def test_a_width_from_the_first_rank_is_remembered(monkeypatch):
+    """DDP and FSDP start each rank from that one's buffers."""
+    monkeypatch.setattr(torch.distributed, "get_global_rank", lambda group, rank: rank)
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda sent, *_: sent.data.fill_(4))
+    bits = tsx.SparseLinear(32, 8, device="cuda", bits=8).quantization.bits
+    mesh = SimpleNamespace(mesh=SimpleNamespace(device_type="cuda"), all_groups=[None])
+    for broadcast in (partial(broadcast_, groups=[None]), partial(Sharding.broadcast_, mesh)):
+        write_scalar_(bits, 8)
+        broadcast(bits)
+        with no_waiting():
+            assert read_scalar(bits) == 4
 
 
 @pytest.mark.usefixtures("quick_backend")

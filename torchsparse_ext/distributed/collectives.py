@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..backends.scalars import note_present_value
 from ..formats.bits import pack_bits, pad_last, unpack_bits
 
 Group = dist.ProcessGroup
@@ -29,6 +30,7 @@ def broadcast_(tensor: Tensor, groups: Iterable[Group]) -> None:
     for group in groups:
         dist.broadcast(sent, dist.get_global_rank(group, 0), group)
     tensor.detach().copy_(_decode(sent, tensor.shape, tensor.dtype))
+    note_present_value(tensor)
 
 
 def join(shard: Tensor, dim: int, lengths: Sequence[int], group: Group) -> Tensor:

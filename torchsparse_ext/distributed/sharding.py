@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.scalars import note_present_value
 from .collectives import Group, broadcast_, join, sum_
 
 # For each dimension of one tensor, the matching dimension of another, or None. A bias has the axes
@@ -195,6 +196,7 @@ class Sharding:
         sent = tensor.detach().to(self.mesh.device_type)  # NCCL takes no CPU tensor
         broadcast_(sent, self.all_groups)
         tensor.detach().copy_(sent)
+        note_present_value(tensor)
 
     def total(self, count: Tensor) -> int:
         """Sum a count over all shards."""

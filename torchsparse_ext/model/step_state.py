@@ -104,8 +104,9 @@ def read_in_a_step(model: nn.Module) -> tuple[int, int | None]:
 
 
 def prepare_for_steps(model: nn.Module) -> None:
-    for name in COUNTERS:
-        note_present_value(model.get_buffer(name))
+    """Read the counts and bit widths, which a copy, a move or a loader may have left unknown."""
+    for buffer in model.buffers():
+        note_present_value(buffer)
 
 
 def write(model: nn.Module, step: int, total_steps: int | None) -> None:
