@@ -17,6 +17,7 @@ from torch.nn.parallel import comm
 from tests.gpu.mock import devices
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the extension would give host addresses to a real GPU
 
 import torch._dynamo
 
