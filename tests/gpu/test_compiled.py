@@ -33,7 +33,7 @@ def compiled(card):
     result = subprocess.run(
         [sys.executable, "-m", "tests.gpu.ahead_of_time", card],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )

@@ -35,7 +35,7 @@ def build():
         BUILD.mkdir(parents=True, exist_ok=True)
         unfinished = library.with_suffix(f".{os.getpid()}")  # another process may build it too
         paths = [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
-        command = [COMPILER, "-std=c++20", "-O1", "-shared", "-fPIC", SOURCE, *paths]
+        command = [COMPILER, "-std=c++20", "-O0", "-shared", "-fPIC", SOURCE, *paths]
         subprocess.run([*command, "-ltorch_cpu", "-lc10", "-o", unfinished], check=True)
         unfinished.replace(library)
     return library
