@@ -228,3 +228,17 @@ def test_the_language_model_is_taken_out_of_a_model_with_vision(export, tmp_path
     expected = model.model.language_model.layers[1].self_attn.q_proj.weight
     assert fields["general.architecture"] == "gemma3"
     assert torch.equal(floats(tensors["blk.1.attn_q.weight"]), expected)
+
+
+@pytest.mark.parametrize("size", [2e-4, 1e-6, 1e-21])
+def test_the_rule_that_a_refusal_names_holds_an_untrained_token(size, refuses, export, tmp_path):
+    def untrained():
+        model = decoder(num_hidden_layers=1)
+        model.model.embed_tokens.weight.data[600] *= size
+        return model
+
+    rule = r"Quantize\(\.\.\., bits=8, group_size=32, grid='full_range'\)"
+    refuses(f"embed_tokens: .* row 600; use {rule}", untrained())
+    export(model := untrained(), [tsx.Quantize("embed", 8, group_size=32, grid="full_range")])
+    found = read(tmp_path / "model.gguf")[1]["token_embd.weight"]
+    assert torch.equal(floats(found), model.model.embed_tokens.weight)

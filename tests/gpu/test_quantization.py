@@ -51,7 +51,7 @@ def test_ragged_and_unaligned_tensors(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("bits", "group_size"), [(0, 32), (2, 7), (4, 32), (3, 32), (8, None)])
+@pytest.mark.parametrize(("bits", "group_size"), [(0, 32), (2, 7), (4, 32), (8, 32), (8, None)])
 def test_the_full_range_grid(device, bits, group_size, dtype):
     """Rows from the smallest magnitudes to the largest, with ties between signs, and a NaN."""
     finfo = torch.finfo(dtype)

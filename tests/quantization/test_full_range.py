@@ -46,14 +46,16 @@ def test_it_loses_less_than_the_default_grid(bits, share):
     assert ours.square().sum() < share * default.square().sum()
 
 
-def test_at_4_bits_in_groups_of_32_float16_holds_every_scale():
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_in_groups_of_32_float16_holds_every_scale(bits):
     weight = torch.randn(800, 64) * torch.logspace(-42, 37, 800)[:, None]
-    codes = FullRangeGrid(32).encode(weight, 4, None, None)
+    codes = FullRangeGrid(32).encode(weight, bits, None, None)
     assert_identical(codes.scales.half().float(), codes.scales.float())
-    assert_identical(codes.decode(), FullRangeGrid(32).fake_quantize(weight, 4, None, None))
+    assert_identical(codes.decode(), FullRangeGrid(32).fake_quantize(weight, bits, None, None))
     peaks = weight.abs().amax(1, keepdim=True)
-    is_close = (codes.decode() - weight).abs() <= peaks / 7 + 2**-21
-    assert is_close[peaks[:, 0] < 5e5].all()
+    half = 2 ** (bits - 1)
+    is_close = (codes.decode() - weight).abs() <= peaks * (1 / half + 2**-7) + half * 2**-24
+    assert is_close[peaks[:, 0] < 65280 * half].all()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -138,7 +138,8 @@ def scales_as(matrix: Matrix, dtype: torch.dtype) -> Tensor:
             row = int(rows[0])
             raise ValueError(
                 f"the format has {dtype_name(dtype)} scales, which cannot hold the scale "
-                f"{float(matrix.scales[row][is_changed[row]][0]):.3g} of its row {row}; exclude "
-                "this layer, or if such weights are tiny, set them to zero before compress()"
+                f"{float(matrix.scales[row][is_changed[row]][0]):.3g} of its row {row}; use "
+                f"Quantize(..., bits={max(cast(int, matrix.encoding.bits), 2)}, group_size=32, "
+                "grid='full_range'), whose scales it holds"
             )
     return scales.masked_fill(is_changed, 0)

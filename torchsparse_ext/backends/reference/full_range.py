@@ -21,7 +21,7 @@ def scale_for(extreme: Tensor, bits: int, group_size: int | None) -> Tensor:
     It is the nearest one: at 8 bits, a scale that was rounded up could leave that level unused.
     """
     scale = extreme * -(0.5 ** (bits - 1))
-    if (bits, group_size) == (4, 32):  # GGUF's Q4_0, whose scales are float16
+    if group_size == 32:  # GGUF's blocks, whose scales are float16
         scale = scale.clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT).bfloat16().float()
         scale = (scale / _FLOAT16_STEP).round() * _FLOAT16_STEP
     return scale.bfloat16().float() + 0.0  # no -0

@@ -152,7 +152,7 @@ def _full_range_scale(extreme: tl.tensor, bits: tl.tensor, IS_32: tl.constexpr) 
     """Return the signed scale of reference/full_range.py. `IS_32` is whether groups are of 32."""
     shrink = tl.full(extreme.shape, 128 - bits << 23, tl.int32).to(tl.float32, bitcast=True)
     scale = -extreme * shrink
-    if IS_32 and bits == 4:  # from 2^-16 on, every bfloat16 is a multiple of float16's 2^-24
+    if IS_32:  # from 2^-16 on, every bfloat16 is a multiple of float16's 2^-24
         scale = _nearest_bfloat16(tl.clamp(scale, -65280.0, 65280.0))
         scale = tl.where(tl.abs(scale) < 2.0**-16, _round(scale * 2.0**24) * 2.0**-24, scale)
     return _nearest_bfloat16(scale)
