@@ -173,6 +173,7 @@ def test_a_missing_damaged_or_too_large_tokenizer_is_refused(refuses, tmp_path):
         ("gemma2", {"query_pre_attn_scalar": 256}, "config.query_pre_attn_scalar is 256"),
         ("gemma2", {"final_logit_softcapping": None}, "config.final_logit_softcapping is None"),
         ("gemma3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("gemma2", {"layer_types": ["full_attention"] * 2}, "sliding in some layer"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ],
 )
@@ -242,3 +243,8 @@ def test_the_rule_that_a_refusal_names_holds_an_untrained_token(size, refuses, e
     export(model := untrained(), [tsx.Quantize("embed", 8, group_size=32, grid="full_range")])
     found = read(tmp_path / "model.gguf")[1]["token_embd.weight"]
     assert torch.equal(floats(found), model.model.embed_tokens.weight)
+
+
+def test_a_gemma_that_kept_no_sliding_layer_has_no_window(export, tmp_path):
+    export(decoder("gemma3"), [tsx.KeepLayers("layers$", [1]), *RULES])
+    assert not [key for key in read(tmp_path / "model.gguf")[0] if "sliding_window" in key]

@@ -53,6 +53,15 @@ def test_with_float_weights_each_family_gives_our_logits_closely(family, tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("family", "kept"), [("gemma2", [0]), ("gemma3", [0]), ("gemma3", [1]), ("llama3", [1, 0])]
+)
+def test_a_model_with_dropped_layers_gives_our_logits(family, kept, tmp_path):
+    rules = [tsx.KeepLayers("layers$", kept), tsx.Prune(BLOCKS, 0.25)]
+    file = exported(model := decoder(family), tmp_path, rules)
+    assert divergence(model, file, decoders.tokens(48)) < 1e-5
+
+
+@pytest.mark.parametrize(
     "grid", ["int2", "int3", "int5", "int6", "asymmetric2", "asymmetric4", "asymmetric5"]
 )
 def test_each_block_type_gives_our_logits(grid, tmp_path):

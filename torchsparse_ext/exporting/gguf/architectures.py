@@ -158,13 +158,17 @@ def _gemma_attention(config: Any, architecture: Architecture) -> Metadata:
     scalar = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
     if config.query_pre_attn_scalar != scalar:
         raise _refusal("query_pre_attn_scalar", config.query_pre_attn_scalar, scalar)
-    found: Metadata = {"{arch}.attention.sliding_window": config.sliding_window}
     # A period, since all but the latest releases of llama.cpp would ignore a list.
     slides = [kind == "sliding_attention" for kind in config.layer_types]
     period = slides.index(False) + 1 if False in slides else max(period, depth + 1)
     if slides != [(index + 1) % period > 0 for index in range(depth)]:
         raise _refusal("layer_types", config.layer_types, "periodic")
-    found["{arch}.attention.sliding_window_pattern"] = period
+    found: Metadata = {}
+    if any(slides):  # llama.cpp aborts on a window that no layer has
+        found["{arch}.attention.sliding_window"] = config.sliding_window
+        found["{arch}.attention.sliding_window_pattern"] = period
+    elif architecture.name == "gemma2":
+        raise _refusal("layer_types", config.layer_types, "sliding in some layer")
     for setting, default in (("attn_logit_softcapping", 50), ("final_logit_softcapping", 30)):
         if cap := getattr(config, setting):
             found[f"{{arch}}.{setting}"] = float(cap)
