@@ -201,3 +201,19 @@ def test_the_command_says_what_is_wrong_with_its_folder(model, folder, tmp_path,
         arguments = [str(tmp_path / name), "--format", "gguf", "--out", str(tmp_path / "out")]
         assert main(["export", *arguments]) == 1
         assert cause in (said := capsys.readouterr().err) and said.count("\n") == 1
+
+
+def test_a_gguf_file_replaces_no_file_of_another_kind(model, folder, capsys):
+    before, weights = contents(folder), folder / "model.safetensors"
+    with pytest.raises(FileExistsError, match=r"model\.safetensors: is not a GGUF file"):
+        tsx.export(model, weights, "gguf")
+    command = ["export", str(folder), "--format", "gguf", "--out", str(weights), "--overwrite"]
+    assert main(command) == 1 and "is not a GGUF file" in capsys.readouterr().err
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("format", ["onnx", "compressed-tensors"])
+def test_an_adapters_folder_is_another_models(format, model, tmp_path):
+    (tmp_path / "adapter_model.safetensors").write_text("weights")
+    with pytest.raises(FileExistsError, match="holds another model, in adapter_model"):
+        tsx.export(model, tmp_path, format)

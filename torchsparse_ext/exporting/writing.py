@@ -33,7 +33,7 @@ FORMATS = {
     "gguf": Format(("gguf", "transformers"), ""),
     "compressed-tensors": Format(("transformers",), "model.safetensors"),
 }
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "model.onnx")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_model*", "model.onnx")
 
 
 def export(
@@ -85,6 +85,8 @@ def check_destination(path: Path, format: str) -> Path:
             raise IsADirectoryError(f"{path}: is a folder; name a file, such as model.{format}.")
         if path.exists() and not path.is_file():
             raise OSError(f"{path}: is a pipe or a device, which would be replaced; name a file.")
+        if format == "gguf" and path.exists() and not _is_gguf_or_empty(path):
+            raise FileExistsError(f"{path}: is not a GGUF file, and would be lost; name another.")
         return path.resolve()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path}: is a file, and {format} needs a folder; name one.")
@@ -99,6 +101,11 @@ def check_destination(path: Path, format: str) -> Path:
             f"{path}: holds another model, in {held[0]}, which would be lost; name another folder."
         )
     return path.resolve() / main_file.name
+
+
+def _is_gguf_or_empty(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) in (b"GGUF", b"")
 
 
 def _write(exporter: Exporter, main_file: Path, format: str, is_folder: bool) -> int:
