@@ -3,6 +3,7 @@
 import json
 import sys
 from fnmatch import fnmatch
+from pathlib import Path
 
 import pytest
 import torch
@@ -217,3 +218,15 @@ def test_an_adapters_folder_is_another_models(format, model, tmp_path):
     (tmp_path / "adapter_model.safetensors").write_text("weights")
     with pytest.raises(FileExistsError, match="holds another model, in adapter_model"):
         tsx.export(model, tmp_path, format)
+
+
+def test_a_single_file_is_never_absent_while_it_is_replaced(model, tmp_path, monkeypatch):
+    def replace_and_look(self, target):
+        replace(self, target)
+        seen.append(file.exists())
+
+    tsx.export(model, file := tmp_path / "model.gguf", "gguf")
+    replace, seen = Path.replace, []
+    monkeypatch.setattr(Path, "replace", replace_and_look)
+    tsx.export(model, file, "gguf")
+    assert seen == [True]

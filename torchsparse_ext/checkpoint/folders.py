@@ -63,6 +63,9 @@ def replace_files(staging: Path, folder: Path, obsolete: Collection[str] = ()) -
         return
     new = sorted(os.listdir(staging), key=lambda name: name == CONFIG_NAME)
     old = [n for n in os.listdir(folder) if n in new or n in obsolete]
+    if len(new) == 1 and old == new and (staging / new[0]).is_file():  # one step does it
+        (staging / new[0]).replace(folder / new[0])
+        return
     (replaced := staging.with_name("old")).mkdir()
     moves = [(folder / n, replaced / n) for n in sorted(old, key=lambda name: name != CONFIG_NAME)]
     moves += [(staging / name, folder / name) for name in new]
