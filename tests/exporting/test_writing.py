@@ -19,6 +19,7 @@ from torchsparse_ext.exporting.pretrained import save_configs
 from torchsparse_ext.exporting.writing import FORMATS
 
 from .decoders import BLOCKS, RULES, VOCAB, decoder, packed
+from .test_gguf import floats, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Marlin")
 
@@ -230,3 +231,28 @@ def test_a_single_file_is_never_absent_while_it_is_replaced(model, tmp_path, mon
     monkeypatch.setattr(Path, "replace", replace_and_look)
     tsx.export(model, file, "gguf")
     assert seen == [True]
+
+
+def test_a_write_to_a_packed_weight_is_exported_or_named_as_the_cause(tmp_path):
+    model = packed(decoder(num_hidden_layers=1), tmp_path / "source")
+    layer = model.model.layers[0].mlp.up_proj
+    layer.weight.mul_(0.5)
+    tsx.export(model, tmp_path / "model.gguf", "gguf")
+    assert torch.equal(
+        floats(read(tmp_path / "model.gguf")[1]["blk.0.ffn_up.weight"]), layer.weight
+    )
+    layer.weight.mul_(0.3)
+    with pytest.raises(ValueError, match=r"up_proj: .* scaling it after pack\(\).*; unpack"):
+        tsx.export(model, tmp_path / "model.gguf", "gguf")
+
+
+def test_the_steps_that_a_refusal_names_get_an_adapter_exported(tmp_path):
+    import peft
+
+    model = packed(decoder(num_hidden_layers=1), tmp_path / "source")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
+    for whole in (adapted, model):
+        with pytest.raises(ValueError, match=r"unpack\(\) the model, merge it and compress"):
+            tsx.export(whole, tmp_path / "model.gguf", "gguf")
+    merged = tsx.compress(tsx.unpack(adapted).merge_and_unload(), RULES).pack()
+    assert len(tsx.export(merged, tmp_path / "model.gguf", "gguf").layers) == 9

@@ -17,6 +17,7 @@ from ..nn.weight_norm import FOLDED
 from ..utils.errors import and_more
 from .weights import Weight
 
+_MERGE = "for an adapter, unpack() the model, merge it and compress() again"
 _TOKENIZER_FILES = (
     "tokenizer*.json",
     "tokenizer*.model",
@@ -65,8 +66,8 @@ def check_pretrained(model: Any, weights: list[Weight], format: str) -> Any:
     """Return what the config builds, on the meta device. Raise unless that is this model."""
     if not is_pretrained(model):
         raise ValueError(
-            f"{format} holds models of Transformers, and {type(model).__name__} is not one; merge "
-            "any adapter into it, or export to 'onnx'."
+            f"{format} holds models of Transformers, and {type(model).__name__} is not one; "
+            f"export to 'onnx', or {_MERGE}."
         )
     if needs_original_config(model):
         raise ValueError(
@@ -88,7 +89,7 @@ def check_pretrained(model: Any, weights: list[Weight], format: str) -> Any:
     if odd := sorted(found.keys() - expected.keys()) or sorted(expected.keys() - found.keys()):
         raise ValueError(
             f"{odd[0]}{and_more(odd)}: the model and its config disagree on whether it exists, and "
-            f"{format} is read by the config; merge any adapter, or export to 'onnx'."
+            f"{format} is read by the config; export to 'onnx', or {_MERGE}."
         )
     if resized := [key for key, shape in found.items() if shape != expected[key]]:
         raise ValueError(

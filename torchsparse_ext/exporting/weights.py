@@ -71,7 +71,8 @@ def _check_common(weight: Weight) -> None:
         raise ValueError("no format holds a packed layer in float64; call .float() on the model")
     if packed.row_factors is not None:
         raise ValueError(
-            "its grid has a float32 factor for each row, which no format holds; quantize it with "
+            "it has a float32 factor for each row, from DeepSpeed's grid or from scaling it after "
+            "pack(), which no format holds; unpack() the model, and compress it with "
             "Quantize(..., bits=4, group_size=32, grid='full_range')"
         )
 
