@@ -256,3 +256,13 @@ def test_the_steps_that_a_refusal_names_get_an_adapter_exported(tmp_path):
             tsx.export(whole, tmp_path / "model.gguf", "gguf")
     merged = tsx.compress(tsx.unpack(adapted).merge_and_unload(), RULES).pack()
     assert len(tsx.export(merged, tmp_path / "model.gguf", "gguf").layers) == 9
+
+
+@pytest.mark.parametrize("format", ["gguf", "compressed-tensors"])
+@pytest.mark.parametrize("change", [{"rope_theta": 1e4}, {"factor": 4.0}])
+def test_rotary_settings_that_the_model_does_not_follow_are_refused(
+    format, change, model, tmp_path
+):
+    model.config.rope_parameters |= change
+    with pytest.raises(ValueError, match=r"model\.rotary_emb: its frequencies are not those"):
+        tsx.export(model, tmp_path / "out", format)

@@ -1,6 +1,7 @@
 """What the formats need of a Transformers model: its tensors by name, and the files beside it."""
 
 import copy
+import inspect
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -105,7 +106,27 @@ def check_pretrained(model: Any, weights: list[Weight], format: str) -> Any:
                 f"{name}: it is a {own.__name__}, and {format} is read by the config, which says "
                 f"{type(module).__name__}; export to 'onnx'."
             )
+        if hasattr(module, "rope_type") and not _rotates_alike(modules[name], module):
+            raise ValueError(
+                f"{name}: its frequencies are not those of the config, by which {format} is read; "
+                "pass rope_parameters to from_pretrained(), and do not change them afterwards."
+            )
     return built
+
+
+def _rotates_alike(own: nn.Module, on_meta: Any) -> bool:
+    """Return whether a rotary embedding has its config's frequencies, to bfloat16's precision."""
+    if list(inspect.signature(type(on_meta)).parameters) not in (["config"], ["config", "device"]):
+        return True  # the config alone does not build it
+    if any(kind in str(own.rope_type) for kind in ("dynamic", "longrope")):
+        return True  # its frequencies follow the length of the last input
+    with torch.device("cpu"):
+        expected = dict(type(on_meta)(on_meta.config).named_buffers())
+    return all(
+        key not in expected or torch.allclose(found.cpu().float(), expected[key], 2**-7, 2**-24)
+        for key, found in own.named_buffers()
+        if key.endswith("inv_freq") and "original" not in key
+    )
 
 
 def _plain_class(module: nn.Module) -> Any:
