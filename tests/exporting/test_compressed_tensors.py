@@ -184,3 +184,17 @@ def test_a_model_with_fewer_blocks_loads_exactly(tmp_path):
     export(model, tmp_path / "out")
     assert transformers.AutoConfig.from_pretrained(tmp_path / "out").num_hidden_layers == 2
     assert_loads_exactly(model, tmp_path / "out")
+
+
+def test_weights_that_a_loader_would_round_to_another_dtype_are_named(tmp_path):
+    def mixed(rules):
+        model = decoder(num_hidden_layers=1)
+        model.model.layers.bfloat16()
+        return packed(model, tmp_path / "source", rules)
+
+    with pytest.raises(
+        ValueError, match=r"embed_tokens \(and 1 more\): it is float32, .* bfloat16"
+    ):
+        export(mixed(RULES), tmp_path / "out")
+    with pytest.warns(UserWarning, match=r"embed_tokens\.weight .* may convert it to bfloat16"):
+        export(mixed(RULES[:1]), tmp_path / "out")

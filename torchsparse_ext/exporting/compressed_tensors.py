@@ -100,6 +100,8 @@ class CompressedTensorsExporter(Exporter):
                 "compressed-tensors packs only quantized linear layers, and this model has none "
                 "that it can; add a rule such as Quantize(..., bits=4, group_size=32)."
             )
+        self.dtype = next(iter(self.schemes)).encoding.dtype
+        choose_for_each(weights, self._check_dtype)
         choose_for_each(self.schemes, lambda w: scales_as(w.matrix(), w.encoding.dtype).shape)
 
         self.layers = list(map(self._record, weights))
@@ -110,11 +112,27 @@ class CompressedTensorsExporter(Exporter):
                 "Embeddings, and a head that is tied to one, are decoded: vLLM reads a packed one "
                 "only for some models, and cannot tie it."
             )
+        if others := [
+            key
+            for key, p in model.named_parameters()
+            if p.is_floating_point() and p.numel() and p.dtype != self.dtype
+        ]:
+            self.caution(
+                f"{others[0]}{and_more(others)}: it is saved as it is, but a runtime may convert "
+                f"it to {dtype_name(self.dtype)}, the dtype of the packed layers."
+            )
         self.caution_of_dropped_input_grids("inputs stay floats")
         if _initializes_packed_layers(built, self.schemes):
             self.caution(
                 f"Transformers cannot load a {type(model).__name__} in this format, as the class "
-                "looks for the float weight of each layer to initialize it. vLLM does not."
+                "looks for the float weight of each layer to initialize it."
+            )
+
+    def _check_dtype(self, weight: Weight) -> None:
+        if weight.encoding.dtype != self.dtype:
+            raise ValueError(
+                f"it is {dtype_name(weight.encoding.dtype)}, and a runtime loads every layer in "
+                f"one dtype, here {dtype_name(self.dtype)}; call .float() on the model"
             )
 
     def _saved_parts(self, weight: Weight) -> dict[str, Tensor]:
@@ -176,9 +194,8 @@ class CompressedTensorsExporter(Exporter):
     def write(self, path: Path) -> None:
         _save_shards(self._saved_tensors(), path)
         fields = {} if self.is_tied else {"tie_word_embeddings": False}
-        dtype = next(iter(self.schemes)).encoding.dtype
         save_configs(
-            self.model, path.parent, **fields, dtype=dtype, quantization_config=self._config()
+            self.model, path.parent, **fields, dtype=self.dtype, quantization_config=self._config()
         )
 
     def _saved_tensors(self) -> Iterator[tuple[str, Tensor]]:
