@@ -143,16 +143,20 @@ def test_a_single_file_changes_nothing_beside_it(model, folder, untraced):
 
 
 def test_the_tokenizer_of_a_model_from_the_hub_is_fetched(model, folder, tmp_path, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, revision, allow_patterns):
+        revisions.append(revision)
         assert name == "org/name" and not any(
             fnmatch("model.safetensors", p) for p in allow_patterns
         )
         return str(folder)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    model.name_or_path = "org/name"
+    model.name_or_path, model.config._commit_hash, revisions = "org/name", "c0ffee", []
+    tsx.export(model, tmp_path / "model.gguf", "gguf")
+    model.config.name_or_path = "org/name"  # as if the weights had come from there too
     tsx.export(model, tmp_path / "out", "compressed-tensors")
     assert (tmp_path / "out" / "chat_template.jinja").read_text() == hub.CHAT_TEMPLATE
+    assert revisions == [None, "c0ffee"]
 
 
 def test_an_earlier_exports_tokenizer_goes_with_it(model, tmp_path):
@@ -266,3 +270,10 @@ def test_rotary_settings_that_the_model_does_not_follow_are_refused(
     model.config.rope_parameters |= change
     with pytest.raises(ValueError, match=r"model\.rotary_emb: its frequencies are not those"):
         tsx.export(model, tmp_path / "out", format)
+
+
+@pytest.mark.parametrize("format", ["gguf", "compressed-tensors"])
+def test_a_tokenizer_from_before_tokens_were_added_gets_a_warning(format, model, tmp_path):
+    tsx.unpack(model).resize_token_embeddings(VOCAB + 8, mean_resizing=False)
+    with pytest.warns(UserWarning, match="grown from 640 to 648, but the tokenizer comes from"):
+        tsx.export(tsx.compress(model, RULES).pack(), tmp_path / "out", format)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint.folders import CONFIG_NAME
 from ..model.modules import is_pretrained, prefix_of, walk
 from ..model.save_guard import needs_original_config
 from ..nn import PackedLayer
@@ -143,8 +145,10 @@ def source_folder(model: Any) -> Path | None:
     if Path(name).is_dir():
         return Path(name)
     patterns = [pattern + tail for pattern in _COMPANIONS for tail in ("", "/*")]
+    # The commit that the weights came from, unless the user has named another repository since.
+    revision = model.config._commit_hash if model.config.name_or_path == name else None
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError):  # such as a folder that has been moved since
         return None
 
@@ -156,6 +160,22 @@ def why_no_tokenizer(model: Any, folder: Path | None) -> str | None:
     return (
         f"No tokenizer was found at model.name_or_path, {str(model.name_or_path)!r}; save one "
         "there, or set that to a folder or a name on the Hub that has it."
+    )
+
+
+def why_tokenizer_is_stale(model: Any, folder: Path | None) -> str | None:
+    """Return a warning if the embedding has grown since the model was loaded from `folder`."""
+    if folder is None or not (folder / CONFIG_NAME).is_file():
+        return None
+    saved = json.loads((folder / CONFIG_NAME).read_bytes())
+    before = (saved.get("text_config") or saved).get("vocab_size")
+    now = getattr(model.config.get_text_config(), "vocab_size", None)
+    if not (before and now) or now <= before:
+        return None
+    return (
+        f"The vocabulary has grown from {before:,} to {now:,}, but the tokenizer comes from "
+        f"{str(model.name_or_path)!r}. If that lacks the new tokens, save yours to a new folder, "
+        "and set model.name_or_path to it."
     )
 
 

@@ -15,7 +15,13 @@ from ..model.modules import is_pretrained, unwrap
 from ..model.rescaling import undo_rescaling_
 from ..utils.errors import install_hint
 from .base import Exporter
-from .pretrained import companions_in, copy_companions, source_folder, why_no_tokenizer
+from .pretrained import (
+    companions_in,
+    copy_companions,
+    source_folder,
+    why_no_tokenizer,
+    why_tokenizer_is_stale,
+)
 from .summary import Summary
 from .weights import packed_weights
 
@@ -137,6 +143,8 @@ def _add_companions(
         return []
     if source := source_folder(model):
         copy_companions(source, staging)
+    if reason := why_tokenizer_is_stale(model, source):
+        exporter.caution(reason)
     if model.main_input_name == "input_ids" and (reason := why_no_tokenizer(model, source)):
         exporter.notes.append(reason)
         return []  # any that is there was put there by the user

@@ -14,7 +14,13 @@ from torch import Tensor
 
 from ...utils.errors import and_more, located
 from ..base import Exporter
-from ..pretrained import check_pretrained, named_tensors, source_folder, why_no_tokenizer
+from ..pretrained import (
+    check_pretrained,
+    named_tensors,
+    source_folder,
+    why_no_tokenizer,
+    why_tokenizer_is_stale,
+)
 from ..summary import ExportedLayer
 from ..weights import Weight, choose_for_each, take_rows
 from .architectures import ARCHITECTURES, hyperparameters
@@ -87,6 +93,8 @@ class GgufExporter(Exporter):
         self.metadata["general.name"] = Path(model.name_or_path).resolve().name
         self.chat_template = vocabulary.chat_template
         self.notes += vocabulary.notes
+        if reason := why_tokenizer_is_stale(model, folder):
+            self.caution(reason)
 
     def _block_type(self, entry: Entry) -> BlockType | None:
         return self.block_types.get(entry.source) if isinstance(entry.source, Weight) else None
