@@ -277,3 +277,11 @@ def test_a_tokenizer_from_before_tokens_were_added_gets_a_warning(format, model,
     tsx.unpack(model).resize_token_embeddings(VOCAB + 8, mean_resizing=False)
     with pytest.warns(UserWarning, match="grown from 640 to 648, but the tokenizer comes from"):
         tsx.export(tsx.compress(model, RULES).pack(), tmp_path / "out", format)
+
+
+def test_the_files_of_marians_and_whispers_tokenizers_come_along(model, folder, tmp_path):
+    names = {"source.spm", "target.spm", "normalizer.json"}
+    for name in names:
+        (folder / name).write_text(name)
+    tsx.export(model, out := tmp_path / "out", "compressed-tensors")
+    assert names <= {path.name for path in out.iterdir()}

@@ -5,6 +5,7 @@ import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 
+from ..checkpoint.companions import COMPANIONS
 from ..checkpoint.folders import CONFIG_NAME
 
 # Paths that are not carried over: the weights in any format, and what training left.
@@ -23,14 +24,7 @@ _LEFT_BEHIND = (
     ),
 )
 # Names that a loader would take for part of whatever model is in their folder.
-_LOADED_WITH_A_MODEL = (
-    *("generation_config.json", "*processor_config.json", "adapter_config.json"),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("tokenizer.model", "spiece.model", "sentencepiece*.model"),
-    *("chat_template.*", "additional_chat_templates"),
-    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize"),
-)
+_LOADED_WITH_A_MODEL = (*COMPANIONS, "generation_config.json", "adapter_config.json")
 
 
 def copy_companions(model: str, staging: Path, out: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint.companions import COMPANIONS, TOKENIZER_FILES
 from ..checkpoint.folders import CONFIG_NAME
 from ..model.modules import is_pretrained, prefix_of, walk
 from ..model.save_guard import needs_original_config
@@ -21,20 +22,6 @@ from ..utils.errors import and_more
 from .weights import Weight
 
 _MERGE = "for an adapter, unpack() the model, merge it and compress() again"
-_TOKENIZER_FILES = (
-    "tokenizer*.json",
-    "tokenizer*.model",
-    "vocab.json",
-    "vocab.txt",
-    "*piece*.model",
-)
-# What turns text, images or sound into a model's input, and its output into an embedding.
-_COMPANIONS = (
-    *_TOKENIZER_FILES,
-    *("special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.j*"),
-    *("*processor_config.json", "modules.json", "*sentence_*.json"),
-    *("additional_chat_templates", "[0-9]_Pooling", "[0-9]_Dense", "[0-9]_Normalize"),
-)
 
 
 def named_tensors(model: nn.Module, weights: list[Weight]) -> dict[str, Tensor | Weight]:
@@ -144,7 +131,7 @@ def source_folder(model: Any) -> Path | None:
         return None
     if Path(name).is_dir():
         return Path(name)
-    patterns = [pattern + tail for pattern in _COMPANIONS for tail in ("", "/*")]
+    patterns = [pattern + tail for pattern in COMPANIONS for tail in ("", "/*")]
     # The commit that the weights came from, unless the user has named another repository since.
     revision = model.config._commit_hash if model.config.name_or_path == name else None
     try:
@@ -155,7 +142,7 @@ def source_folder(model: Any) -> Path | None:
 
 def why_no_tokenizer(model: Any, folder: Path | None) -> str | None:
     """Return why the model's tokenizer is not in its `source_folder`, or None if it is."""
-    if folder is not None and any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+    if folder is not None and any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
         return None
     return (
         f"No tokenizer was found at model.name_or_path, {str(model.name_or_path)!r}; save one "
@@ -181,7 +168,7 @@ def why_tokenizer_is_stale(model: Any, folder: Path | None) -> str | None:
 
 def companions_in(folder: Path) -> list[str]:
     """Return the names of the tokenizer's, the processors' and the pooling's files in a folder."""
-    return sorted({path.name for pattern in _COMPANIONS for path in folder.glob(pattern)})
+    return sorted({path.name for pattern in COMPANIONS for path in folder.glob(pattern)})
 
 
 def copy_companions(source: Path, folder: Path) -> None:
