@@ -21,9 +21,9 @@ from tests.compat.helpers import (
     train,
     weights,
 )
-from tests.compressor.test_compress import Doubled
 from tests.model.test_resume import through_pickle
 from tests.models import Snapshot, logits, training_layers
+from tests.nn.test_subclasses import Doubling
 from tests.numerics import assert_identical, assert_outputs_close
 from torchsparse_ext.compat import deepspeed as ds
 from torchsparse_ext.compat import modelscope as ms
@@ -175,11 +175,11 @@ def test_wrapping_keeps_parameters_ties_hooks_mode_and_statistics():
 def test_unselected_modules_are_left_alone_and_selected_ones_keep_their_meaning():
     conv = nn.Conv2d(2, 4, 3, padding=1, padding_mode="reflect")
     norm = nn.BatchNorm2d(4, affine=False, track_running_stats=False)
-    model = nn.Sequential(conv, norm, Doubled(4, 4), nn.Linear(4, 4))
+    model = nn.Sequential(conv, norm, Doubling(4, 4), nn.Linear(4, 4))
     expected = model(IMAGES)
     start(model, config(pruning("sparse", "0", dense_ratio=1)))
     assert_identical(model(IMAGES), expected)
-    assert [type(module) for module in model[1:]] == [nn.BatchNorm2d, Doubled, nn.Linear]
+    assert [type(module) for module in model[1:]] == [nn.BatchNorm2d, Doubling, nn.Linear]
     bare = nn.Linear(4, 4)
     start(bare, config(pruning("sparse", "*")))
     assert isinstance(bare, ds.LinearLayer_Compress) and bare.mask.sum() == 8
