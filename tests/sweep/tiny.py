@@ -10,6 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 VOCAB, MOST_PARAMETERS = 256, 70e6
+SMALLEST_OUTPUT = 1e-30  # near underflow, floats have too few digits to compare
 
 # A model is built with the first of these heads that it has.
 HEADS = ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "MASKED_LM"]
@@ -136,7 +137,7 @@ def tiny_model(kind):
             trial = cls(config).eval()
             for inputs in candidate_inputs(trial):
                 with suppress(Exception):
-                    if (y := output_of(trial, inputs)).isfinite().all() and y.any():
+                    if SMALLEST_OUTPUT < output_of(trial, inputs).abs().max() < torch.inf:
                         torch.manual_seed(0)
                         return cls(config).eval(), inputs
     raise NotTiny
