@@ -51,6 +51,8 @@ class Interrupt(TorchFunctionMode):
         self.calls = calls
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch._C._set_grad_enabled:  # `no_grad` itself cannot survive an interrupt here
+            return func(*args)
         self.calls -= 1
         if self.calls == 0:
             raise KeyboardInterrupt

@@ -272,29 +272,40 @@ def test_a_folder_saved_over_while_it_loads_gives_no_blend(
 
 @pytest.mark.parametrize("variant", [None, "small"])
 def test_a_folder_caught_between_two_renames_gives_no_blend(tmp_path, monkeypatch, variant):
+    import torchsparse_ext.integrations.transformers  # noqa: F401
+
+    earlier, later = (models.one_shot(models.gpt2()).pack() for _ in range(2))
+    options, replace, loads = {"max_shard_size": 4000, "variant": variant}, Path.replace, []
+    earlier.save_pretrained(tmp_path, **options)
+
+    def rename_and_load(source, target):
+        replace(source, target)
+        try:
+            found = type(later).from_pretrained(tmp_path, variant=variant)
+        except (OSError, ValueError):
+            loads.append("refused")
+        else:
+            loads.append(
+                "new" if torch.equal(models.logits(found), models.logits(later)) else "other"
+            )
+
+    monkeypatch.setattr(Path, "replace", rename_and_load)
+    later.save_pretrained(tmp_path, **options)
+    assert len(loads) > 6 and loads == ["refused"] * (len(loads) - 1) + ["new"]
+
+
+def test_shards_whose_index_goes_after_they_were_listed_are_refused(tmp_path, monkeypatch):
     from torchsparse_ext.integrations.transformers import _loading
 
-    model, replace = models.one_shot(models.gpt2()).pack(), Path.replace
-    save = partial(model.save_pretrained, tmp_path, max_shard_size=4000, variant=variant)
-    save()
-    assert torch.equal(
-        models.logits(type(model).from_pretrained(tmp_path, variant=variant)), models.logits(model)
-    )
-
-    def stop_at_the_second(source, target):
-        if "00002-of" in source.name:
-            raise KeyboardInterrupt
-        return replace(source, target)
+    (model := models.one_shot(models.gpt2()).pack()).save_pretrained(tmp_path, max_shard_size=4000)
 
     def read_during_a_save(files, plain=_loading.contents_of):
-        with pytest.raises(KeyboardInterrupt):
-            save()
+        (tmp_path / "model.safetensors.index.json").unlink()
         return plain(files)
 
-    monkeypatch.setattr(Path, "replace", stop_at_the_second)
     monkeypatch.setattr(_loading, "contents_of", read_during_a_save)
     with pytest.raises(ValueError, match="its index has gone"):
-        type(model).from_pretrained(tmp_path, variant=variant)
+        type(model).from_pretrained(tmp_path)
 
 
 def test_a_missing_shard_is_named_briefly(tmp_path):

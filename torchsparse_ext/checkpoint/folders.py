@@ -54,20 +54,20 @@ def move_in(
 def replace_files(staging: Path, folder: Path, obsolete: Collection[str] = ()) -> None:
     """Move all of `staging` into `folder`, and remove the `obsolete` names.
 
-    An error undoes it, and a signal waits for its end. The config leaves first and arrives last,
-    so that after a crash the folder is refused on load.
+    An error undoes it, and a signal waits for its end. The files that a loader begins with leave
+    first and arrive last, so that after a crash the folder is refused on load.
     """
     if not os.path.lexists(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         staging.rename(folder)
         return
-    new = sorted(os.listdir(staging), key=lambda name: name == CONFIG_NAME)
+    new = sorted(os.listdir(staging), key=_importance)
     old = [n for n in os.listdir(folder) if n in new or n in obsolete]
     if len(new) == 1 and old == new and (staging / new[0]).is_file():  # one step does it
         (staging / new[0]).replace(folder / new[0])
         return
     (replaced := staging.with_name("old")).mkdir()
-    moves = [(folder / n, replaced / n) for n in sorted(old, key=lambda name: name != CONFIG_NAME)]
+    moves = [(folder / n, replaced / n) for n in sorted(old, key=_importance, reverse=True)]
     moves += [(staging / name, folder / name) for name in new]
     with _signals_deferred():
         with ExitStack() as undo:
@@ -76,6 +76,11 @@ def replace_files(staging: Path, folder: Path, obsolete: Collection[str] = ()) -
                 undo.callback(target.replace, source)
             undo.pop_all()
         shutil.rmtree(replaced)
+
+
+def _importance(name: str) -> tuple[bool, bool]:
+    """Rank the weights' only file or index above the config, for which a class has defaults."""
+    return ".safetensors" in name and "-of-" not in name, name == CONFIG_NAME
 
 
 def _exit(number: int, _: Any) -> None:
