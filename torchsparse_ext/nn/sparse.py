@@ -15,7 +15,13 @@ from ..ops._apply_mask import apply_mask
 from ..ops._straight_through import straight_through
 from ..pruning import Magnitude, Pruning, StructuredPruning, update_masks
 from ..pruning.patterns import check_sparsity, parse_pattern
-from ..quantization import ActivationQuantizer, DefaultGrid, Submatrix, WeightQuantizer
+from ..quantization import (
+    ActivationQuantizer,
+    DefaultGrid,
+    FullRangeGrid,
+    Submatrix,
+    WeightQuantizer,
+)
 from ..transform import Transform
 from ..utils.errors import located
 from ..utils.module_attributes import remove_attributes, set_child, set_class, shallow_copy
@@ -238,12 +244,12 @@ class SparseLayer(sharded.Shardable, KnowsOriginal):
         if quantizer is None or not self.current_bits or quantizer.is_blending:
             return Matrix.of_floats(self._remaining_floats(remaining))
         codes = quantizer.encode(self.updated_matrix().detach(), self.combined_mask(), remaining)
-        is_default = type(quantizer.grid) is DefaultGrid
-        if is_default and self.group_order() is None:
+        is_built_in = type(quantizer.grid) in (DefaultGrid, FullRangeGrid)
+        if is_built_in and self.group_order() is None:
             return codes  # exact by construction
         floats = self._remaining_floats(remaining)
         is_exact = torch.equal(codes.decode(), floats)
-        if is_exact and not is_default:
+        if is_exact and not is_built_in:
             with located(f"the result of {type(quantizer.grid).__name__}.encode"):
                 codes = from_stored(codes.encoding, to_stored(codes))  # checked, as a file's are
             is_exact = torch.equal(codes.decode(), floats)  # not so if a code is past the bit width
