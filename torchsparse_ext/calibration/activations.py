@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..model.batches import only_input
 from ..model.rollback import restoring
 from ..nn import SparseLayer
+from ..utils.paging import paged
 from .backup import Backup
 from .batch import Batch, on_device_of
 from .block_cache import BlockCache
@@ -66,7 +67,8 @@ class OriginalModel:
             for cache in self._caches:
                 run = cache.prepare(first.finished, first.block, cache_block=True)
                 for call in _record_calls(cache.batch, run, layers, summed, last, outputs=True):
-                    self.targets[call.layer, cache.batch].append(call.rows.add_(call.residual))
+                    rows = paged(call.rows.add_(call.residual))
+                    self.targets[call.layer, cache.batch].append(rows)
 
     @contextmanager
     def _restored(self, stage: Stage) -> Iterator[None]:

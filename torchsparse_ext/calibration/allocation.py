@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..ops._topk_mask import topk_mask, topk_mask_preferring
 from ..pruning import Pruning
+from ..utils.paging import will_use
 from .jobs import Job
 from .sensitivity import Sensitivity
 
-_SENSITIVITY_EXPONENT = 0.6  # below 1: sensitivity describes small errors, and these are large
+SENSITIVITY_EXPONENT = 0.6  # below 1: sensitivity describes small errors, and these are large
 _LEAST_SHARE = 1 / 8  # every layer keeps at least this share of the overall density
 
 
@@ -49,9 +50,10 @@ def _costs(jobs: Sequence[Job], sensitivity: Sensitivity) -> Iterator[Tensor]:
     weights = {job: sensitivity.of_layer(job.measured_layer) for job in jobs}
     typical = statistics.median([weight for weight in weights.values() if weight] or [1.0])
     for job in jobs:
+        will_use(job.owner)
         layer, cost = job.measured_layer, job.masked_weight().square_()
         if (variance := sensitivity.input_variances.get(layer)) is not None:
             cost *= variance
         if (outputs := sensitivity.of_outputs(layer)) is not None:
             cost *= outputs[:, None]
-        yield cost.mul_(((weights[job] or typical) / typical) ** _SENSITIVITY_EXPONENT)
+        yield cost.mul_(((weights[job] or typical) / typical) ** SENSITIVITY_EXPONENT)

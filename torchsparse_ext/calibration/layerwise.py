@@ -11,6 +11,7 @@ import torch
 from ..distributed.ddp import Replicas
 from ..least_squares.moments import Moments
 from ..utils.errors import and_more, located, warn
+from ..utils.paging import will_use
 from ..utils.progress import tracked
 from .activations import OriginalModel, collect_inputs
 from .allocation import allocate_, global_pools
@@ -130,6 +131,7 @@ class Layerwise:
         """Return the statistics of the stage's inputs and targets, over all batches and ranks."""
         first, with_gram = stage.jobs[0], any(job.needs_gram for job in stage.jobs)
         widths = {job: len(job.owner.matrix()) for job in stage.jobs if job.needs_targets}
+        will_use(first.owner)
         moments = Moments(first.owner.matrix(), widths, with_gram=with_gram)
         weights = self._sensitivity.of_tokens([j.owner for j in stage.jobs if j.needs_sensitivity])
         with self._failing_together():
@@ -173,6 +175,7 @@ class Layerwise:
             _check_finite(moments)
             if moments.tokens < job.owner.matrix().shape[1]:
                 self._warnings[_TOO_FEW_TOKENS].append(job.name)
+        will_use(job.owner)
         self._backup.add(job, job.state())
         importance = self._sensitivity.of_outputs(job.measured_layer)
         job.finish_(moments, importance if job.needs_sensitivity else None)
@@ -183,6 +186,7 @@ class Layerwise:
         with self._failing_together():
             calls = (call for cache in caches for call in collect_inputs(cache, stage))
             inputs = [call.rows.split(call.counts) for call in calls]
+        will_use(stack.owner)
         self._backup.add(stack, stack.state())
         for expert, job in enumerate(expert_jobs(stack)):
             with located(job.name), _in_float32(job):

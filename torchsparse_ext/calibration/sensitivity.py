@@ -17,6 +17,7 @@ from ..model.batches import Padding, first_tensor, logits_in, only_input
 from ..model.rollback import restoring
 from ..nn import SparseLayer
 from ..utils.errors import warn
+from ..utils.paging import will_use
 from ..utils.progress import tracked
 from .batch import Batch
 
@@ -41,7 +42,7 @@ class Sensitivity:
 
         def watch(batch: Batch, layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
             rows = batch.input_rows(layer, only_input(args, kwargs).detach()).float()
-            if len(rows):
+            if len(rows) and not layer.kind.takes_indices:
                 variance = (rows - rows.mean(0) if len(rows) > 1 else rows).square().mean(0)
                 earlier = self.input_variances.get(layer, 0)
                 self.input_variances[layer] = variance / len(batches) + earlier
@@ -77,6 +78,7 @@ class Sensitivity:
         """Average the estimates over the ranks. Token weights stay on their own rank."""
         estimates = self._outputs, self.input_variances
         for layer in layers:
+            will_use(layer)
             matrix = layer.matrix()
             for found, size in zip(estimates, matrix.shape, strict=True):
                 known = matrix.new_full((1,), layer in found, dtype=torch.float32)

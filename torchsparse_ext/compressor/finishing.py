@@ -24,6 +24,7 @@ from ..pruning import StructuredPruning
 from ..shrinking.width import ShrinkPlan
 from ..utils.errors import and_more, located, warn
 from ..utils.module_attributes import COMPRESSOR_LINK, remove_attributes
+from ..utils.paging import will_use
 
 
 def training_ties(model: nn.Module, action: str) -> list[Tie]:
@@ -92,7 +93,7 @@ def pack_ties(model: nn.Module, ties: list[Tie]) -> None:
     dense = {tie.name for tie in ties if all(map(_ends_dense, _layers(tie)))}
     for tie in ties:
         if tie.name not in dense:
-            layers = _layers(tie)
+            will_use((layers := _layers(tie))[0])
             with located(tie.name), torch.no_grad():
                 inputs = [input_grid(layer) for layer in layers]
                 packed = pack_weight(gathered(layers[0]), inputs, shrinking.kept(layers[0]))

@@ -18,6 +18,7 @@ from ..rules import LayerRule
 from ..shrinking.dependents import DependentFinder
 from ..transform import Transform
 from ..utils.errors import located, warn
+from ..utils.paging import page_module_
 from ..utils.targets import as_list, describe
 
 
@@ -161,5 +162,6 @@ def _add_transforms(assignment: Assignment, index: int, finder: DependentFinder)
             transform = rule.new_transform(matrix, getattr(layer, rule.slot, None), index, *cut)
             if is_sharded(layer.weight):
                 transform.match_sharding_(matrix_sharding(layer), from_first_rank=True)
+        page_module_(transform)
         assignment.transforms.append(transform)
     rule.check_transforms({t.name: new for t, new in zip(ties, assignment.transforms, strict=True)})

@@ -18,6 +18,7 @@ from ..quantization import InputGrid
 from ..transform import json_from_tensor, json_to_tensor
 from ..utils.errors import located, warn
 from ..utils.module_attributes import remove_attributes, set_child, set_class, shallow_copy
+from ..utils.paging import paged
 from .callers import (
     check_trainer,
     is_adding_adapters,
@@ -263,7 +264,7 @@ class PackedLayer(CompressedLayer):
             key, written = prefix + DESCRIPTION_KEY, json_to_tensor(self.description.to_json())
             destination[key], _VISITED.written[self.packed_weight] = written, (key, written)
             for part, tensor in to_stored(self.packed_weight.matrix()).items():
-                destination[f"{prefix}weight_{part}"] = tensor
+                destination[f"{prefix}weight_{part}"] = paged(tensor)
         if self.activation_quantizer is not None:
             destination[prefix + INPUT_KEY] = json_to_tensor(self.activation_quantizer.to_json())
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -17,6 +17,7 @@ from ..formats import Encoding, Matrix, choose_layout, dtype_name, parse_layout
 from ..formats.layouts.base import ALIGNMENT
 from ..formats.matrix import scale_rows
 from ..formats.stored import from_stored, to_stored
+from ..utils.paging import paged
 from ._checks import ANY_FLOAT
 from ._packed_lookup import packed_lookup
 
@@ -46,7 +47,7 @@ class PackedWeight(nn.Module):
         layout = choose_layout(matrix, nonzeros, self.rounds_input, has_byte_products())
         with torch.inference_mode(False):
             data = backends.run(f"{layout.name}.pack", device, layout, matrix)
-        self.register_buffer("data", data, persistent=False)
+        self.register_buffer("data", paged(data), persistent=False)
         self.layout, self.dtype, self.nonzeros = layout.key, dtype, nonzeros
         self.shape = (layout.encoding.rows, layout.encoding.cols)
 

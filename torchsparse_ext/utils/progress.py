@@ -1,6 +1,9 @@
-"""Progress bars on stderr."""
+"""Progress bars on stderr, which disappear when the work is done."""
 
-from collections.abc import Iterable, Sequence
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,3 +17,31 @@ def tracked(description: str, items: Sequence[Item]) -> Iterable[Item]:
     console = Console(stderr=True)
     is_interactive = console.is_terminal or console.is_jupyter
     return track(items, description, console=console, transient=True) if is_interactive else items
+
+
+def timed(description: str, seconds: float) -> Iterator[float]:
+    """Yield the time elapsed, at least once and until `seconds` are up, under a progress bar."""
+    start = time.monotonic()
+    yield 0.0
+    for second in tracked(description, range(1, math.ceil(seconds) + 1)):
+        while (elapsed := time.monotonic() - start) < min(second, seconds):
+            yield elapsed
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """Show a bar of unknown length while the body runs, if stderr is a terminal."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        progress.add_task(description, total=None)
+        yield
