@@ -49,7 +49,7 @@ def llama(**overrides):
 
     options = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     options |= {"num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, **options | overrides))
+    return LlamaForCausalLM(LlamaConfig(**{"vocab_size": VOCAB} | options | overrides))
 
 
 def t5(**overrides):

@@ -9,6 +9,7 @@ from .utils.private_names import check_torch
 
 if TYPE_CHECKING:
     from .checkpoint import load, save
+    from .comparison import compare
     from .compressor import Compressor, compress, pack, unpack
     from .distillation import Distillation
     from .exporting import export
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         SparseLinear,
     )
     from .pruning import PST, Channels, Heads, Magnitude, Refit, Rows, SnipMomentum, SparseGPT
+    from .recommendation import recommend
     from .reporting import report
     from .rules import KeepLayers, Prune, Quantize, QuantizeActivations, Schedule
 
@@ -53,11 +55,13 @@ __all__ = [
     "SparseGPT",
     "SparseLinear",
     "backend_info",
+    "compare",
     "compress",
     "export",
     "load",
     "ops",
     "pack",
+    "recommend",
     "report",
     "save",
     "unpack",
@@ -77,6 +81,8 @@ _HOMES = (
     "checkpoint",
     "reporting",
     "exporting",
+    "comparison",
+    "recommendation",
 )
 
 if not TYPE_CHECKING:  # or a misspelt name would pass
