@@ -1,5 +1,7 @@
 """Tiny random stand-ins for the models that the docs name, saved as the Hub has them."""
 
+import random
+
 from tests import models
 
 CHAT_TEMPLATE = (
@@ -23,6 +25,18 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **SPECIAL)
 
 
+def prose(lines=120, seed=0):
+    """Lines of random words, no two of them alike."""
+    generator, words = random.Random(seed), sorted(set(TEXT.lower().split()))
+    return "".join(f"{' '.join(generator.choices(words, k=5))} {n}\n" for n in range(lines))
+
+
+def image_processor(side=8):
+    from transformers import ViTImageProcessorPil
+
+    return ViTImageProcessorPil(size={"height": side, "width": side})
+
+
 def smollm():
     return models.llama(tie_word_embeddings=True, max_position_embeddings=512)
 
@@ -38,9 +52,16 @@ def distilbert():
     return DistilBertForSequenceClassification(DistilBertConfig(vocab_size=models.VOCAB, **sizes))
 
 
+def minilm():
+    from transformers import BertModel
+
+    return BertModel(models.bert(max_position_embeddings=256).config)
+
+
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": smollm,
     "distilbert/distilgpt2": distilgpt2,
+    "sentence-transformers/all-MiniLM-L6-v2": minilm,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": distilbert,
 }
 

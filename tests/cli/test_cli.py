@@ -15,53 +15,19 @@ from torch import nn
 
 import torchsparse_ext as tsx
 from tests import hub, models
+from tests.cli.helpers import BRIEFLY, UP, data_for, files, loaded
 from tests.numerics import assert_outputs_close
 from torchsparse_ext.cli import main
 
 pytest.importorskip("typer", reason="needs the extra 'cli'")
 
+
 from torchsparse_ext.cli import info_command, measurements
-from torchsparse_ext.cli.calibration_text import cut_passages
 from torchsparse_ext.cli.flag_rules import Flags
 
-UP = "model.layers.1.mlp.up_proj"
-BRIEFLY = "--calibration text --samples 3 --length 16"
+WRITTEN = ("compression_recipe.yaml", "config.json", "model.safetensors")
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch, seed):
-    """Work in a new folder that has a model in `in` and a calibration text in `text`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(measurements, "_MAX_ROUNDS", 1)
-    monkeypatch.setattr(measurements, "_NEW_TOKENS", 2)
-    model = hub.smollm()
-    model.generation_config.max_new_tokens = 7
-    hub.publish(model, "in")
-    Path("text").write_text(hub.TEXT)
-
-
-@pytest.fixture
-def run(capfd):
-    def run(command, status=0):
-        """Run a command. Return its output, or its one error line if it is meant to fail."""
-        capfd.readouterr()
-        found, (out, err) = main(command.split()), capfd.readouterr()
-        assert found == status, err
-        if status:
-            assert not out and err.count("\n") == 1 and err.startswith("torchsparse-ext: error: ")
-            return err
-        return json.loads(out) if "--json" in command else out
-
-    return run
-
-
-def loaded(name="out"):
-    return transformers.AutoModelForCausalLM.from_pretrained(name)
-
-
-def files():
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def test_the_defaults_give_a_folder_that_generates(run):
@@ -97,9 +63,9 @@ HEAD_8 = (8, 32, True, None, "nearest")
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, [BLOCKS_4, INPUTS_8, HEAD_8]),
+        ({}, [BLOCKS_4, HEAD_8, INPUTS_8]),
         ({"activation_bits": 0}, [BLOCKS_4, HEAD_8]),
-        ({"activation_bits": 6}, [BLOCKS_4, (6, False, None), HEAD_8]),
+        ({"activation_bits": 6}, [BLOCKS_4, HEAD_8, (6, False, None)]),
         ({"bits": 0}, [HEAD_8]),
         ({"bits": 3, "embedding_bits": 0}, [(3, 32, True, "full_range", "refit"), INPUTS_8]),
         ({"bits": 1, "embedding_bits": 0}, [(1, 32, True, None, "refit"), INPUTS_8]),
@@ -121,10 +87,9 @@ def test_without_calibration_only_4_bits_take_the_full_range(bits, symmetric, gr
 
 
 @pytest.mark.parametrize("build", [models.bert, models.t5])
-def test_other_models_are_asymmetric_by_gptq_and_keep_float_inputs(build):
-    blocks, ends = (4, 32, False, None, "gptq"), (8, 32, True, None, "nearest")
-    assert described(build()) == [blocks, ends]
-    assert described(build(), activation_bits=8) == [blocks, (8, True, None), ends]
+def test_other_models_get_8_bits_by_row_and_are_asymmetric_below_that(build):
+    assert described(build()) == [(8, None, True, None, "gptq"), HEAD_8, INPUTS_8]
+    assert described(build(), bits=4, activation_bits=0) == [(4, 32, False, None, "gptq"), HEAD_8]
 
 
 @pytest.mark.parametrize("build", [hub.smollm, lambda: models.gpt2(n_positions=512)])
@@ -138,13 +103,16 @@ def test_the_recipe_for_language_models_is_the_default(run, build):
 
 def test_the_figures_are_those_of_the_two_models(run):
     found = run(f"compress in --out out --sparsity 50% --activation-bits 8 {BRIEFLY} --json")
-    held_out = cut_passages(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).held_out
+    held_out = data_for("in").held_out
     ids = torch.cat([batch["input_ids"] for batch in held_out])
     for when, name in (("before", "in"), ("after", "out")):
         model, figures = loaded(name), found[when]
         assert figures["perplexity"] == pytest.approx(math.exp(model(ids, labels=ids).loss.item()))
         assert figures["file_nbytes"] == Path(name, "model.safetensors").stat().st_size
         assert figures["nbytes"] == tsx.report(model).nbytes
+    expected = tsx.compare(loaded("in"), model, held_out)
+    assert found["fidelity"] == found["agreement"] == expected.agreement
+    assert found["kl"] == pytest.approx(expected.kl) and not found["is_made_up"]
     row = tsx.report(model)[UP]
     assert (row.sparsity, row.bits, row.activation_bits) == (0.5, 4, 8)
 
@@ -164,7 +132,7 @@ def test_the_sparsity_that_was_asked_for_is_shown_beside_the_whole_models(run):
 def test_calibration_changes_the_weights_in_the_same_way_however_its_text_was_saved(run):
     run("compress in --out plain")
     run(f"compress in --out out {BRIEFLY}")
-    Path("text").write_text(hub.TEXT, "utf-16", newline="\r\n")
+    Path("text").write_text(hub.prose(20), "utf-16", newline="\r\n")
     run(f"compress in --out again {BRIEFLY}")
     plain, first, again = (loaded(n).get_submodule(UP).weight for n in ("plain", "out", "again"))
     assert torch.equal(first, again) and not torch.equal(first, plain)
@@ -173,7 +141,7 @@ def test_calibration_changes_the_weights_in_the_same_way_however_its_text_was_sa
 def test_with_text_the_flags_prune_by_refit(run):
     run(f"compress in --out out --sparsity 0.7 --bits 0 --embedding-bits 0 {BRIEFLY}")
     compressor = tsx.compress(loaded("in"), tsx.Prune("layers", 0.7, criterion="refit"))
-    compressor.calibrate(cut_passages(hub.TEXT, hub.tokenizer(), loaded(), 3, 16).calibration)
+    compressor.calibrate(data_for("in").calibration)
     assert_outputs_close(models.logits(loaded()), models.logits(compressor.pack()))
 
 
@@ -204,14 +172,20 @@ def test_other_families_keep_their_class(run, build):
 
 def test_a_model_of_images_keeps_its_preprocessor_and_replaces_all_of_an_earlier_model(run):
     models.resnet().save_pretrained("resnet")
-    Path("resnet/preprocessor_config.json").write_text("{}")
+    hub.image_processor().save_pretrained("resnet")
     assert "does not read text" in run("compress resnet --out out --calibration text", 1)
     hub.publish(hub.smollm(), "out")
     Path("out/notes.txt").write_text("mine")
     run("compress resnet --out out --overwrite")
-    names = ["config.json", "model.safetensors", "notes.txt", "preprocessor_config.json"]
+    names = [
+        "compression_recipe.yaml",
+        "config.json",
+        "model.safetensors",
+        "notes.txt",
+        "preprocessor_config.json",
+    ]
     assert sorted(os.listdir("out")) == names
-    assert {layer["bits"] for layer in run("inspect out --json")["layers"]} == {4}
+    assert {layer["bits"] for layer in run("inspect out --json")["layers"]} == {8}
 
 
 def test_all_that_lies_beside_the_weights_is_carried_over_unchanged(run):
@@ -226,7 +200,7 @@ def test_all_that_lies_beside_the_weights_is_carried_over_unchanged(run):
         str(p.relative_to("in/second")): p for p in Path("in/second").rglob("*") if p.is_file()
     }
     carried += ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-    assert found.keys() == {*carried, "chat_template.jinja", "config.json", "model.safetensors"}
+    assert found.keys() == {*carried, "chat_template.jinja", *WRITTEN}
     assert all(found[name].read_bytes() == Path("in", name).read_bytes() for name in carried)
 
     hub.publish(hub.distilgpt2(), "other")
@@ -236,43 +210,31 @@ def test_all_that_lies_beside_the_weights_is_carried_over_unchanged(run):
 
 def test_sigterm_leaves_nothing_behind(monkeypatch):
     before = files()
-    monkeypatch.setattr(measurements, "_speed", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(measurements, "_add_speed_", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         main(["compress", "in", "--out", "out"])
     assert files() == before
 
 
-def test_a_model_that_needs_more_than_tokens_is_compressed_untimed(run):
+def test_a_model_of_text_and_pictures_is_measured_on_both(run):
     tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
     tower |= {"num_attention_heads": 2}
     text, vision = tower | {"vocab_size": 9}, tower | {"image_size": 8, "patch_size": 4}
     config = transformers.CLIPConfig(text_config=text, vision_config=vision)
     transformers.CLIPModel(config).save_pretrained("clip")
-    after = run("compress clip --out out --json")["after"]
-    assert after.keys() == {"nbytes", "uncompressed_nbytes", "sparsity", "file_nbytes"}
+    after = (found := run("compress clip --out out --json"))["after"]
+    assert 0.99 < found["cosine"] < 1 and found["measured_on"] == "random inputs"
     assert tsx.report(transformers.CLIPModel.from_pretrained("out")).nbytes == after["nbytes"]
 
 
 def test_a_folder_that_fills_up_during_the_work_is_not_overwritten(run, monkeypatch):
-    def another_run(model):
+    def another_run(*_):
         Path("out/config.json").write_text("theirs")
-        return {}
 
     os.mkdir("out")
-    monkeypatch.setattr(measurements, "_speed", another_run)
+    monkeypatch.setattr(measurements, "_add_speed_", another_run)
     assert "is not empty" in run("compress in --out out", 1)
     assert [path.read_text() for path in Path("out").iterdir()] == ["theirs"]
-
-
-def test_passages_are_spread_over_the_text_and_held_out_ones_are_not_calibrated_on():
-    text, tokenizer = "".join(f"{i:07d} " for i in range(800)), hub.tokenizer()
-    cut = cut_passages(text, tokenizer, hub.smollm(), samples=4, length=7)
-    starts = [[int(tokenizer.decode(batch["input_ids"][0])) for batch in part] for part in cut]
-    assert starts == [[0, 200, 400, 600], [700, 500, 300, 100]]
-    assert [len(part) for part in cut_passages("short", tokenizer, hub.smollm(), 4, 7)] == [
-        1,
-        0,
-    ]
 
 
 def edited_config(**fields):
@@ -333,7 +295,7 @@ def test_a_result_keeps_its_dtype_and_only_routers_stay_dense(run, name, options
 def test_a_speech_model_gets_8_bits_by_row_and_rounded_inputs():
     sizes = {"d_model": 96, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 200}
     model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))
-    assert described(model, False) == [(8, None, True, None, "nearest"), INPUTS_8, HEAD_8, HEAD_8]
+    assert described(model, False) == [(8, None, True, None, "nearest"), HEAD_8, INPUTS_8]
     rules = Flags(**dict.fromkeys(Flags.__annotations__)).rules(model, False)
     assert {row.state for row in tsx.report(tsx.compress(model, rules).pack()).layers} == {"packed"}
 
@@ -381,6 +343,23 @@ def recipe(rule):
         ("in --sparsity 2:5", None, "model.layers.0.*divisible by 5"),
         ("in --bits 0 --embedding-bits 0", None, "nothing to do"),
         ("in --activation-bits 1", None, "--activation-bits: give 2 to 8, or 0"),
+        ("in --fidelity 98", None, "--fidelity: .*at most 1, as in 0.98; found 98"),
+        ("in --fidelity high", None, "--fidelity: write it as 0.98 or 98%"),
+        ("in --fidelity nan", None, "--fidelity: it must be a number"),
+        ("in --fidelity 0.9", lambda: models.bert().save_pretrained("in"), "add --calibration"),
+        ("in --fidelity .9 --data text", lambda: Path("text").write_text("a b"), "too few differ"),
+        ("in --minutes 1", None, "--minutes needs examples"),
+        ("in --minutes inf --data text", None, "--minutes must be a number"),
+        ("in --shape 4by48", None, "--shape: write it as 4x48"),
+        ("in --shape 0x48", None, "--shape: write it as 4x48"),
+        ("in --shape 1x513", None, "--shape: the model takes up to 512 tokens"),
+        ("in --shape 1x2x3", None, "--shape: this model's input has 2 sizes"),
+        ("in --column text", None, "add --calibration"),
+        ("in --data text --column text", None, "text: it is plain text, which has no columns"),
+        ("in --plot p.png", None, "--plot shows the trials of a search"),
+        ("in --goal size --plot p.doc", None, "--plot: name a .png"),
+        ("in --goal size --plot no/p.png", None, "--plot: the folder no does not exist"),
+        ("in --goal size --recipe r", None, "--goal and --recipe cannot"),
         ("in --device tpu9", None, "--device: torch cannot compute on 'tpu9'"),
         ("in --recipe r --bits 4", None, "--bits and --recipe cannot"),
         ("in --recipe r", None, "r: No such file"),
@@ -393,7 +372,9 @@ def recipe(rule):
 def test_bad_input_gets_one_line_at_once_and_changes_nothing(
     run, monkeypatch, command, prepare, message
 ):
-    monkeypatch.setattr(measurements, "_speed", lambda _: pytest.fail("a model was timed first"))
+    monkeypatch.setattr(
+        measurements, "_add_speed_", lambda *_: pytest.fail("a model was timed first")
+    )
     if prepare:
         prepare()
     before = files()
@@ -421,7 +402,7 @@ def test_a_wrong_command_line_points_to_the_help(run, command):
 
 
 def test_with_no_arguments_it_lists_the_commands(run):
-    assert all(name in run("") for name in ("compress", "inspect", "info"))
+    assert all(name in run("") for name in ("compress", "compare", "inspect", "info"))
 
 
 @pytest.mark.parametrize("build", [models.gpt2, models.Encoder])

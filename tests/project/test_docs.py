@@ -9,7 +9,7 @@ What a block finds
   It runs alone, in a new folder. A name that it uses but does not define comes from `NAMES` below:
   `torch`, `tsx`, a small BERT as `model`, its `batches`, and so on. A path that it mentions comes
   from `FILES`. So do the Hub models of tests/hub.py, as local folders of the same name.
-  `torch.compile` only traces.
+  `torch.compile` only traces, and `--minutes` takes two steps.
 
 To give it more, put HTML comments, which readers do not see, right above it:
 
@@ -98,6 +98,9 @@ DEEPSPEED_CONFIG = {
 
 FILES = {
     "calibration.txt": lambda path: path.write_text(hub.TEXT),
+    "unseen.txt": lambda path: path.write_text(hub.prose(9)),
+    "sentences.txt": lambda path: path.write_text(hub.prose(20)),
+    "sentences.csv": lambda path: path.write_text(f"sentence\n{hub.prose(20)}"),
     "ds_config.json": lambda path: path.write_text(json.dumps(DEEPSPEED_CONFIG)),
     "recipes/": lambda path: shutil.copytree(ROOT / "recipes", path),
     "examples/": lambda path: shutil.copytree(ROOT / "examples", path),
@@ -178,6 +181,8 @@ def offline_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr("torchsparse_ext.recommendation.training.timed", lambda *_: range(2))
+    monkeypatch.setattr("torchsparse_ext.comparison.timing._MAX_ROUNDS", 1)
 
 
 @pytest.mark.parametrize(

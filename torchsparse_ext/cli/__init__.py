@@ -10,6 +10,7 @@ from ..utils.errors import install_hint
 from ..utils.text import printable
 
 PROGRAM = "torchsparse-ext"
+_NEEDED = ("typer", "transformers", "ijson", "PIL", "soundfile", "soxr")  # the extra `cli`
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             return _run(list(sys.argv[1:] if arguments is None else arguments))
         except ImportError as error:
-            if error.name not in ("typer", "transformers"):
+            if error.name not in _NEEDED:
                 raise
             needed = error.name if isinstance(error, ModuleNotFoundError) else f"newer {error.name}"
             _print_message("error", f"this command needs {needed}; {install_hint('cli')}.")

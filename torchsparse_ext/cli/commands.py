@@ -2,6 +2,7 @@
 
 from typer import Typer
 
+from .compare_command import compare
 from .compress_command import compress
 from .export_command import export
 from .info_command import info
@@ -14,5 +15,5 @@ app = Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (compress, export, inspect, info):
+for command in (compress, compare, export, inspect, info):
     app.command()(command)

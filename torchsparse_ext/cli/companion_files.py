@@ -8,9 +8,11 @@ from pathlib import Path
 from ..checkpoint.companions import COMPANIONS
 from ..checkpoint.folders import CONFIG_NAME
 
+RECIPE_NAME = "compression_recipe.yaml"
+
 # Paths that are not carried over: the weights in any format, and what training left.
 _LEFT_BEHIND = (
-    *(CONFIG_NAME, ".*", "*/.*", "*__pycache__/*"),
+    *(CONFIG_NAME, RECIPE_NAME, ".*", "*/.*", "*__pycache__/*"),
     *("model.safetensors*", "model.*.safetensors", "model-*.safetensors", "consolidated*"),
     *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "*.ckpt*", "*.nemo"),
     *("*.onnx*", "*.gguf", "*.tflite", "onnx/*", "openvino*", "coreml/*", "original/*"),
@@ -24,7 +26,7 @@ _LEFT_BEHIND = (
     ),
 )
 # Names that a loader would take for part of whatever model is in their folder.
-_LOADED_WITH_A_MODEL = (*COMPANIONS, "generation_config.json", "adapter_config.json")
+_LOADED_WITH_A_MODEL = (*COMPANIONS, "generation_config.json", "adapter_config.json", RECIPE_NAME)
 
 
 def copy_companions(model: str, staging: Path, out: Path) -> None:

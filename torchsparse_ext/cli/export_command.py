@@ -11,7 +11,8 @@ from ..checkpoint.folders import CONFIG_NAME
 from ..exporting.writing import check_destination, find_exporter
 from ..exporting.writing import export as export_model
 from ..utils.errors import located
-from .terminal import AsJson, show, working
+from ..utils.progress import working
+from .terminal import AsJson, show
 
 
 def export(

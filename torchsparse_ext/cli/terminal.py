@@ -1,19 +1,14 @@
-"""Prints a command's result to stdout, and progress bars to stderr.
-
-The bars show only on a terminal, and disappear when the work is done.
-"""
+"""Prints a command's result to stdout, and lines of progress to stderr."""
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
 from ..reporting.table import Table
+from ..utils.text import printable
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 
@@ -24,16 +19,9 @@ def show(data: dict[str, Any], table: Table, as_json: bool) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-@contextmanager
-def working(description: str) -> Iterator[None]:
-    """Show a progress bar of unknown length while the body runs."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    console, hidden = Console(stderr=True), not is_terminal()
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=hidden
-    ) as progress:
-        progress.add_task(description, total=None)
-        yield
+def tell(message: str) -> None:
+    """Print a line of progress that stays, in a log too."""
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def is_terminal() -> bool:
