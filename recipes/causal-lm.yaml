@@ -15,6 +15,7 @@ rules:
   - type: quantize
     targets: 'lm_head|embed_tokens|embed_in|embed_out|wte|wpe'
     bits: 8
+    grid: full_range
     group_size: 32
   # Round the blocks' inputs, so that they multiply in integers. If that hurts a model with large
   # outlier features, exclude the layers that read them, typically down_proj.

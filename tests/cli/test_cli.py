@@ -58,18 +58,19 @@ def described(model, calibrated=True, **given):
 
 BLOCKS_4, INPUTS_8 = (4, 32, True, "full_range", "refit"), (8, False, None)
 HEAD_8 = (8, 32, True, None, "nearest")
+LM_HEAD_8 = (8, 32, True, "full_range", "nearest")
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, [BLOCKS_4, HEAD_8, INPUTS_8]),
-        ({"activation_bits": 0}, [BLOCKS_4, HEAD_8]),
-        ({"activation_bits": 6}, [BLOCKS_4, HEAD_8, (6, False, None)]),
-        ({"bits": 0}, [HEAD_8]),
+        ({}, [BLOCKS_4, LM_HEAD_8, INPUTS_8]),
+        ({"activation_bits": 0}, [BLOCKS_4, LM_HEAD_8]),
+        ({"activation_bits": 6}, [BLOCKS_4, LM_HEAD_8, (6, False, None)]),
+        ({"bits": 0}, [LM_HEAD_8]),
         ({"bits": 3, "embedding_bits": 0}, [(3, 32, True, "full_range", "refit"), INPUTS_8]),
         ({"bits": 1, "embedding_bits": 0}, [(1, 32, True, None, "refit"), INPUTS_8]),
-        ({"bits": 0, "group_size": 16}, [(8, 16, True, None, "nearest")]),
+        ({"bits": 0, "group_size": 16}, [(8, 16, True, "full_range", "nearest")]),
         ({"bits": 0, "embedding_bits": 4}, [(4, 32, True, "full_range", "nearest")]),
     ],
     ids=str,

@@ -31,13 +31,14 @@ class Setting:
         """Return a rule on the full-range grid, or else one that is asymmetric from 2 to 7 bits.
 
         Rounded to nearest, the asymmetric grid is the more accurate. But at 4 bits, the full range
-        is all that GGUF's Q4_0 can hold. Wide, sparse groups are symmetric, which is faster.
+        is all that GGUF's Q4_0 can hold, and at 8 bits only its scales always fit Q8_0. Wide,
+        sparse groups are symmetric, which is faster.
         """
         rounding = "nearest" if not self.is_calibrated else "refit" if is_causal_lm else "gptq"
         rule = Quantize(targets, self.bits, group_size=self.group_size, rounding=rounding)
         if self.bits == 1 or (self.bits == 8 and self.group_size is None):
             return rule
-        if is_causal_lm and (self.bits == 4 or self.is_calibrated):
+        if is_causal_lm and (self.bits in (4, 8) or self.is_calibrated):
             return replace(rule, grid="full_range")
         is_sparse = self.sparsity > 0 and (self.group_size or 0) >= 128
         return replace(rule, symmetric=self.bits == 8 or is_sparse)
