@@ -69,6 +69,8 @@ FORMS = {
     "lines.jsonl.gz": gzip.compress(jsonl().encode()),
     "lines.json": jsonl(),
     "lines.txt": jsonl(),
+    "blank-first.txt": "\n" + jsonl(),
+    "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
     "strings.jsonl": jsonl(TEXTS),
     "gaps.jsonl": jsonl([{"id": 9}, *ROWS, {"text": None}, {"text": " "}]),
     "nested.jsonl": jsonl({"meta": {"id": "a1"}, "doc": {"body": text}} for text in TEXTS),
@@ -111,6 +113,14 @@ def test_a_single_column_keeps_its_unquoted_commas(read):
             '[{"conversations": [{"from": "human", "value": "Привет"},'
             '{"from": "gpt", "value": "Hello"}]}]',
         ),
+        ("pandas.csv", table([{"id": 1, "messages": CHAT}])),
+        ("pretty-cells.csv", table([{"id": 1, "messages": json.dumps(CHAT, indent=1)}])),
+        ("text-key.jsonl", jsonl([[{"role": m["role"], "text": m["content"]} for m in CHAT]])),
+        (
+            "gemini.jsonl",
+            '{"contents": [{"role": "user", "parts": [{"text": "Привет"}]},'
+            '{"role": "model", "parts": ["Hello"]}]}',
+        ),
         ("parts.jsonl", jsonl([[m | {"content": [{"text": m["content"]}]} for m in CHAT]])),
     ],
 )
@@ -140,6 +150,9 @@ TWO = [{"id": 1, "title": "a short title", "body": "a much longer body"}]
         ("a.json", json.dumps({"train": TWO, "test": TWO}), (), "any of 'train', 'test'"),
         ("a.csv", table(TWO), ["txt"], "no column 'txt'; its columns are 'id', 'title', 'body'"),
         ("a.jsonl", jsonl(TWO), ["id"], "'id' holds no text"),
+        ("a.csv", table([{"chat": str(CHAT).replace("}, ", "}\n ")}]), (), "chat .*as JSONL"),
+        ("squad.json", json.dumps([{"title": "Paris", "paragraphs": ROWS}]), (), "'paragraphs'"),
+        ("a.jsonl", jsonl([{"id": "a1", "tokens": [*"abc"]}]), (), "inside the lists of 'tokens'"),
         ("a.csv", "x,y\n1,2\n", (), "holds no text; its columns are 'x', 'y'"),
         ("a.csv", "text,n\nwell, well,1\n", (), "line 2 has 3 cells.*put quotes"),
         ("a.csv", 'text,n\nfine,1\n"never closed,2\n', (), "line 3: .*close each quoted cell"),
@@ -167,6 +180,7 @@ def test_a_folder_is_read_in_order_without_its_hidden_files(tmp_path):
     for name, content in {"b/x.jsonl": jsonl(ROWS[1:]), "a.txt": TEXTS[0], "._a.txt": "\0"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content, "utf-8")
+    (tmp_path / "README.md").write_text("# About this data set")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
     assert list(read_examples(tmp_path)) == TEXTS
     (tmp_path / "b" / "y.jsonl").write_text("{")

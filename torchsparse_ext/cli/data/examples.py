@@ -1,7 +1,9 @@
 """Picks the content out of records: a text, a pair of texts, or a chat."""
 
+import ast
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,9 +21,11 @@ _USUAL_PAIRS = (
     *(("query", "passage"), ("query", "document"), ("question", "context")),
     *(("question", "sentence"), ("prompt", "completion"), ("instruction", "output")),
 )
-_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}  # ShareGPT's and Gemini's
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _RECORDS_TO_INSPECT, _LONGEST_CHAT = 200, 16
+_MESSAGE_KEYS = ("content", "value", "text", "parts")  # where a message has its text
+_CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _WHOLE = ""  # the column of a record that is itself the content
 
 
@@ -63,9 +67,8 @@ def _columns_of(record: Any, prefix: str = "") -> dict[str, Any]:
 
 def _content(value: Any) -> Example | None:
     if isinstance(value, str):
-        if value.startswith("[{"):  # a chat in a table's cell
-            with suppress(json.JSONDecodeError, RecursionError):
-                return _content(json.loads(value)) or value
+        if value.lstrip().startswith("[") and (chat := _chat_in_cell(value)):
+            return chat
         return value.strip().replace("\r\n", "\n") or None
     if not isinstance(value, list) or not value:
         return None
@@ -75,15 +78,33 @@ def _content(value: Any) -> Example | None:
     return messages if len(messages) == len(value) else None
 
 
+def _chat_in_cell(cell: str) -> Chat | None:
+    """Return the chat that a table's cell holds as JSON, or as Python prints it."""
+    is_chat = _CHAT_START.match(cell)
+    for parse in (json.loads, ast.literal_eval) if is_chat else (json.loads,):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            chat = _content(parse(cell.strip()))
+            return chat if isinstance(chat, list) else None
+    if is_chat:
+        raise ValueError(f"the chat in the cell {cell[:40]!r} is not JSON; save the data as JSONL")
+    return None
+
+
 def _message(item: Any) -> dict[str, Any] | None:
     if not isinstance(item, Mapping) or not isinstance(
         role := item.get("role", item.get("from")), str
     ):
         return None
-    content = item.get("content", item.get("value"))
-    if isinstance(content, list):  # of parts, only some of which are text
-        content = "".join(str(p.get("text", "")) for p in content if isinstance(p, Mapping))
-    return {**item, "role": _ROLES.get(role.lower(), role.lower()), "content": str(content or "")}
+    if not item.keys() & {*_MESSAGE_KEYS, "tool_calls", "function_call"}:
+        return None
+    return {**item, "role": _ROLES.get(role.lower(), role.lower()), "content": _text_of(item)}
+
+
+def _text_of(part: Any) -> str:
+    """Return the text of a message, or of its parts, only some of which are text."""
+    if isinstance(part, Mapping):
+        return _text_of(next((part[key] for key in _MESSAGE_KEYS if part.get(key)), None))
+    return "".join(map(_text_of, part)) if isinstance(part, list) else str(part or "")
 
 
 def _is_message(row: Mapping[str, Any]) -> bool:
@@ -129,6 +150,11 @@ def _obvious(rows: Sequence[Mapping[str, Any]]) -> list[str]:
                 return [by_name[name] for name in pair]
     prose = [name for name in candidates if _is_prose([row.get(name) for row in rows])]
     usual = [name for name in candidates if name.lower().rpartition(".")[2] in USUAL_NAMES]
+    if not (usual or prose) and (lists := _unread_lists(rows, candidates)):
+        raise ValueError(
+            f"its text seems to be inside the lists of {_listed(lists)}, which are not chats; save "
+            "one text in each record, or pick another column with --column NAME"
+        )
     for names in (usual, prose, candidates):
         if len(names) == 1:
             return names
@@ -145,6 +171,17 @@ def _candidates(rows: Sequence[Mapping[str, Any]]) -> list[str]:
         is_text = bool(_content(value)) and not (isinstance(value, str) and is_number(value))
         votes[name] = votes.get(name, 0) + (1 if is_text else -1)
     return [name for name, count in votes.items() if count > 0]
+
+
+def _unread_lists(rows: Sequence[Mapping[str, Any]], candidates: Sequence[str]) -> list[str]:
+    """Return the other columns that hold lists of texts or of records."""
+    names = (
+        name
+        for row in rows
+        for name, value in row.items()
+        if isinstance(value, list) and any(isinstance(item, str | Mapping) for item in value)
+    )
+    return [name for name in dict.fromkeys(names) if name not in candidates]
 
 
 def _is_prose(values: Sequence[Any]) -> bool:
