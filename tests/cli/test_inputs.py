@@ -85,6 +85,24 @@ def test_training_goes_on_for_ever_and_never_meets_a_held_out_example():
     assert len(taught) == 3 * (20 - len(held_out)) and not {*taught} & {*held_out}
 
 
+def test_text_that_repeats_is_not_held_out_however_it_is_cut():
+    Path("text").write_text(hub.prose(12) * 20)
+    assert not data_for("in", samples=8, length=200).held_out
+    Path("text").write_text(hub.prose(240))
+    assert data_for("in", samples=8, length=200).held_out
+
+
+def test_a_copy_of_a_picture_is_not_held_out():
+    models.vit().save_pretrained("vit")
+    hub.image_processor().save_pretrained("vit")
+    Path("pictures").mkdir()
+    for number in range(12):
+        Image.new("L", (8, 8), 60 * (number % 4)).save(f"pictures/{number}.png")
+    data = data_for("vit", "pictures", samples=2)
+    seen, unseen = (batches[0]["pixel_values"][:, 0, 0, 0].tolist() for batches in data[:2])
+    assert sorted([*{*seen}, *unseen]) == sorted({*seen, *unseen}) and len(unseen) > 1
+
+
 def test_pictures_go_upright_and_in_rgb_through_the_processor(run):
     models.vit().save_pretrained("vit")
     (processor := hub.image_processor()).save_pretrained("vit")

@@ -16,7 +16,7 @@ from . import stand_ins
 from .media import ImageBatcher, SoundBatcher
 from .reading import read_examples
 from .sampling import Amount, Split, draw
-from .text import Batch, TextBatcher, max_positions
+from .text import Batch, RunningText, TextBatcher, max_positions
 
 _MAX_EXAMPLES, _TRAINING_EXAMPLES = 2048, 32768
 _CALIBRATION_PASSAGES = 32  # by default, calibration gets as many tokens as these could hold
@@ -61,7 +61,9 @@ class Inputs:
             items = self._draw(path, columns, count)
             if trains:  # most examples are then worth more as lessons
                 held_out = held_out._replace(examples=min(held_out.examples, len(items) // 5 + 1))
-            split = Split(items, wanted, held_out, batcher.size_of)
+            is_running = isinstance(batcher, TextBatcher) and batcher.is_running
+            index = RunningText if is_running else set
+            split = Split(items, wanted, held_out, batcher.size_of, index)
             if not (calibration := self._usable(batcher.batches(split.calibration))):
                 raise ValueError("it is too short to calibrate on; give a few pages of text")
             kept_back = self._usable(batcher.batches(split.held_out))
@@ -146,7 +148,7 @@ class Inputs:
         elif columns:
             raise ValueError(f"the model reads {self._batcher.noun}; leave --column out")
         else:
-            items = draw(self._batcher.files(path), count)
+            items = self._batcher.merge_copies(draw(self._batcher.files(path), count))
         if not items:
             raise ValueError("it is empty; give a few pages of text like the model's input")
         return items

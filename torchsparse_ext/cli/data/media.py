@@ -1,5 +1,6 @@
 """Reads images and sound files, and makes batches of them with the model's own processor."""
 
+import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,6 +41,11 @@ class MediaBatcher:
             )
         yield first
         yield from found
+
+    def merge_copies(self, paths: Sequence[Path]) -> list[Path]:
+        """Return the paths, with each copy of a file replaced by the first of them."""
+        first: dict[bytes, Path] = {}
+        return [first.setdefault(_digest(path), path) for path in paths]
 
     def size_of(self, _: Any) -> int:
         return 1
@@ -112,3 +118,11 @@ class SoundBatcher(MediaBatcher):
     def process(self, decoded: list[Any]) -> Any:
         rate = self.processor.sampling_rate
         return self.processor(decoded, sampling_rate=rate, return_tensors="pt")
+
+
+def _digest(path: Path) -> bytes:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while part := file.read(1 << 20):
+            digest.update(part)
+    return digest.digest()

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
@@ -35,17 +35,19 @@ class Split(Generic[Item]):
         calibration: Amount,
         held_out: Amount,
         size_of: Callable[[Item], int],
+        index: Callable[[list[Item]], Container[Item]] = set,
     ) -> None:
+        """`index` makes of some items a container that has whatever repeats them."""
         wanted = len(calibration.first_of(items, size_of))
         spare = max(len(items) - wanted, int(_HELD_OUT_SHARE * len(items)))
         # Taken from the front, so that they are the same however large the sample.
         self.calibration = list(items[: min(wanted, len(items) - spare)])
-        seen, later = set(self.calibration), items[len(self.calibration) :]
+        seen, later = index(self.calibration), items[len(self.calibration) :]
         unseen = [item for item in dict.fromkeys(later) if item not in seen]
         self.held_out = held_out.first_of(unseen, size_of)
         if not self.held_out:  # they all repeat the others
             self.calibration = list(items[:wanted])
-        kept_back = set(self.held_out)
+        kept_back = index(self.held_out)
         self.training = [item for item in items if item not in kept_back]
 
 

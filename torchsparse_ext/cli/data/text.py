@@ -19,6 +19,7 @@ Passage = str | tuple[str, str]
 
 _BATCH_SIZE, _BATCH_TOKENS = 32, 1024
 _PROBE_CHARACTERS = 8192  # from which the characters in a token are estimated
+_RUN, _REPEATED_SHARE = 32, 0.75  # in characters; chats may share a long system prompt
 _OVERSHOOT = 1.15  # so that most passages fill their length
 
 
@@ -109,6 +110,27 @@ class TextBatcher:
         text = text[:_PROBE_CHARACTERS].encode(errors="replace").decode()
         tokens = len(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         return max(2, round(_OVERSHOOT * self.length * len(text) / max(tokens, 1)))
+
+
+class RunningText:
+    """Contains any passage that mostly repeats the given ones, wherever each was cut."""
+
+    def __init__(self, passages: Iterable[str]) -> None:
+        self._runs = {
+            line[start : start + _RUN]
+            for passage in passages
+            for line in passage.split("\n")
+            for start in range(max(1, len(line) - _RUN + 1))
+        }
+
+    def __contains__(self, passage: Any) -> bool:
+        runs = [
+            line[max(0, min(start, len(line) - _RUN)) :][:_RUN]
+            for line in passage.split("\n")
+            for start in range(0, len(line), _RUN)
+        ]
+        repeated = sum(len(run) for run in runs if run in self._runs)
+        return repeated >= _REPEATED_SHARE * sum(map(len, runs))
 
 
 def max_positions(model: Any) -> int | None:
