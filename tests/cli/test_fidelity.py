@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import transformers
 import torchsparse_ext as tsx
 from tests import hub, models
 from tests.cli.helpers import BRIEFLY, UP, data_for, files, loaded
+from torchsparse_ext.comparison.comparing import Reference
 
 pytest.importorskip("typer", reason="needs the extra 'cli'")
 
@@ -83,13 +85,36 @@ def test_the_smallest_trial_that_keeps_the_fidelity_is_saved_and_plotted(run, em
     default, trials = found["trials"][0], found["trials"]
     (chosen,) = [trial for trial in trials if trial["is_chosen"]]
     passing = [t for t in trials if t["fidelity"] - t["standard_error"] >= 0.97]
+    passing = [trial for trial in passing if trial["failed_check"] is None]
     assert chosen["nbytes"] == min(t["nbytes"] for t in passing) < 0.8 * default["nbytes"]
-    assert found["fidelity"] == pytest.approx(chosen["fidelity"], abs=1e-4)
+    assert found["fidelity"] >= 0.97 and 0 < abs(found["fidelity"] - chosen["fidelity"]) < 0.01
     assert run.stderr.count("Trial ") == len(trials) and "much was lost" not in run.stderr
     assert "chosen" in Path("out/trials.svg").read_text()
 
     Path("unseen").write_text(hub.prose(60, seed=1))
     assert 0.965 < run("compare embedder out --data unseen --json")["fidelity"] < 0.99
+
+
+def test_a_trial_that_misses_on_the_verification_examples_is_given_up(run, embedder, monkeypatch):
+    def flattering(self, model):
+        """Make the examples that the search chooses by, which it reads first, show no loss."""
+        found = real(self, model)
+        return perfect if self is first.setdefault("reference", self) else found
+
+    real, first = Reference.fidelity_of, {}
+    perfect = SimpleNamespace(value=1.0, standard_error=0.0, count=1000)
+    monkeypatch.setattr(Reference, "fidelity_of", flattering)
+    found = run(f"compress embedder --out out {ON_TEXT} --fidelity 0.99 --goal size --json")
+    failed = [trial for trial in found["trials"] if trial["failed_check"] is not None]
+    assert failed and not any(trial["is_chosen"] for trial in failed)
+    assert found["fidelity"] >= 0.99 and "on other examples" in run.stderr
+
+
+def test_too_few_answers_to_show_a_fidelity_get_a_warning(run):
+    hub.publish(hub.distilbert(), "classifier")
+    Path("r").write_text("- {type: quantize, targets: transformer, bits: 8}")
+    run("compress classifier --out out --recipe r --data text --fidelity 0.98")
+    assert re.search(r"only \d+ answers, and it takes at least 50 to show 0.98", run.stderr)
 
 
 def test_goal_size_alone_keeps_the_defaults_fidelity_on_a_language_models_own_samples(run):

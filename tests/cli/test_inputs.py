@@ -85,6 +85,17 @@ def test_training_goes_on_for_ever_and_never_meets_a_held_out_example():
     assert len(taught) == 3 * (20 - len(held_out)) and not {*taught} & {*held_out}
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_search_chooses_by_other_examples_than_verify_it(trains):
+    hub.publish(hub.minilm(), "encoder")
+    Path("text").write_text(hub.prose(60))
+    inputs = inputs_for("encoder", 64)
+    data = inputs.read(Path("text"), [], 8, thorough=True, trains=trains, searches=True)
+    seen = [*data.calibration, *itertools.islice(data.training(), 4)]
+    parts = [{*texts_in(batches)} for batches in (seen, data.for_trials, data.held_out)]
+    assert all(parts) and sum(map(len, parts)) == len(set().union(*parts))
+
+
 def test_text_that_repeats_is_not_held_out_however_it_is_cut():
     Path("text").write_text(hub.prose(12) * 20)
     assert not data_for("in", samples=8, length=200).held_out

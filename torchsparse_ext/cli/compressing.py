@@ -98,6 +98,7 @@ def run(request: Request) -> tuple[dict[str, Any], Table]:
         found.before["file_nbytes"] = source.file_nbytes
         found.after["file_nbytes"] = result.file_nbytes
         losses.check_kept(found, request.fidelity)
+    losses.warn_of_few_answers(found, request.fidelity)
     losses.warn_of_skipped(found.report)
     losses.warn_of_loss(found, has_data=request.data is not None, was_asked=request.fidelity)
     if found.after["file_nbytes"] > (found.before["file_nbytes"] or math.inf):
@@ -136,9 +137,10 @@ def _compress_and_save(
             "choices": request.flags.choices,
             "lessons": lessons,
             "in_float32": in_float32,
+            "verification": data.held_out,
         }
         task = Task(
-            original, new_copy, data.calibration, data.held_out, served, request.goal, **options
+            original, new_copy, data.calibration, data.for_trials, served, request.goal, **options
         )
         search = Search(task, trials.announcer())
         rules, model = search.run(request.fidelity)
@@ -179,8 +181,9 @@ def _read_data(request: Request, inputs: Inputs) -> tuple[Data, str]:
             request.samples,
             thorough=must_verify,
             trains=request.minutes > 0,
+            searches=request.searches,
         )
-    if must_verify and not data.held_out:
+    if (must_verify and not data.held_out) or (request.searches and not data.for_trials):
         raise ValueError(
             f"{request.data}: it has too few different examples to keep some back for {flag}; "
             "give more."

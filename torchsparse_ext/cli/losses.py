@@ -21,6 +21,18 @@ def check_kept(found: Measurements, fidelity: float | None) -> None:
         )
 
 
+def warn_of_few_answers(found: Measurements, fidelity: float | None) -> None:
+    """Warn if the answers that were checked are so few that one changed is more than is allowed."""
+    comparison = found.comparison
+    if fidelity is None or comparison is None or comparison.metric != "agreement":
+        return
+    if fidelity < 1 and comparison.count < (needed := round(1 / (1 - fidelity))):
+        warn(
+            f"the fidelity was checked on only {comparison.count} answers, and it takes at least "
+            f"{needed} to show {fidelity:g}; give more data."
+        )
+
+
 def warn_of_loss(found: Measurements, has_data: bool, was_asked: float | None = None) -> None:
     """Warn of a large loss, unless the user has named a fidelity that allows it."""
     if (comparison := found.comparison) is None or was_asked:

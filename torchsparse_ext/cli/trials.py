@@ -18,6 +18,7 @@ def announcer() -> Callable[[Trial, bool], None]:
 
     def announce(trial: Trial, passes: bool) -> None:
         parts = [
+            "" if trial.failed_check is None else f"but {trial.failed_check:.4f} on other examples",
             f"{trial.nbytes / 1e6:,.1f} MB",
             f"{trial.sparsity:.0%} of the blocks pruned" * (trial.sparsity > 0),
             ratio(trial.speedup, 1, "faster", "slower"),

@@ -58,6 +58,7 @@ class Task:
     choices: Choices = Choices()  # noqa: RUF009  (it is frozen)
     lessons: training.Lessons | None = None
     in_float32: bool = False  # whether to calibrate and distil in it, whatever the dtype
+    verification: Sequence[Any] = ()  # on which a trial that passes must keep the fidelity too
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,13 @@ class Trial:
     sparsity: float  # of the layers in the blocks
     speedup: float | None  # None if the original is too large to be timed
     minutes: float  # of distillation
+    failed_check: float | None = None  # its fidelity on the verification batches, if too low
 
     @property
     def assured(self) -> float:
         """The fidelity less one standard error, since the plan is chosen on these very batches."""
-        return self.fidelity - self.standard_error
+        assured = self.fidelity - self.standard_error
+        return assured if self.failed_check is None else min(assured, self.failed_check)
 
 
 class Search:
@@ -97,6 +100,9 @@ class Search:
         """Return rules and their packed model. With no `fidelity`, the default's is to be kept."""
         task = self._task
         self._reference = Reference(task.original, task.held_out, task.forward)
+        self._verification = None
+        if task.verification and fidelity is not None:
+            self._verification = Reference(task.original, task.verification, task.forward)
         self._frontier, self._teacher = self._measure_layers(), task.original
         self._floor, self.target = fidelity, fidelity
         self._try(self._default)
@@ -169,9 +175,10 @@ class Search:
                 error *= min(1.0, self._scaling(self._try(plan), allowed))
             elif is_gentlest:
                 nearest = max(self.trials, key=lambda trial: trial.assured)
+                kept = nearest.fidelity if nearest.failed_check is None else nearest.failed_check
                 raise ValueError(
                     f"no compression was found that keeps a fidelity of {self.target:g}; the "
-                    f"nearest kept {nearest.fidelity:.4f}, with a standard error of "
+                    f"nearest kept {kept:.4f}, with a standard error of "
                     f"{nearest.standard_error:.4f}. Ask for less, give more data, or fix fewer "
                     "of the settings."
                 )
@@ -230,6 +237,9 @@ class Search:
         )
         if self.target is None:  # another plan is then held to the default's figure as it is
             self._floor, self.target = trial.assured, trial.fidelity
+        if self._verification is not None and self._passes(trial):
+            kept = self._verification.fidelity_of(model).value
+            trial = trial if kept >= self.target else replace(trial, failed_check=kept)
         self.trials.append(trial)
         if self._passes(trial):
             if self.best is None or (

@@ -29,6 +29,7 @@ class Data(NamedTuple):
     calibration: list[Batch]
     held_out: list[Batch]  # empty if there is too little
     training: Callable[[], Iterator[Batch]]  # endless, and without the held-out examples
+    for_trials: Sequence[Batch] = ()  # held out as well, for a search to choose by
 
 
 class Inputs:
@@ -47,8 +48,9 @@ class Inputs:
         *,
         thorough: bool,
         trains: bool,
+        searches: bool = False,
     ) -> Data:
-        """Split a file or folder. If `thorough`, enough is held out to choose between models."""
+        """Split a file or folder. If `thorough`, enough is held out to verify a fidelity."""
         with located(str(path)):
             batcher = self._batcher
             if isinstance(batcher, TextBatcher):
@@ -56,7 +58,9 @@ class Inputs:
                 wanted = Amount(samples) if samples else Amount(512, tokens)
             else:
                 wanted = Amount(samples or _CALIBRATION_PASSAGES)
-            held_out = self._held_out_amount(thorough)
+            held_out = each = self._held_out_amount(thorough)
+            if searches:
+                held_out = Amount(2 * each.examples, 2 * each.size)
             count = wanted.examples + held_out.examples + trains * _TRAINING_EXAMPLES
             items = self._draw(path, columns, count)
             if trains:  # most examples are then worth more as lessons
@@ -66,8 +70,13 @@ class Inputs:
             split = Split(items, wanted, held_out, batcher.size_of, index)
             if not (calibration := self._usable(batcher.batches(split.calibration))):
                 raise ValueError("it is too short to calibrate on; give a few pages of text")
-            kept_back = self._usable(batcher.batches(split.held_out))
-        return Data(calibration, kept_back, partial(self._endless, split.training))
+            last, tried = split.held_out, []
+            if searches:
+                last = each.first_of(last[: len(last) // 2], batcher.size_of)
+                repeats = index(last)
+                tried = [item for item in split.held_out[len(last) :] if item not in repeats]
+            kept_back, for_trials = (self._usable(batcher.batches(part)) for part in (last, tried))
+        return Data(calibration, kept_back, partial(self._endless, split.training), for_trials)
 
     def read_all(self, path: Path, columns: Sequence[str], samples: int | None) -> list[Batch]:
         """Return a sample of a file or folder, all of it for measuring."""
@@ -83,9 +92,11 @@ class Inputs:
     def written_by_model(self, samples: int | None) -> Data:
         """Return a causal language model's own samples, as data to calibrate and choose on."""
         count = samples or _CALIBRATION_PASSAGES
-        ids = stand_ins.own_samples(self.model, self._source.tokenizer, 2 * count, self._length)
+        ids = stand_ins.own_samples(self.model, self._source.tokenizer, 3 * count, self._length)
         batches = [{"input_ids": row} for row in ids.split(1)]
-        return Data(batches[::2], batches[1::2], lambda: itertools.cycle(batches[::2]))
+        return Data(
+            batches[::3], batches[1::3], partial(itertools.cycle, batches[::3]), batches[2::3]
+        )
 
     def made_up(self, writer: Any) -> tuple[list[Batch], str]:
         """Return batches that need no data, and what they are. `writer` is a language model."""
