@@ -96,6 +96,11 @@ def test_a_search_chooses_by_other_examples_than_verify_it(trains):
     assert all(parts) and sum(map(len, parts)) == len(set().union(*parts))
 
 
+def test_compare_avoids_the_examples_that_calibration_took_from_the_same_file():
+    measured = texts_in(inputs_for("in").read_all(Path("text"), [], 3))
+    assert len(measured) == 3 and not {*measured} & {*texts_in(data_for("in").calibration)}
+
+
 def test_text_that_repeats_is_not_held_out_however_it_is_cut():
     Path("text").write_text(hub.prose(12) * 20)
     assert not data_for("in", samples=8, length=200).held_out

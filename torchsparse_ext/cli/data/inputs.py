@@ -79,12 +79,11 @@ class Inputs:
         return Data(calibration, kept_back, partial(self._endless, split.training), for_trials)
 
     def read_all(self, path: Path, columns: Sequence[str], samples: int | None) -> list[Batch]:
-        """Return a sample of a file or folder, all of it for measuring."""
+        """Return a sample of a file or folder, for measuring: what `read` calibrates on last."""
         with located(str(path)):
             amount = Amount(samples) if samples else self._held_out_amount(thorough=True)
-            items = amount.first_of(
-                self._draw(path, columns, amount.examples), self._batcher.size_of
-            )
+            drawn = self._draw(path, columns, amount.examples, from_end=True)
+            items = amount.first_of(drawn, self._batcher.size_of)
             if not (batches := self._usable(self._batcher.batches(items))):
                 raise ValueError("it is too short to measure on; give a few pages of text")
         return batches
@@ -153,13 +152,16 @@ class Inputs:
             return SoundBatcher(self._source.feature_extractor)
         raise ValueError(f"the model reads {self._main}, which no file can give; work in Python")
 
-    def _draw(self, path: Path, columns: Sequence[str], count: int) -> list[Any]:
+    def _draw(
+        self, path: Path, columns: Sequence[str], count: int, from_end: bool = False
+    ) -> list[Any]:
+        sample: Any = partial(draw, count=count, from_end=from_end)
         if isinstance(self._batcher, TextBatcher):
-            items: list[Any] = draw(self._batcher.passages(read_examples(path, columns)), count)
+            items: list[Any] = sample(self._batcher.passages(read_examples(path, columns)))
         elif columns:
             raise ValueError(f"the model reads {self._batcher.noun}; leave --column out")
         else:
-            items = self._batcher.merge_copies(draw(self._batcher.files(path), count))
+            items = self._batcher.merge_copies(sample(self._batcher.files(path)))
         if not items:
             raise ValueError("it is empty; give a few pages of text like the model's input")
         return items

@@ -51,7 +51,11 @@ class Split(Generic[Item]):
         self.training = [item for item in items if item not in kept_back]
 
 
-def draw(items: Iterable[Item], count: int) -> list[Item]:
-    """Return up to `count` items in random order, holding no more. A larger draw starts alike."""
+def draw(items: Iterable[Item], count: int, *, from_end: bool = False) -> list[Item]:
+    """Return up to `count` items in random order, holding no more. A larger draw starts alike.
+
+    A draw `from_end` of that order shares as few items with an ordinary one as it can.
+    """
     generator = random.Random(0)
-    return heapq.nsmallest(count, items, key=lambda _: generator.random())
+    take = heapq.nlargest if from_end else heapq.nsmallest
+    return take(count, items, key=lambda _: generator.random())
