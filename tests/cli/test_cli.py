@@ -293,6 +293,16 @@ def test_a_result_keeps_its_dtype_and_only_routers_stay_dense(run, name, options
     )
 
 
+def test_given_activation_bits_reach_the_convolutions_that_stay_floats():
+    model = transformers.ResNetModel(
+        transformers.ResNetConfig(hidden_sizes=[8, 64], depths=[1, 2], embedding_size=8)
+    )
+    flags = Flags(**dict.fromkeys(Flags.__annotations__) | {"activation_bits": 6})
+    rows = tsx.report(tsx.compress(model, flags.rules(model, False)).model).layers
+    found = {(row.bits, row.activation_bits) for row in rows if "stages" in row.name}
+    assert found == {(None, 6), (8, 6)}
+
+
 def test_a_speech_model_gets_8_bits_by_row_and_rounded_inputs():
     sizes = {"d_model": 96, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 200}
     model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))

@@ -72,12 +72,12 @@ def default_plan(roles: Roles, choices: Choices, is_calibrated: bool) -> Plan:
     is_calibrated &= bool(body.sparsity) or not roles.reads_sound
     plan = dict.fromkeys(roles.body, replace(body, is_calibrated=is_calibrated))
     if choices.bits is None and not body.sparsity:
-        plan |= _for_convolutions(roles, plan, choices.group_size or GROUP_SIZE)
+        plan |= _for_convolutions(roles, plan, choices)
     others = choices.for_others(IN_GROUPS)
     return plan | dict.fromkeys(roles.ends, ends) | dict.fromkeys(roles.others, others)
 
 
-def _for_convolutions(roles: Roles, plan: Plan, group_size: int) -> Plan:
+def _for_convolutions(roles: Roles, plan: Plan, choices: Choices) -> Plan:
     """Leave an image model's first convolutions as floats, and give the rest small groups.
 
     The first hold few of the weights and cause most of the loss: on ResNet-50, this divides the KL
@@ -85,9 +85,13 @@ def _for_convolutions(roles: Roles, plan: Plan, group_size: int) -> Plan:
     """
     layers = {name: roles.ties[name].layers[0] for name in plan}
     sizes = {name: matrix_of(layer).numel() for name, layer in layers.items()}
+    early, size = (
+        Setting(activation_bits=choices.activation_bits or 0),
+        choices.group_size or GROUP_SIZE,
+    )
     left, changed = _EARLY_SHARE * sum(sizes.values()), {}
     for name, layer in layers.items():
         left -= sizes[name]
         if isinstance(layer, nn.Conv2d):
-            changed[name] = Setting() if left > 0 else replace(plan[name], group_size=group_size)
+            changed[name] = early if left > 0 else replace(plan[name], group_size=size)
     return changed
