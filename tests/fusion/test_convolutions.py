@@ -172,3 +172,13 @@ def test_a_max_pool_beside_packed_convolutions_gives_what_torch_does(pool):
         x = torch.randn(2, 3, 10, width)
         x[0, 0, 3, 4], x[1, 1] = torch.nan, -torch.inf
         torch.testing.assert_close(model[1](x), pool(x), rtol=0, atol=0, equal_nan=True)
+
+
+@torch.no_grad()
+def test_a_block_under_accelerates_hook_runs_after_unpacking():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, x = nn.ModuleList([Residual()]).eval(), torch.randn(2, 16, 5, 5)
+    hooks.add_hook_to_module(model[0], hooks.AlignDevicesHook("cpu"))
+    expected = tsx.compress(model, RULES["floats"]).pack()[0](x)
+    assert type(model[0]) is not Residual
+    torch.testing.assert_close(tsx.unpack(model)[0](x), expected)

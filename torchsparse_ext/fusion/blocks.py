@@ -132,16 +132,18 @@ def fuse_blocks(model: nn.Module) -> None:
 def _fuse_convolutions(module: nn.Module) -> int | None:
     """Fuse each module in which more can be folded into convolutions than in its children alone.
 
-    A max pool beside convolutions becomes a block of one step, which has a faster way to run.
-    Return how many steps that is, or None if it has no packed convolution.
+    Return how many steps are folded, or None if the module has no packed convolution. A max pool
+    beside convolutions becomes a block of one step, which has a faster way to run.
     """
     if isinstance(module, PackedConvLayer):
         return 0
     inner = [count for count in map(_fuse_convolutions, module.children()) if count is not None]
     if not inner:
         return None
-    folded = count_folded(module)
-    for block in [module] * (folded > sum(inner)) + [*filter(is_max_pool, module.children())]:
+    folded, blocks = count_folded(module), list(filter(is_max_pool, module.children()))
+    if folded > sum(inner):
+        blocks.append(module)
+    for block in blocks:
         if not isinstance(block, FusedBlock):
             set_class(block, _fused_class(cast(Any, type(block))))
     return max(folded, sum(inner))
@@ -153,7 +155,7 @@ def unfuse_blocks(model: nn.Module) -> None:
         Scope.detach_all(module)
         if isinstance(module, FusedBlock):
             vars(module).pop(PLAN_ATTRIBUTE, None)
-            module.__class__ = module.plain_class  # type: ignore[assignment]
+            set_class(module, module.plain_class)
 
 
 @torch.no_grad()
