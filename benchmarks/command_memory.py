@@ -32,6 +32,11 @@ TIED = {"num_key_value_heads": 8, "tie_word_embeddings": True}
 MODELS = {
     "llama-3b": ("LlamaForCausalLM", sizes(28, 3072, 8192, 128256, num_attention_heads=24, **TIED)),
     "llama-1gb": ("LlamaForCausalLM", sizes(32, 1024, 4096, 49152, num_attention_heads=16, **TIED)),
+    # The shape of Qwen2.5-0.5B, a quarter of whose weights are its embedding.
+    "qwen-1gb": (
+        "Qwen2ForCausalLM",
+        sizes(24, 896, 4864, 151936, num_attention_heads=14, **TIED | {"num_key_value_heads": 2}),
+    ),
     "bert-1gb": ("BertModel", sizes(36, 1024, 4096, 49152, num_attention_heads=16)),
 }
 

@@ -1,4 +1,4 @@
-// The default grid, bit for bit as torchsparse_ext/backends/reference/fake_quantize.py defines it.
+// The default and full-range grids, bit for bit as torchsparse_ext/backends/reference defines them.
 //
 // A group is read twice, for its range and then to round it, and the second read hits L1: memory
 // sees one pass, mask included. Memory is the bound, so multiplying by a reciprocal (which would
@@ -42,7 +42,7 @@ struct UniformGrid {
   float scale, zero, lowest, highest;
 
   TSX_INLINE Floats levels(Floats value) const {
-    const Floats ratio = value / (scale > 0 ? scale : 1.0f);
+    const Floats ratio = value / (std::abs(scale) > 0 ? scale : 1.0f);
     return round_even(min(max(ratio, splat(lowest)), splat(highest)));
   }
 };
@@ -68,11 +68,12 @@ struct FitSymmetric {
   }
 };
 
-struct FitAsymmetric {
-  int bits;
+// The extremes of a group, and of zero.
+struct Range {
+  float low, high;
 
   template <class T>
-  TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
+  TSX_INLINE explicit Range(const Group<T>& group) {
     // As signed integers the largest positive float wins; as unsigned, the most negative one.
     Ints positive{};
     Words negative = Words(splat(-0.0f));
@@ -81,14 +82,57 @@ struct FitAsymmetric {
       positive = max(positive, Ints(value));
       negative = max(negative, Words(value));
     });
-    const float high = bit_cast<float>(reduce_max(positive));
-    const float low = bit_cast<float>(reduce_max(negative));
+    low = bit_cast<float>(reduce_max(negative)), high = bit_cast<float>(reduce_max(positive));
+  }
+};
+
+struct FitAsymmetric {
+  int bits;
+
+  template <class T>
+  TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
+    const auto [low, high] = Range(group);
     if (!std::isfinite(high) || !std::isfinite(low)) return {kNaN, 0, 0, 0};
     const float top = (1 << bits) - 1;
     const float step = std::isinf(high - low) ? high / top - low / top : (high - low) / top;
     const float scale = round_scale_up(std::abs(step));
     const float zero = std::min(round_even(-low / (scale > 0 ? scale : 1.0f)), top);
     return {scale, zero, -zero, top - zero};
+  }
+};
+
+// A signed scale gives the lowest level to the first weight of the largest magnitude.
+struct FitFullRange {
+  int bits;
+  bool fits_float16;
+
+  template <class T>
+  TSX_INLINE UniformGrid operator()(const Group<T>& group) const {
+    const auto [low, high] = Range(group);
+    if (!std::isfinite(high) || !std::isfinite(low)) return {kNaN, 0, 0, 0};
+    const float half = 1 << (bits - 1);
+    float extreme = high + low < 0 ? low : high;
+    if (high + low == 0 && high > 0) extreme = first_of_magnitude(group, high);
+    return {round_scale(extreme / -half), half, -half, half - 1};
+  }
+
+  template <class T>
+  static float first_of_magnitude(const Group<T>& group, float size) {
+    int64_t at = 0;
+    while (std::abs(group.read(at, 1)[0]) != size) ++at;
+    return group.read(at, 1)[0];
+  }
+
+  // Float16 holds the bfloat16 values that are multiples of 2^-24, up to 65280.
+  TSX_INLINE float round_scale(float scale) const {
+    if (!fits_float16) return nearest_bfloat16(scale);
+    scale = nearest_bfloat16(std::clamp(scale, -65280.0f, 65280.0f));
+    return std::abs(scale) < 0x1p-16f ? round_even(scale * 0x1p24f) * 0x1p-24f : scale;
+  }
+
+  TSX_INLINE static float nearest_bfloat16(float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    return bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) + 0.0f;  // no -0
   }
 };
 
@@ -173,7 +217,8 @@ TSX_INLINE void write_values(const Group<T> group, const Grid grid, T* out) {
     });
   };
   // Only a scale that is huge or NaN needs saturating, or masking a second time.
-  if (grid.scale < largest(T{}) / 256) return write([](Floats value, auto...) { return value; });
+  if (std::abs(grid.scale) < largest(T{}) / 256)
+    return write([](Floats value, auto...) { return value; });
   write([&](Floats value, int64_t at, int64_t count) {
     return group.masked(saturate<T>(value), at, count);
   });
@@ -198,34 +243,65 @@ void for_each_group(const T* x, const uint8_t* mask, int64_t rows, int64_t cols,
   });
 }
 
+// A matrix that is rounded in groups along its rows.
+struct Grouped {
+  const void* x;
+  Dtype dtype;
+  const uint8_t* mask;  // or null
+  int64_t rows, cols, group_size;
+  int threads;
+
+  template <class Fit>
+  void round(const Fit fit, void* out) const {
+    with_dtype(dtype, [&](auto type) {
+      using T = decltype(type);
+      const auto emit = [out](const Group<T> group, auto grid, int64_t start, int64_t)
+                            TSX_LAMBDA { write_values(group, grid, static_cast<T*>(out) + start); };
+      for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
+    });
+  }
+
+  template <class Fit>
+  void encode(const Fit fit, uint8_t* codes, BFloat16* scales, uint8_t* zero_points) const {
+    with_dtype(dtype, [&](auto type) {
+      using T = decltype(type);
+      const auto emit = [=](const Group<T> group, auto grid, int64_t start, int64_t index) {
+        scales[index].bits = bit_cast<uint32_t>(grid.scale) >> 16;
+        if (zero_points) zero_points[index] = uint8_t(grid.zero);
+        write_codes(group, grid, codes + start);
+      };
+      for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
+    });
+  }
+};
+
 }  // namespace
 
 void fake_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
                    int64_t group_size, const GridParams& params, void* out, int threads) {
-  with_dtype(dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto emit = [out](const Group<T> group, auto grid, int64_t start, int64_t)
-                          TSX_LAMBDA { write_values(group, grid, static_cast<T*>(out) + start); };
-    with_fit(params, [&](auto fit) {
-      for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
-    });
-  });
+  const Grouped matrix{x, dtype, mask, rows, cols, group_size, threads};
+  with_fit(params, [&](auto fit) { matrix.round(fit, out); });
 }
 
 void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int64_t cols,
               int64_t group_size, const GridParams& params, uint8_t* codes, BFloat16* scales,
               uint8_t* zero_points, int threads) {
-  with_dtype(dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto emit = [=](const Group<T> group, auto grid, int64_t start, int64_t index) {
-      scales[index].bits = bit_cast<uint32_t>(grid.scale) >> 16;
-      if (zero_points) zero_points[index] = uint8_t(grid.zero);
-      write_codes(group, grid, codes + start);
-    };
-    with_fit(params, [&](auto fit) {
-      for_each_group(static_cast<const T*>(x), mask, rows, cols, group_size, threads, fit, emit);
-    });
-  });
+  const Grouped matrix{x, dtype, mask, rows, cols, group_size, threads};
+  with_fit(params, [&](auto fit) { matrix.encode(fit, codes, scales, zero_points); });
+}
+
+void full_range_fake_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows,
+                              int64_t cols, int64_t group_size, int bits, bool fits_float16,
+                              void* out, int threads) {
+  const Grouped matrix{x, dtype, mask, rows, cols, group_size, threads};
+  matrix.round(FitFullRange{bits, fits_float16}, out);
+}
+
+void full_range_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows,
+                         int64_t cols, int64_t group_size, int bits, bool fits_float16,
+                         uint8_t* codes, BFloat16* scales, int threads) {
+  const Grouped matrix{x, dtype, mask, rows, cols, group_size, threads};
+  matrix.encode(FitFullRange{bits, fits_float16}, codes, scales, nullptr);
 }
 
 }  // namespace tsx::cpu::TSX_ISA

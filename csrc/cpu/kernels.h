@@ -39,6 +39,14 @@ void quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows, int
               int64_t group_size, const GridParams& params, uint8_t* codes, BFloat16* scales,
               uint8_t* zero_points, int threads);
 
+// The same two for the full-range grid. With `fits_float16`, its scales are float16 values too.
+void full_range_fake_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows,
+                              int64_t cols, int64_t group_size, int bits, bool fits_float16,
+                              void* out, int threads);
+void full_range_quantize(const void* x, Dtype dtype, const uint8_t* mask, int64_t rows,
+                         int64_t cols, int64_t group_size, int bits, bool fits_float16,
+                         uint8_t* codes, BFloat16* scales, int threads);
+
 // Writes mask[rows, cols] as a bitmask, each row starting on a byte; returns how many bits it set.
 int64_t pack_mask(const uint8_t* mask, int64_t rows, int64_t cols, uint8_t* bitmask, int threads);
 
@@ -130,6 +138,7 @@ void multiply_experts(const Layer& stack, int64_t experts, const int64_t* counts
 // clang-format off
 #define TSX_CPU_KERNELS(ENTRY)                                                   \
   ENTRY(topk_mask) ENTRY(apply_mask) ENTRY(fake_quantize) ENTRY(quantize)        \
+  ENTRY(full_range_fake_quantize) ENTRY(full_range_quantize)                     \
   ENTRY(pack_mask) ENTRY(transpose_bitmask) ENTRY(transpose_matrices)            \
   ENTRY(plan_slices) ENTRY(fill_slices) ENTRY(slices_linear) ENTRY(slices_lookup) \
   ENTRY(gather_slices) ENTRY(slices_outer)                                       \

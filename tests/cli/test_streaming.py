@@ -26,7 +26,7 @@ def as_if_large(monkeypatch):
         monkeypatch.setattr(hf_model, "PAGED_FROM", 0)
         monkeypatch.setattr(paging, "_MIN_NBYTES", 1024)
         monkeypatch.setattr(paging, "_INTERVAL_SECONDS", 0.02)
-        monkeypatch.setattr(paging, "_RESIDENT_NBYTES", -(1 << 40))  # dropped at every chance
+        monkeypatch.setattr(paging, "_GROWTH_NBYTES", -(1 << 40))  # dropped at every chance
 
     return start
 

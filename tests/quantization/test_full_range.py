@@ -142,3 +142,21 @@ def test_activations_can_use_it(tmp_path):
 def test_a_combination_with_no_meaning_is_refused_by_name(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("group_size", [32, 20, 200, None])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_kernel_matches_the_reference_bit_for_bit(dtype, group_size, bits):
+    sizes = torch.logspace(-44, 37, 300).clamp(max=torch.finfo(dtype).max / 8)[:, None]
+    tied = torch.randint(-3, 4, (300, 90)).float()  # both signs of the extreme, in any order
+    weight = torch.cat([torch.randn(300, 90) * sizes, tied * sizes, torch.zeros(1, 90)]).to(dtype)
+    grid = FullRangeGrid(group_size)
+    for mask in (None, torch.rand(weight.shape) < 0.5):
+        codes, values = (f(weight, bits, mask, None) for f in (grid.encode, grid.fake_quantize))
+        with tsx.use_backend("reference"):
+            expected = grid.encode(weight, bits, mask, None)
+            assert torch.equal(values, grid.fake_quantize(weight, bits, mask, None))
+        assert codes.encoding == expected.encoding
+        assert_identical(codes.values, expected.values)
+        assert_identical(codes.scales, expected.scales)

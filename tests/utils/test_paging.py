@@ -27,9 +27,9 @@ def test_a_paged_tensor_has_the_same_values_and_strides(tmp_path, dtype):
 def test_dropping_pages_frees_memory_and_keeps_what_was_written(tmp_path):
     with paging.paging(tmp_path) as pager, paging.resident():
         tensor = paged(torch.zeros(1 << 22)).add_(3)
-        before = paging._mapped_nbytes()
-        pager.drop_pages()
-        assert before - paging._mapped_nbytes() > 0.9 * tensor.nbytes
+        before = paging._resident_nbytes()
+        pager.release_memory()
+        assert before - paging._resident_nbytes() > 0.9 * tensor.nbytes
         assert tensor.unique().tolist() == [3]
         del tensor
         assert str(tmp_path) not in Path("/proc/self/maps").read_text()

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from ..utils.paging import paged
+from ..utils.paging import paged_copy
 
 
 class Backup(dict[Hashable, list[tuple[Tensor, Tensor]]]):
     """Holds on the CPU, for each key, the values of the tensors that are about to change."""
 
     def add(self, key: Hashable, tensors: Iterable[Tensor]) -> None:
-        self[key] = [(tensor, paged(tensor.detach().to("cpu", copy=True))) for tensor in tensors]
+        self[key] = [(tensor, paged_copy(tensor.detach())) for tensor in tensors]
 
     def restore_(self, keys: Iterable[Hashable] | None = None) -> None:
         """Give the tensors of these keys, or of all, their old values."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_leaves, tree_map, tree_unflatten
 
 from ..model.rollback import restoring
-from ..utils.paging import paged
+from ..utils.paging import paged_copy
 from .batch import version_of
 
 # Runs in place of a block's `forward`. It gets the block, the real call, and (args, kwargs).
@@ -71,7 +71,7 @@ class Stored:
 
     @staticmethod
     def of(tensor: Tensor) -> "Stored":
-        return Stored(paged(tensor.to("cpu", copy=True)), tensor.device)
+        return Stored(paged_copy(tensor), tensor.device)
 
     def fetch(self) -> Tensor:
         if not self.values.is_meta:

@@ -157,6 +157,7 @@ class Layerwise:
             moments.drop_targets_(itertools.compress(stage.jobs, lost))
             with _in_float32(first):
                 moments.all_reduce_(self._replicas.sum_)
+        moments.page_()
         return moments
 
     def _has_finite_inputs(self, stage: Stage) -> bool:

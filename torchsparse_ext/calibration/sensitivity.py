@@ -7,21 +7,23 @@ labels are needed, and no weight gets a gradient.
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..distributed.ddp import Replicas
 from ..model.batches import Padding, first_tensor, logits_in, only_input
 from ..model.rollback import restoring
 from ..nn import SparseLayer
 from ..utils.errors import warn
-from ..utils.paging import will_use
+from ..utils.paging import paged, will_use
 from ..utils.progress import tracked
 from .batch import Batch
 
 _FLOOR = 0.1  # this share of the mean is added, since other data may use what these batches do not
+_VALUES_AT_ONCE = 1 << 20  # a language model's logits are too many to copy whole
 _NO_BACKWARD = (
     "{}: its backward pass failed ({}), so calibration counts all outputs and tokens alike, which "
     "is a little less accurate."
@@ -60,9 +62,9 @@ class Sensitivity:
                     for layer in layers:
                         hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
                     probe = _probe(batch.run(), batch.padding, generator)
-                if probe is not None and probe.requires_grad:
+                if probe is not None:
                     try:
-                        torch.autograd.grad(probe, anchor, allow_unused=True)
+                        torch.autograd.grad(probe.edge, anchor, probe.gradient, allow_unused=True)
                     except RuntimeError as error:
                         self._outputs.clear()
                         self._tokens.clear()
@@ -115,16 +117,28 @@ class Sensitivity:
         self._tokens.setdefault(layer, {})[batch] = squares.sum(1)
 
 
-def _probe(output: Any, padding: Padding, generator: torch.Generator) -> Tensor | None:
-    """Return the sum of the output rows, each projected on a random unit vector."""
+class _Probe(NamedTuple):
+    """Where a backward pass starts, and with what. It does not keep the output in memory."""
+
+    edge: GradientEdge
+    gradient: Tensor
+
+
+def _probe(output: Any, padding: Padding, generator: torch.Generator) -> _Probe | None:
+    """Return a random unit vector for each output row, or None if no gradient can flow."""
     named = logits_in(output) if isinstance(output, Mapping) or hasattr(output, "logits") else []
     tensor = named[0] if named else first_tensor(output)
     if tensor is None:
-        return output if isinstance(output, Tensor) else None  # a loss
-    rows = padding.tokens("logits", tensor).float()
-    direction = torch.randn(rows.shape, generator=generator).to(rows.device)
-    if named and rows.shape[1] > 1:  # drawn from the Fisher information of the softmax
-        chances = rows.detach().softmax(1)
-        direction *= chances.sqrt()
-        direction.addcmul_(chances, direction.sum(1, keepdim=True), value=-1)
-    return (rows * torch.nn.functional.normalize(direction)).sum()
+        is_loss = isinstance(output, Tensor) and output.requires_grad
+        return _Probe(get_gradient_edge(output), torch.ones_like(output)) if is_loss else None
+    if not (rows := padding.tokens("logits", tensor)).requires_grad:
+        return None
+    gradient, count = paged(rows.new_empty(rows.shape)), max(1, _VALUES_AT_ONCE // rows.shape[1])
+    for piece, target in zip(rows.detach().split(count), gradient.split(count), strict=True):
+        direction = torch.randn(piece.shape, generator=generator).to(piece.device)
+        if named and piece.shape[1] > 1:  # drawn from the Fisher information of the softmax
+            chances = piece.float().softmax(1)
+            direction *= chances.sqrt()
+            direction.addcmul_(chances, direction.sum(1, keepdim=True), value=-1)
+        target.copy_(torch.nn.functional.normalize(direction))
+    return _Probe(get_gradient_edge(rows), gradient)

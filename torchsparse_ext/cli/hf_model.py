@@ -19,7 +19,7 @@ from transformers.utils import cached_file, logging
 from ..integrations import transformers as _  # noqa: F401
 from ..model.step_state import STEP
 from ..utils.errors import located
-from ..utils.paging import is_paging, paged
+from ..utils.paging import is_paging, paged_copy
 from .companion_files import copy_companions
 from .streaming import BlockMover, load_paged, stored_dtype
 from .terminal import is_terminal
@@ -76,7 +76,7 @@ class Pretrained:
                 BlockMover(model, device)
             return model
         for tensor in model.parameters():  # a product's rounding depends on their alignment
-            tensor.data = paged(tensor.data.clone())
+            tensor.data = paged_copy(tensor.data)
         return model.to(device)
 
     def save(self, model: Any, staging: Path, out: Path) -> None:

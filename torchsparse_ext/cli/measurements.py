@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from ..comparison import Comparison
 from ..comparison.comparing import compare_outputs, nbytes_of
+from ..comparison.metrics import Mean
 from ..comparison.result import ratio
 from ..comparison.timing import seconds_in_turns
 from ..formats import dtype_name
@@ -163,21 +163,22 @@ def _add_speed_(found: Measurements, original: Any, packed: Any, batch: Batch) -
 def _add_fidelity_(
     found: Measurements, original: Any, packed: Any, batches: Sequence[Batch]
 ) -> None:
-    surprises: dict[Any, list[Tensor]] = {original: [], packed: []}
+    surprises = {original: Mean(), packed: Mean()}
 
     def forward(model: Any, batch: Batch) -> Any:
         output = call_with_batch(model, batch)
         if found.is_language_model and not found.is_made_up:
             logits, labels = output.logits[0, :-1], batch["input_ids"][0, 1:].to(found.device)
-            surprises[model].append(F.cross_entropy(logits.float(), labels, reduction="none"))
+            for rows, tokens in zip(logits.split(16), labels.split(16), strict=True):
+                surprises[model].add_(F.cross_entropy(rows.float(), tokens, reduction="none"))
         return output
 
     comparison = compare_outputs(original, packed, tracked("Comparing", batches), forward)
     before, after = found.before.get("forward_ms"), found.after.get("forward_ms")
     found.comparison = replace(comparison, speedup=before and after and before / after)
     for model, figures in ((original, found.before), (packed, found.after)):
-        if surprises[model]:
-            figures["perplexity"] = float(torch.cat(surprises[model]).mean().exp())
+        if surprises[model].count:
+            figures["perplexity"] = float(torch.tensor(surprises[model].value).exp())
 
 
 def _finite(figures: Figures) -> Figures:

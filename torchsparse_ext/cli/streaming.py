@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..calibration.batch import version_of
 from ..model.blocks import find_blocks
-from ..utils.paging import add_mover, paged
+from ..utils.paging import add_mover, paged, paged_copy
 
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # or Transformers reads all tensors ahead, in threads
 
@@ -26,36 +27,37 @@ def load_paged(cls: Any, config: Any, files: Sequence[Path], **options: Any) -> 
         if not parameter.is_meta:
             parameter.data = paged(parameter.data)
 
-    with ExitStack() as stack, _environment(_ONE_AT_A_TIME, "1"):
-        unread: dict[str, Any] = {}
-        for path in files:
-            if path.suffix == ".safetensors":  # a mapped file's pages would stay in memory
-                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
-                unread |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            else:
-                unread |= {key: _Pickled(path, key) for key in _Pickled.open(path)}
-        stack.enter_context(register_module_parameter_registration_hook(page_))
+    unread = {key: _Unread(path, key) for path in files for key in _mapped(path)}
+    with register_module_parameter_registration_hook(page_), _environment(_ONE_AT_A_TIME, "1"):
         return cls.from_pretrained(None, config=config, state_dict=unread, **options)
 
 
 def stored_dtype(path: Path) -> torch.dtype:
     """Return the dtype of a file's first floats, for a config that names none."""
-    tensors = load_file(path) if path.suffix == ".safetensors" else _Pickled.open(path)  # mapped
-    return next((t.dtype for t in tensors.values() if t.is_floating_point()), torch.float32)
+    return next((t.dtype for t in _mapped(path).values() if t.is_floating_point()), torch.float32)
 
 
-class _Pickled:
-    """A tensor of a `torch.save` file, which is read when it is indexed, as a safetensors slice."""
+@dataclass(frozen=True)
+class _Unread:
+    """A tensor in a file, which is read when it is indexed, as a safetensors slice is.
 
-    def __init__(self, path: Path, key: str) -> None:
-        self._path, self._key = path, key
+    The file is mapped anew for each, as the pages that were read stay for as long as a mapping.
+    """
 
-    @staticmethod
-    def open(path: Path) -> dict[str, Tensor]:
-        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    path: Path
+    key: str
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.open(self._path)[self._key][index].clone()
+        if self.path.suffix != ".safetensors":
+            return paged_copy(_mapped(self.path)[self.key][index])
+        with safe_open(self.path, "pt") as file:
+            return paged_copy(file.get_tensor(self.key)[index])
+
+
+def _mapped(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    return torch.load(path, "cpu", weights_only=True, mmap=True)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..utils.paging import paged
+
 INPUTS_PER_UPDATE = 64  # how many inputs pass their errors on to the rest in one matrix product
 
 # Given an input's index and its weights, returns their pruned or quantized values.
@@ -21,9 +23,19 @@ def damped(gram: Tensor, damping: float) -> Tensor:
 
     An input that is always zero would otherwise make it singular.
     """
+    return with_ridge(gram, damping * (float(gram.diagonal().mean()) or 1.0))
+
+
+def with_ridge(gram: Tensor, ridge: Tensor | float) -> Tensor:
+    """Return a copy of `gram` with `ridge` added to its diagonal."""
     gram = gram.clone()
-    gram.diagonal().add_(damping * (float(gram.diagonal().mean()) or 1.0))
+    gram.diagonal().add_(ridge)
     return gram
+
+
+def reordered(gram: Tensor, order: Tensor) -> Tensor:
+    """Return the Gram matrix of the inputs in this order."""
+    return paged(gram[order[:, None], order])
 
 
 def cholesky(gram: Tensor) -> Tensor:
@@ -53,11 +65,12 @@ def compensation_factors(gram: Tensor) -> tuple[Tensor, Tensor]:
     i. `costs[i]` is the squared output error that such a unit leaves after these changes.
     """
     # With inputs reversed, inverting the factor of `gram` gives the upper factor of its inverse.
-    upper = cholesky(gram.flip(0, 1)).flip(0, 1)
-    identity = torch.eye(len(gram), device=gram.device)
-    pivots = upper.diagonal()
-    moves = torch.linalg.solve_triangular(upper / pivots, identity, upper=True, unitriangular=True)
-    return moves.contiguous(), pivots.square()
+    upper = cholesky(paged(gram.flip(0, 1))).flip(0, 1)
+    pivots = upper.diagonal().clone()
+    upper = paged(upper.div_(pivots))
+    moves = torch.eye(len(gram), device=gram.device)
+    torch.linalg.solve_triangular(upper, moves, upper=True, unitriangular=True, out=moves)
+    return paged(moves), pivots.square()
 
 
 def compensate_range_(

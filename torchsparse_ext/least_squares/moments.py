@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..utils.paging import paged
+
 _BAND = 512  # the Gram matrix is symmetric, so only its upper part is computed, in row bands
 
 
@@ -85,6 +87,10 @@ class Moments:
             sum_(cross.addr_(total, shift))
             sum_(total)
 
+    def page_(self) -> None:
+        """Move the Gram matrix out of a paged model's memory, once all batches have been added."""
+        self._gram = None if self._gram is None else paged(self._gram)
+
     @property
     def is_finite(self) -> bool:
         sums = [self._squares, *(total for total, _ in self.targets.values())]
@@ -98,7 +104,7 @@ class Moments:
         gram = cross = None
         if self._gram is not None:
             gram = self._gram.triu().add_(self._gram.triu(1).T).div_(self._weight)
-            gram.addr_(offset, offset, alpha=-1).addr_(mean, mean)
+            gram = paged(gram.addr_(offset, offset, alpha=-1).addr_(mean, mean))
         if key in self.targets:
             total, cross = self.targets[key]
             cross = cross.addr(total, mean - offset).div_(self._weight)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends.reference import full_range as reference
-from ..formats import Encoding, Matrix
+from ..formats import Matrix
 from ._apply_mask import apply_mask, define_masking
 from ._checks import KERNEL_DTYPES, check_companion, check_dtype
 from ._library import as_rows, needs_torch_ops
@@ -16,11 +16,9 @@ def full_range_quantize(
 ) -> Matrix:
     """Return the codes and scales that decode to `full_range_fake_quantize` of a finite matrix."""
     _check(x, mask)
-    levels, scale = reference.round_groups(apply_mask(x.detach(), mask), bits, group_size, noise)
-    rows, cols = x.shape
-    codes = levels.add_(2 ** (bits - 1)).to(torch.uint8).flatten(1)[:, :cols].contiguous()
-    encoding = Encoding(rows, cols, x.dtype, bits, levels.shape[2])
-    return Matrix(encoding, codes, scale.squeeze(2).bfloat16().contiguous())
+    if noise is not None:
+        return reference.full_range_quantize(x.detach(), bits, group_size, mask, noise)
+    return backends.run("full_range_quantize", x.device, x.detach(), bits, group_size, mask)
 
 
 def full_range_fake_quantize(
@@ -59,7 +57,7 @@ def _compute(
     noise, mask = (t if t is None else as_rows(t) for t in (noise, mask))
     arguments = as_rows(x.detach()), int(bits) if bits.is_cpu else bits, group_size, mask
     if noise is not None:
-        return reference.full_range_fake_quantize(*arguments, noise, apply_mask).view(x.shape)
+        return reference.full_range_fake_quantize(*arguments, noise).view(x.shape)
     return backends.run("full_range_fake_quantize", x.device, *arguments).view(x.shape)
 
 

@@ -17,7 +17,7 @@ from ..model.batches import Forward, call_with_batch, to_device_of
 from ..model.ties import find_ties
 from ..nn import SparseLayer
 from ..rules import LayerRule, Prune, Quantize, Rule, Schedule
-from ..utils.paging import is_paging, paged, will_use
+from ..utils.paging import is_paging, paged_copy, will_use
 from ..utils.progress import timed, working
 from .roles import takes_indices
 
@@ -83,14 +83,18 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
 
     wide = {name for name, tensor in floats().items() if tensor.dtype is torch.float32}
     dtype = next((p.dtype for name, p in model.named_parameters() if name not in wide), None)
-    for tensor in floats().values():
-        tensor.data = paged(tensor.data.float())
+    for tensor in (tensor for name, tensor in floats().items() if name not in wide):
+        tensor.data = _converted(tensor.data, torch.float32)
     yield
     if dtype is not None and dtype.is_floating_point:
         values = {name: tensor.data for name, tensor in floats().items() if name in wide}
         model.to(dtype)
         for name, tensor in floats().items():
             tensor.data = values.get(name, tensor.data)
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return paged_copy(tensor, dtype) if tensor.is_cpu else tensor.to(dtype)
 
 
 def _with_late_rounding(model: nn.Module, rules: Sequence[Rule]) -> list[Rule]:

@@ -26,7 +26,8 @@ from torch import Tensor, nn
 from .memory import release_freed_memory
 
 _MIN_NBYTES = 1 << 18  # a smaller tensor is not worth a file
-_RESIDENT_NBYTES = 1 << 26  # how much of the files may be in memory before it is dropped
+_GROWTH_NBYTES = 1 << 27  # how far the process may grow before it gives back what it can
+_PIECE_VALUES = 1 << 21  # that are converted and written at once
 _INTERVAL_SECONDS = 0.004  # in which one core reads about that much
 
 _ACTIVE: ContextVar["Pager | None"] = ContextVar("pager", default=None)
@@ -37,22 +38,28 @@ class Pager:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.RLock()
-        self._unreleased = 0
         self._storages: WeakSet[torch.UntypedStorage] = WeakSet()
         self.movers: WeakSet[Callable[[nn.Module | None], None]] = WeakSet()  # see `will_use`
 
     def page(self, tensor: Tensor) -> Tensor:
         """Return a paged copy of a large tensor, and a small or paged one as it is."""
-        if tensor.nbytes < _MIN_NBYTES or tensor.is_meta or self.holds(tensor):
-            return tensor
+        return (
+            self.copy(tensor, tensor.dtype)
+            if _is_large(tensor) and not self.holds(tensor)
+            else tensor
+        )
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return a paged copy in `dtype`, which is never in memory whole."""
         # The strides stay, since they decide which kernel multiplies it, and so how that rounds.
         order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        values = tensor.detach().permute(order).contiguous().cpu()
+        values = tensor.detach().permute(order)
         descriptor, path = tempfile.mkstemp(dir=self._folder)
         try:
             with open(descriptor, "wb") as file:  # written, since a full disk would crash a mapping
-                file.write(values.view(-1).view(torch.uint8).numpy().data)
-            mapped = torch.from_file(path, shared=True, size=values.numel(), dtype=values.dtype)
+                for piece in values.contiguous().view(-1).split(_PIECE_VALUES):
+                    file.write(piece.to("cpu", dtype).view(torch.uint8).numpy().data)
+            mapped = torch.from_file(path, shared=True, size=values.numel(), dtype=dtype)
         except OSError as error:
             raise OSError(
                 f"{self._folder}: cannot hold the model's temporary files ({error.strerror}); "
@@ -63,36 +70,34 @@ class Pager:
                 os.unlink(path)
         with self._lock:
             self._storages.add(mapped.untyped_storage())
-        self._unreleased += tensor.nbytes
-        if self._unreleased > _RESIDENT_NBYTES:  # the allocator keeps what the originals took
-            release_freed_memory()
-            self._unreleased = 0
         return mapped.view(values.shape).permute([order.index(d) for d in range(len(order))])
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._storages
 
-    def drop_pages(self) -> None:
-        """Give back the memory of all paged tensors. Their values stay, in the files."""
+    def release_memory(self) -> None:
+        """Give back the pages of all paged tensors, and those that the allocator keeps unused."""
         madvise = ctypes.PyDLL(None).madvise  # PyDLL keeps the GIL, which is slow to get back
         madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
         with self._lock:
             for storage in list(self._storages):
                 madvise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
+            release_freed_memory()
 
-    def drop_pages_until(self, done: threading.Event) -> None:
-        floor = _mapped_nbytes()
+    def release_memory_until(self, done: threading.Event) -> None:
+        floor = _resident_nbytes()
         while not done.wait(_INTERVAL_SECONDS):
-            if _mapped_nbytes() > floor + _RESIDENT_NBYTES:
-                self.drop_pages()
-                floor = _mapped_nbytes()
+            floor = min(floor, resident := _resident_nbytes())
+            if resident > floor + _GROWTH_NBYTES:
+                self.release_memory()
+                floor = _resident_nbytes()
 
 
 @contextmanager
 def paging(folder: Path) -> Iterator[Pager]:
     """Make `paged` use files in `folder`, and page what autograd saves for a backward pass."""
     pager, done = Pager(folder), threading.Event()
-    thread = threading.Thread(target=pager.drop_pages_until, args=(done,), daemon=True)
+    thread = threading.Thread(target=pager.release_memory_until, args=(done,), daemon=True)
     token = _ACTIVE.set(pager)
     if sys.platform == "linux":  # elsewhere, it is left to the system
         thread.start()
@@ -129,6 +134,13 @@ def paged(tensor: Tensor) -> Tensor:
     return tensor if pager is None or not tensor.is_cpu else pager.page(tensor)
 
 
+def paged_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a copy on the CPU, which is paged if it is large and this is inside `paging`."""
+    if (pager := _ACTIVE.get()) is not None and _is_large(tensor):
+        return pager.copy(tensor, dtype or tensor.dtype)
+    return tensor.to("cpu", dtype, copy=True)
+
+
 def page_module_(module: nn.Module) -> None:
     """Page a module's parameters and buffers, if inside `paging`."""
     for tensor in (*module.parameters(), *module.buffers()) if is_paging() else ():
@@ -150,6 +162,9 @@ def will_use(layer: nn.Module | None) -> None:
         mover(layer)
 
 
-def _mapped_nbytes() -> int:
-    """Return how much of the process's resident memory is mapped from files."""
-    return int(Path("/proc/self/statm").read_bytes().split()[2]) * mmap.PAGESIZE
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.nbytes >= _MIN_NBYTES and not tensor.is_meta
+
+
+def _resident_nbytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .fake_quantize import fake_quantize, quantize
-from .full_range import full_range_fake_quantize
+from .full_range import full_range_fake_quantize, full_range_quantize
 from .masked_matmul import (
     apply_mask,
     masked_matmul,
@@ -19,7 +19,8 @@ from .packed import expert_linear, linear, lookup, pack, rounded_linear
 from .topk_mask import topk_mask
 
 _FUNCTIONS: list[Callable[..., Any]] = [
-    *(topk_mask, apply_mask, fake_quantize, quantize, full_range_fake_quantize),
+    *(topk_mask, apply_mask, fake_quantize, quantize),
+    *(full_range_fake_quantize, full_range_quantize),
     *(masked_matmul, masked_outer, pruned_matmul, pruned_outer, measure_mask),
     *(pack, linear, rounded_linear, expert_linear, lookup),
 ]

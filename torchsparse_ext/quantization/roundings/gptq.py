@@ -8,12 +8,11 @@ from ...least_squares import error_feedback
 from ...least_squares.moments import Regression
 from ..grids import Grid
 from .base import ROUNDINGS, CalibratedRounding
-from .levels import Levels, Span, check_pinnable, descend_, pinned_levels, span_of
+from .levels import Levels, Span, check_pinnable, descend_, pinned_levels, rows_at_once, span_of
 
 DAMPING = 0.01
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6)  # shares of a group's range that are tried
 _REFINEMENTS = 2
-_ROWS_AT_ONCE = 8192
 
 
 @ROUNDINGS.register
@@ -41,10 +40,10 @@ def round_with_compensation(
         order = torch.arange(len(mean_squares), device=weight.device)
     else:
         gram = error_feedback.damped(gram, DAMPING)
-        mean_squares = gram.diagonal()
+        mean_squares = gram.diagonal().clone()
         # The strongest inputs go first, as the last errors are not corrected.
         order = mean_squares.argsort(descending=True, stable=True)
-        gram = gram[order][:, order]
+        gram = error_feedback.reordered(gram, order)
         moves, _ = error_feedback.compensation_factors(gram)
 
     def cost(error: Tensor) -> Tensor:
@@ -70,7 +69,8 @@ def round_with_compensation(
         gained = cost(rounded - wanted) < cost(plain - wanted)
         return torch.where(gained, rounded, wanted)[order.argsort()].T
 
-    return torch.cat(list(map(round_rows, weight.split(_ROWS_AT_ONCE), mask.split(_ROWS_AT_ONCE))))
+    count = rows_at_once(weight)
+    return torch.cat(list(map(round_rows, weight.split(count), mask.split(count))))
 
 
 def _ranges(

@@ -15,6 +15,9 @@ from ...backends.reference.full_range import scale_for
 from ...least_squares import error_feedback
 from ..grids import DefaultGrid, FullRangeGrid, Grid
 
+# Rounding holds about 15 copies of its rows, but each batch of rows costs calls for every input.
+_WEIGHTS_AT_ONCE, _FEWEST_ROWS, _ROWS_ON_A_GPU = 3 << 20, 512, 8192
+
 
 class Levels(NamedTuple):
     """For each weight, its scale and the lowest and highest multiple of it that it may take."""
@@ -44,6 +47,13 @@ def check_pinnable(rounding: str, grid: Grid) -> None:
             f"rounding {rounding!r} works on the default grid and 'full_range' only; use one of "
             "them, or rounding='nearest'"
         )
+
+
+def rows_at_once(weight: Tensor) -> int:
+    """Return how many rows of an [outputs, inputs] weight to round together."""
+    if not weight.is_cpu:
+        return _ROWS_ON_A_GPU
+    return max(_FEWEST_ROWS, _WEIGHTS_AT_ONCE // weight.shape[1])
 
 
 def span_of(groups: Tensor, kept: Tensor, share: Tensor | float, grid: Grid, bits: int) -> Span:

@@ -16,10 +16,11 @@ from torch import Tensor
 from ...least_squares import error_feedback
 from ...least_squares.conjugate_gradients import refine_
 from ...least_squares.moments import Regression
+from ...utils.paging import paged
 from ..grids import Grid
 from .base import ROUNDINGS, CalibratedRounding
 from .gptq import round_with_compensation
-from .levels import Levels, check_pinnable, descend_, pinned_levels, span_of
+from .levels import Levels, check_pinnable, descend_, pinned_levels, rows_at_once, span_of
 
 _FIT_RIDGE = 4.0  # times that of the rounding, since much of the target's error cannot be undone
 _LEAST_RIDGE = 0.005
@@ -45,10 +46,10 @@ class RefitRounding(CalibratedRounding):
         ridge = _ridge(data)
         if data.cross is not None:
             weight = _best_fit(weight, mask, data.gram, data.cross, _FIT_RIDGE * ridge + data.noise)
-        gram = data.gram + torch.diag(ridge)
-        groups = _strongest_first(gram.diagonal(), grid.group_size)
+        groups = _strongest_first(data.gram.diagonal() + ridge, grid.group_size)
         order, sizes = torch.cat(groups), [len(group) for group in groups]
-        gram = gram[order][:, order]
+        gram = error_feedback.reordered(data.gram, order)
+        gram.diagonal().add_(ridge[order])
         moves, costs = error_feedback.compensation_factors(gram)
 
         def cost(error: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class RefitRounding(CalibratedRounding):
             gained = cost(rounded - wanted) < cost(plain - wanted)
             return torch.where(gained, rounded, wanted)[order.argsort()].T
 
-        count = max(1, _TRIALS_AT_ONCE // (_SCALES * max(sizes)))
+        count = max(1, min(_TRIALS_AT_ONCE // (_SCALES * max(sizes)), rows_at_once(weight)))
         return torch.cat(list(map(round_rows, weight.split(count), mask.split(count))))
 
 
@@ -80,9 +81,9 @@ def _ridge(data: Regression) -> Tensor:
 
 def _best_fit(weight: Tensor, mask: Tensor, gram: Tensor, cross: Tensor, ridge: Tensor) -> Tensor:
     """Return the least-squares weights within `mask`, held near `weight` by each input's ridge."""
-    gram = gram + torch.diag(ridge)
+    gram = error_feedback.with_ridge(gram, ridge)
     norms = gram.diagonal().sqrt()
-    gram = gram / norms / norms[:, None]
+    gram = paged(gram.div_(norms).div_(norms[:, None]))
     weight = weight * norms
     rhs = torch.addcmul(cross / norms, weight, ridge / norms.square())
     if not mask.all():

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ....utils.paging import paged
 from .. import extension
 
 # glibc may map an allocation this large afresh each time, so that every page of it faults.
 HUGE_PAGES_FROM = 4 << 20
+_PAGED_FROM = 32 << 20  # as a language model's rounded head or its logits are
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    return on_huge_pages(like.new_empty(shape, dtype=dtype))
+    out = like.new_empty(shape, dtype=dtype)
+    return on_huge_pages(paged(out) if out.nbytes >= _PAGED_FROM else out)
 
 
 def on_huge_pages(out: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Quantizes to the default grid."""
+"""Quantizes to the default and full-range grids."""
 
 from functools import lru_cache
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....formats import Encoding, GridParams, Matrix
-from ...reference import full_range
+from ...reference.full_range import GGUF_GROUP_SIZE
 from .. import extension
 from ..extension import address, call_kernel, contiguous, cpu_kernels, dtype_code
 from .masks import apply_mask
@@ -32,7 +32,7 @@ def fake_quantize(
     x: Tensor, bits: int | Tensor, group_size: int, symmetric: bool, mask: Tensor | None
 ) -> Tensor:
     if not (bits := int(bits)):
-        return empty(x, x.shape).copy_(x) if mask is None else apply_mask(x, mask)
+        return _masked_copy(x, mask)
     return round_groups(x, group_size, GridParams(bits, symmetric), mask)
 
 
@@ -52,5 +52,28 @@ def quantize(x: Tensor, encoding: Encoding, mask: Tensor | None) -> Matrix:
 def full_range_fake_quantize(
     x: Tensor, bits: int | Tensor, group_size: int | None, mask: Tensor | None
 ) -> Tensor:
-    """Run the reference with our masking, as this grid has no kernel of its own."""
-    return full_range.full_range_fake_quantize(x, bits, group_size, mask, masking=apply_mask)
+    if not (bits := int(bits)):
+        return _masked_copy(x, mask)
+    x, mask, out = x.contiguous(), contiguous(mask), empty(x, x.shape)
+    grid = _group_size(x, group_size), bits, group_size == GGUF_GROUP_SIZE
+    call_kernel("full_range_fake_quantize", x, dtype_code(x.dtype), mask, *x.shape, *grid, out)
+    return out
+
+
+def full_range_quantize(
+    x: Tensor, bits: int, group_size: int | None, mask: Tensor | None
+) -> Matrix:
+    x, mask, (rows, cols) = x.contiguous(), contiguous(mask), x.shape
+    e = Encoding(rows, cols, x.dtype, bits, _group_size(x, group_size))
+    codes, scales = empty(x, x.shape, torch.uint8), empty(x, (rows, e.groups), torch.bfloat16)
+    grid = e.group_size, bits, group_size == GGUF_GROUP_SIZE
+    call_kernel("full_range_quantize", x, dtype_code(x.dtype), mask, *x.shape, *grid, codes, scales)
+    return Matrix(e, codes, scales)
+
+
+def _group_size(x: Tensor, wanted: int | None) -> int:
+    return min(wanted or x.shape[1], x.shape[1])
+
+
+def _masked_copy(x: Tensor, mask: Tensor | None) -> Tensor:
+    return empty(x, x.shape).copy_(x) if mask is None else apply_mask(x, mask)
