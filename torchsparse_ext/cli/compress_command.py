@@ -74,7 +74,7 @@ def compress(
     ] = None,
     samples: Annotated[
         int | None,
-        integer("Maximum number of calibration examples. [default: 32, or more if short]", 1),
+        integer("The most passages, images or recordings to calibrate on. [default: 32]", 1),
     ] = None,
     length: options.Length = 256,
     dtype: options.Dtype = None,

@@ -19,7 +19,7 @@ from .sampling import Amount, Split, draw
 from .text import Batch, RunningText, TextBatcher, max_positions
 
 _MAX_EXAMPLES, _TRAINING_EXAMPLES = 2048, 32768
-_CALIBRATION_PASSAGES = 32  # by default, calibration gets as many tokens as these could hold
+_CALIBRATION_PASSAGES, _EXAMPLES_FOR_A_PASSAGE = 32, 16
 _SAMPLES_SHAPE = 8, 64
 OWN_SAMPLES = "the model's own samples"
 _TIMED_TOKENS, _DECODED_TOKENS = 128, 32
@@ -53,11 +53,7 @@ class Inputs:
         """Split a file or folder. If `thorough`, enough is held out to verify a fidelity."""
         with located(str(path)):
             batcher = self._batcher
-            if isinstance(batcher, TextBatcher):
-                tokens = _CALIBRATION_PASSAGES * batcher.length
-                wanted = Amount(samples) if samples else Amount(512, tokens)
-            else:
-                wanted = Amount(samples or _CALIBRATION_PASSAGES)
+            wanted = self._calibration_amount(samples or _CALIBRATION_PASSAGES)
             held_out = each = self._held_out_amount(thorough)
             if searches:
                 held_out = Amount(2 * each.examples, 2 * each.size)
@@ -165,6 +161,12 @@ class Inputs:
         if not items:
             raise ValueError("it is empty; give a few pages of text like the model's input")
         return items
+
+    def _calibration_amount(self, samples: int) -> Amount:
+        """Return so many pictures, recordings or passages, or as many tokens in short examples."""
+        if not isinstance(self._batcher, TextBatcher) or self._batcher.is_running:
+            return Amount(samples)
+        return Amount(_EXAMPLES_FOR_A_PASSAGE * samples, samples * self._batcher.length)
 
     def _held_out_amount(self, thorough: bool) -> Amount:
         if isinstance(self._batcher, SoundBatcher):
