@@ -218,11 +218,16 @@ class Distillation:
         errors = []
         for name, outputs in hidden.items():  # a block skipped by LayerDrop has no outputs
             for pair in zip(outputs, targets.get(self._pairs[name], []), strict=False):
-                student, teacher, tokens = _aligned(name, *pair, padding)
-                count = tokens * student.shape[1]
-                mean_square = (teacher.square().sum() / count).clamp(min=1e-12)
-                errors.append(F.mse_loss(student, teacher, reduction="sum") / count / mean_square)
+                errors.append(
+                    self._hidden_error(self._pairs[name], *_aligned(name, *pair, padding))
+                )
         return errors
+
+    def _hidden_error(self, name: str, student: Tensor, teacher: Tensor, tokens: Any) -> Tensor:
+        """Return the term for the teacher's module `name`, from the results of `_aligned`."""
+        count = tokens * student.shape[1]
+        mean_square = (teacher.square().sum() / count).clamp(min=1e-12)
+        return F.mse_loss(student, teacher, reduction="sum") / count / mean_square
 
 
 class LossWatch:

@@ -38,7 +38,7 @@ def embedder():
 def steps_for_seconds(monkeypatch):
     """Make distillation take a step for each second, however fast the machine is."""
     monkeypatch.setattr(
-        "torchsparse_ext.recommendation.training.timed", lambda _, seconds: range(int(seconds))
+        "torchsparse_ext.recommendation.distilling.timed", lambda _, seconds: range(int(seconds))
     )
 
 

@@ -181,7 +181,7 @@ def offline_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    monkeypatch.setattr("torchsparse_ext.recommendation.training.timed", lambda *_: range(2))
+    monkeypatch.setattr("torchsparse_ext.recommendation.distilling.timed", lambda *_: range(2))
     monkeypatch.setattr("torchsparse_ext.comparison.timing._MAX_ROUNDS", 1)
 
 

@@ -6,7 +6,7 @@ import torch
 
 import torchsparse_ext as tsx
 from tests import models
-from torchsparse_ext.recommendation import training
+from torchsparse_ext.recommendation import distilling, training
 
 
 def test_only_pruned_weights_train_and_they_are_rounded_afterwards(monkeypatch):
@@ -17,8 +17,8 @@ def test_only_pruned_weights_train_and_they_are_rounded_afterwards(monkeypatch):
     teacher, batch, bits = models.mlp(), {"input": torch.randn(256, 48)}, []
     rules = [tsx.Prune("0", 0.5), tsx.Quantize("0", 8), tsx.Quantize("2", 8)]
     student, untrained = copy.deepcopy(teacher), training.build(copy.deepcopy(teacher), rules, [])
-    monkeypatch.setattr(training, "timed", three_steps)
-    lessons = training.Lessons(teacher, lambda: itertools.repeat(batch), 0.05)
+    monkeypatch.setattr(distilling, "timed", three_steps)
+    lessons = distilling.Lessons(teacher, lambda: itertools.repeat(batch), 0.05)
     training.build(student, rules, [], lessons=lessons)
     assert bits == [(None, 8)] and tsx.report(student)["0"].bits == 8
     assert [torch.equal(student[i].weight, untrained[i].weight) for i in (0, 2)] == [False, True]

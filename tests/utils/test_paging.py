@@ -54,3 +54,14 @@ def test_a_full_disk_is_an_error_that_names_the_folder(tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not os.listdir(tmp_path)
+
+
+def test_a_paged_copy_is_converted_in_pieces_and_is_never_the_tensor_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(paging, "_PIECE_VALUES", 1000)
+    tensor = torch.randn(512, 301).bfloat16().T
+    with paging.paging(tmp_path) as pager:
+        wide = paging.paged_copy(tensor, torch.float32)
+        again = paging.paged_copy(wide).zero_()
+        assert pager.holds(wide) and pager.holds(again)
+    assert torch.equal(wide, tensor.float()) and wide.stride() == tensor.stride()
+    assert paging.paged_copy(tensor).data_ptr() != tensor.data_ptr()

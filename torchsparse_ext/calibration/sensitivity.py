@@ -61,7 +61,7 @@ class Sensitivity:
                     hook = partial(watch, batch)
                     for layer in layers:
                         hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
-                    probe = _probe(batch.run(), batch.padding, generator)
+                    probe = probe_of(batch.run(), batch.padding, generator)
                 if probe is not None:
                     try:
                         torch.autograd.grad(probe.edge, anchor, probe.gradient, allow_unused=True)
@@ -96,16 +96,21 @@ class Sensitivity:
         outputs = self._outputs.get(layer)
         return None if outputs is None else outputs / outputs.mean() + _FLOOR
 
+    def relative_to_mean_token(self, layer: nn.Module) -> dict[Batch, Tensor]:
+        """Return the sensitivity of each batch's tokens, over the mean of all."""
+        if (by_batch := self._tokens.get(layer)) is None:
+            return {}
+        mean = torch.cat(list(by_batch.values())).mean().clamp(min=1e-37)
+        return {batch: tokens / mean for batch, tokens in by_batch.items()}
+
     def of_tokens(self, layers: Sequence[nn.Module]) -> dict[Batch, Tensor]:
         """Return weights for each batch's tokens. A square root damps the estimate's noise."""
-        known = [self._tokens[layer] for layer in layers if layer in self._tokens]
-        means = [torch.cat(list(tokens.values())).mean().clamp(min=1e-37) for tokens in known]
-        weights = {}
-        for batch in known[0] if known else ():
-            if all(batch in tokens for tokens in known):
-                relative = [tokens[batch] / mean for tokens, mean in zip(known, means, strict=True)]
-                weights[batch] = torch.stack(relative).mean(0).add_(_FLOOR).sqrt_()
-        return weights
+        known = [*filter(None, map(self.relative_to_mean_token, layers))]
+        return {
+            batch: torch.stack([tokens[batch] for tokens in known]).mean(0).add_(_FLOOR).sqrt_()
+            for batch in (known[0] if known else ())
+            if all(batch in tokens for tokens in known)
+        }
 
     def _add_gradient(
         self, batch: Batch, layer: nn.Module, counts: list[int] | None, grad: Tensor
@@ -117,20 +122,20 @@ class Sensitivity:
         self._tokens.setdefault(layer, {})[batch] = squares.sum(1)
 
 
-class _Probe(NamedTuple):
+class Probe(NamedTuple):
     """Where a backward pass starts, and with what. It does not keep the output in memory."""
 
     edge: GradientEdge
     gradient: Tensor
 
 
-def _probe(output: Any, padding: Padding, generator: torch.Generator) -> _Probe | None:
+def probe_of(output: Any, padding: Padding, generator: torch.Generator) -> Probe | None:
     """Return a random unit vector for each output row, or None if no gradient can flow."""
     named = logits_in(output) if isinstance(output, Mapping) or hasattr(output, "logits") else []
     tensor = named[0] if named else first_tensor(output)
     if tensor is None:
         is_loss = isinstance(output, Tensor) and output.requires_grad
-        return _Probe(get_gradient_edge(output), torch.ones_like(output)) if is_loss else None
+        return Probe(get_gradient_edge(output), torch.ones_like(output)) if is_loss else None
     if not (rows := padding.tokens("logits", tensor)).requires_grad:
         return None
     gradient, count = paged(rows.new_empty(rows.shape)), max(1, _VALUES_AT_ONCE // rows.shape[1])
@@ -141,4 +146,4 @@ def _probe(output: Any, padding: Padding, generator: torch.Generator) -> _Probe 
             direction *= chances.sqrt()
             direction.addcmul_(chances, direction.sum(1, keepdim=True), value=-1)
         target.copy_(torch.nn.functional.normalize(direction))
-    return _Probe(get_gradient_edge(rows), gradient)
+    return Probe(get_gradient_edge(rows), gradient)

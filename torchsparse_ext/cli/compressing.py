@@ -14,6 +14,7 @@ import torch
 from ..compressor import Compressor
 from ..pruning import Pruning
 from ..recommendation import training
+from ..recommendation.distilling import Lessons
 from ..recommendation.options import Goal
 from ..recommendation.recipe import Recipe
 from ..recommendation.roles import is_causal_lm
@@ -126,9 +127,7 @@ def _compress_and_save(
         with located("--shape"):
             inputs.check_runs(inputs.of_shape(request.shape), "a batch of that shape")
     data, description = _read_data(request, inputs)
-    lessons = (
-        training.Lessons(original, data.training, request.minutes) if request.minutes else None
-    )
+    lessons = Lessons(original, data.training, request.minutes) if request.minutes else None
     in_float32, search = request.dtype is None, None
     if request.searches:
         # By default, a language model is to be fast at writing: on one token at a time.

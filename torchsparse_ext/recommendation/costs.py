@@ -33,7 +33,7 @@ _ROUNDS = 7
 def size_of(layer: nn.Module, setting: Setting) -> float:
     """Return a weighted mean of a weight's bytes in a file and in memory.
 
-    They differ, since kernels hold every code in 4 bits or 8, and index the sparse ones.
+    They differ, since kernels hold codes of 5 to 7 bits in 8, and index the sparse ones.
     """
     matrix, bits = matrix_of(layer), setting.bits
     count, (rows, cols) = matrix.numel(), matrix.shape
@@ -43,8 +43,9 @@ def size_of(layer: nn.Module, setting: Setting) -> float:
     )
     stored = bits / 8 or matrix.element_size()
     held = (0.5 if bits <= 4 else 1) if bits else stored
+    held_dense = stored if bits <= 3 else held
     in_file = min(count * stored, kept * stored + count / 8)
-    in_memory = kept * (held + 1) if setting.sparsity >= SPARSE_FROM else count * held
+    in_memory = kept * (held + 1) if setting.sparsity >= SPARSE_FROM else count * held_dense
     return in_file + _MEMORY_SHARE * (in_memory - in_file) + 2 * groups * bool(bits)
 
 

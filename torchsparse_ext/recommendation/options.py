@@ -11,14 +11,11 @@ Goal = Literal["speed", "size"]
 
 _NEARLY_EXACT = [Setting(), Setting(bits=8), BY_ROW]
 # The sparse integer kernel is fastest with groups of 256, which also take the fewest bytes.
-_SPARSE = [Setting(4, 256, 8, share) for share in (0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97)]
+_SPARSE = [Setting(4, 256, 8, share) for share in (0.7, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.985)]
+_GROUP_SIZES = {6: [32, 128], 5: [32, 128], 4: [32, 64, 128], 3: [32, 64, 128], 2: [64]}  # by bits
 _DENSE: dict[Goal, list[Setting]] = {
     "speed": [Setting(4, 32, 8), Setting(4, 128, 8)],
-    "size": [
-        Setting(bits, size, 8)
-        for bits, sizes in {6: [128], 5: [128], 4: [32, 64, 128], 3: [32, 64, 128], 2: [64]}.items()
-        for size in sizes
-    ],
+    "size": [Setting(bits, size, 8) for bits, sizes in _GROUP_SIZES.items() for size in sizes],
 }
 
 

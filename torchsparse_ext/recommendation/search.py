@@ -26,6 +26,7 @@ from ..utils.progress import tracked
 from . import training
 from .costs import size_of, times_of
 from .defaults import Choices, default_plan
+from .distilling import Lessons
 from .errors import ErrorModel
 from .frontier import Frontier
 from .options import Goal, gains_by_data, options_by_layer
@@ -35,7 +36,7 @@ from .settings import Plan, Setting, patterns_for, rules_of
 
 _TRIALS, _TRIALS_BEFORE_DISTILLING = 4, 2  # after the default; more only until one passes
 _LONGEST_JUMP = 0.75  # of the savings that are left; a small loss says little about a large one
-_LEFT_BY_DISTILLING = 0.75  # the share of the loss that distillation is expected to leave
+_LEFT_BY_DISTILLING = 0.85  # the share of the loss that distillation is expected to leave
 _TIME_SHARES = (0.8, 0.2)  # for a first distillation, and for a gentler plan if that one misses
 # A plan must cost less than this share of the best so far. Closer times may differ by chance.
 _WORTHWHILE = {"speed": 0.95, "size": 0.99}
@@ -56,7 +57,7 @@ class Task:
     goal: Goal
     forward: Forward = call_with_batch
     choices: Choices = Choices()  # noqa: RUF009  (it is frozen)
-    lessons: training.Lessons | None = None
+    lessons: Lessons | None = None
     in_float32: bool = False  # whether to calibrate and distil in it, whatever the dtype
     verification: Sequence[Any] = ()  # on which a trial that passes must keep the fidelity too
 
@@ -151,7 +152,7 @@ class Search:
             if 1 / near < self._loss(self._try(plan)) / loss < near:
                 return
 
-    def _distil(self, allowed: float, lessons: training.Lessons) -> bool:
+    def _distil(self, allowed: float, lessons: Lessons) -> bool:
         """Distil a plan that needs it to pass, and then a gentler one if it misses."""
         error = self._error_for(allowed / _LEFT_BY_DISTILLING)
         for share in _TIME_SHARES:
@@ -216,7 +217,7 @@ class Search:
     def _passes(self, trial: Trial) -> bool:
         return trial.assured >= (self._floor or 0.0) and trial.fidelity >= (self.target or 0.0)
 
-    def _try(self, plan: Plan, lessons: training.Lessons | None = None) -> Trial:
+    def _try(self, plan: Plan, lessons: Lessons | None = None) -> Trial:
         task, rules = self._task, rules_of(plan, self._roles)
         options: Any = {"forward": task.forward, "lessons": lessons, "in_float32": task.in_float32}
         model = training.build(task.new_copy(), rules, task.calibration, **options)

@@ -1,39 +1,30 @@
 """Applies rules to a model from start to end: calibrates, distils for a given time, and packs."""
 
+import itertools
 import math
-import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..comparison.outputs import evaluating, outputs_of
 from ..compressor import Compressor, compress
-from ..distillation import Distillation
-from ..model.batches import Forward, call_with_batch, to_device_of
+from ..model.batches import Forward
 from ..model.ties import find_ties
 from ..nn import SparseLayer
 from ..rules import LayerRule, Prune, Quantize, Rule, Schedule
 from ..utils.paging import is_paging, paged_copy, will_use
-from ..utils.progress import timed, working
+from ..utils.progress import working
+from .directions import sensitive_directions
+from .distilling import Lessons, distil_
 from .roles import takes_indices
 
 # The peak learning rate, over the root mean square of what compression did to the weights. That is
-# about 1.5e-4 for DistilBERT at 90% sparsity, and far less where there is little to repair.
-_RATE = 0.004
-_WARM_UP = 0.05  # of the time
-_FEW_CLASSES = 32  # up to this many, the teacher is so sure that its logits need softening
-
-
-class Lessons(NamedTuple):
-    """What distillation needs."""
-
-    teacher: nn.Module
-    batches: Callable[[], Iterator[Mapping[str, Tensor]]]  # an endless stream of keyword arguments
-    minutes: float
+# about 2e-4 for DistilBERT at 90% sparsity, and far less where there is little to repair.
+_RATE = 0.005
+_BATCHES_FOR_DIRECTIONS = 12
 
 
 def build(
@@ -54,6 +45,9 @@ def build(
     )
     needs_data = bool(calibration) and any(rule.needs_data for rule in layer_rules)
     with _in_float32(model) if in_float32 and (needs_data or lessons) else nullcontext():
+        if lessons:
+            sample = itertools.islice(lessons.batches(), _BATCHES_FOR_DIRECTIONS)
+            directions = sensitive_directions(model.eval(), sample)
         compressor = compress(model.eval(), _with_late_rounding(model, rules) if lessons else rules)
         check(compressor)
         before = {m: m.weight.detach().clone() for m in _layers_to_train(model)} if lessons else {}
@@ -61,8 +55,8 @@ def build(
             compressor.calibrate(calibration, forward)
         if lessons:
             rate = _RATE * _size_of_change(before)
-            trained, before = set(before), {}
-            _distil_(model, trained, lessons, rate)
+            trained, before = list(before), {}
+            distil_(model, trained, lessons, directions, rate)
             compressor.step()  # starts the quantization that has waited
             if compressor.needs_calibration:
                 compressor.calibrate(calibration, forward)
@@ -128,42 +122,3 @@ def _size_of_change(before: Mapping[SparseLayer, Tensor]) -> float:
     )
     count = sum(weight.numel() for weight in before.values())
     return math.sqrt(min(changes, sizes) / count) if changes else 0.01  # as if layers were dropped
-
-
-def _distil_(
-    student: nn.Module, trained: Container[nn.Module], lessons: Lessons, rate: float
-) -> None:
-    """Train at a rate that rises and falls with the clock. Eval mode keeps dropout off."""
-    batches, seconds = lessons.batches(), 60 * lessons.minutes
-    loss_of = _loss(student.eval(), lessons.teacher, next(batches))
-    for layer in student.modules():
-        if takes_indices(layer) or (isinstance(layer, SparseLayer) and layer not in trained):
-            cast(Tensor, layer.weight).requires_grad_(False)
-    parameters = [p for p in student.parameters() if p.requires_grad]
-    # Steps this small would vanish in 16 bits, so they are taken on float32 copies.
-    masters = [p.detach().float() for p in parameters]
-    optimizer = torch.optim.Adam(masters, rate, fused=True)
-    for elapsed in timed("Distilling", seconds):
-        began = time.monotonic()
-        with torch.enable_grad():
-            loss = loss_of(**to_device_of(student, next(batches)))
-            gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-        for master, gradient in zip(masters, gradients, strict=True):
-            master.grad = None if gradient is None else gradient.float().contiguous()
-        if not nn.utils.clip_grad_norm_(masters, 1.0).isfinite():
-            continue
-        share = min(1.0, (elapsed + (time.monotonic() - began) / 2) / seconds)
-        optimizer.param_groups[0]["lr"] = rate * min(share / _WARM_UP, 1 - share)
-        optimizer.step()
-        for parameter, master in zip(parameters, masters, strict=True):
-            if parameter.dtype is not master.dtype:
-                parameter.detach().copy_(master)
-
-
-def _loss(student: nn.Module, teacher: nn.Module, batch: Any) -> Distillation:
-    with evaluating(teacher):
-        outputs = outputs_of(teacher, batch, call_with_batch)
-    if outputs.metric == "cosine":
-        return Distillation(student, teacher, logits_weight=0)
-    is_sure = outputs.matrices[0].shape[1] <= _FEW_CLASSES
-    return Distillation(student, teacher, temperature=8.0 if is_sure else 1.0)
