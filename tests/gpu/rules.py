@@ -35,6 +35,7 @@ CALIBRATED = {
         tsx.Quantize(BOTH, 4, group_size=16, rounding="refit", grid="full_range"),
         tsx.QuantizeActivations("2", static=True),
     ],
+    "refit rounding": [tsx.Quantize(BOTH, 4, group_size=16, rounding="refit", grid="full_range")],
     "refit rows": [
         tsx.Prune("0", 0.5, criterion="refit", pattern="rows"),
         tsx.Quantize("2", 4, group_size=16, rounding="refit", symmetric=False),

@@ -3,6 +3,7 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -96,3 +97,26 @@ def test_distilling_brings_a_pruned_model_nearer(monkeypatch, build):
     )
     assert loss(trained) < 0.9 * loss(untrained)
     assert tsx.report(trained).sparsity == tsx.report(untrained).sparsity
+
+
+def test_blocks_whose_last_dimension_is_time_have_no_directions():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    convolutions = {"conv_dim": [8] * 3, "conv_stride": [2] * 3, "conv_kernel": [3] * 3}
+    config = transformers.Wav2Vec2Config(**sizes, **convolutions, intermediate_size=16)
+    model = transformers.Wav2Vec2ForSequenceClassification(config).eval()
+    found = sensitive_directions(model, [torch.randn(2, length) for length in (200, 300)])
+    assert [*found] == [f"wav2vec2.encoder.layers.{index}" for index in range(2)]
+
+
+def test_an_embedder_learns_even_if_its_blocks_are_not_called_as_modules(monkeypatch):
+    sizes = {"hidden_size": 16, "embedding_size": 16, "intermediate_size": 16}
+    config = transformers.SqueezeBertConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
+    teacher = transformers.SqueezeBertModel(config).eval()
+    batch, rules = {"input_ids": torch.randint(50, (8, 12))}, [tsx.Prune("encoder", 0.9)]
+    monkeypatch.setattr(distilling, "timed", lambda *_: range(0, 60, 3))
+    lessons = distilling.Lessons(teacher, lambda: itertools.repeat(batch), 1)
+    untrained, trained = (
+        training.build(copy.deepcopy(teacher), rules, [], lessons=own) for own in (None, lessons)
+    )
+    before, after = (tsx.compare(teacher, m, [batch]).fidelity for m in (untrained, trained))
+    assert 1 - after < 0.95 * (1 - before)

@@ -4,7 +4,8 @@ from torch import nn
 
 import torchsparse_ext as tsx
 from torchsparse_ext.calibration.batch import read_batches
-from torchsparse_ext.recommendation.errors import ErrorModel
+from torchsparse_ext.recommendation import input_statistics
+from torchsparse_ext.recommendation.errors import estimate_errors
 from torchsparse_ext.recommendation.roles import find_roles
 from torchsparse_ext.recommendation.settings import Setting
 
@@ -13,8 +14,8 @@ PRUNED, ROUNDED = Setting(sparsity=0.8, is_calibrated=True), Setting(4, 32, is_c
 
 def estimate(model, x, setting):
     tsx.compress(model, tsx.Quantize("0", 8, rounding="gptq"))
-    errors = ErrorModel(find_roles(model), ["0"], read_batches(model, [x], None))
-    return errors.errors("0", [setting])[setting]
+    batches = read_batches(model, [x], None)
+    return estimate_errors(find_roles(model), {"0": [setting]}, batches)["0"][setting]
 
 
 def layer(*after):
@@ -42,3 +43,14 @@ def test_a_huge_token_that_hardly_reaches_the_output_does_not_set_the_estimate()
     usual = estimate(layer(nn.RMSNorm(64)), x, ROUNDED)
     x[0] *= 1000
     assert estimate(layer(nn.RMSNorm(64)), x, ROUNDED) < 1.2 * usual
+
+
+def test_many_gram_matrices_are_measured_in_a_few_passes_with_the_same_result(monkeypatch):
+    model, runs = nn.Sequential(*(nn.Linear(16, 16) for _ in range(24))), []
+    tsx.compress(model, tsx.Quantize(".", 8, rounding="gptq"))
+    options = {str(index): [PRUNED] for index in range(24)}
+    arguments = find_roles(model), options, read_batches(model, [torch.randn(64, 16)], None)
+    expected = estimate_errors(*arguments)
+    monkeypatch.setattr(input_statistics, "_NBYTES_OF_A_PASS", 1)
+    model.register_forward_hook(lambda *_: runs.append(1))
+    assert estimate_errors(*arguments) == expected and len(runs) == 1 + 8

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import torchsparse_ext as tsx
 from torchsparse_ext.utils import paging
 from torchsparse_ext.utils.paging import paged
 
@@ -26,7 +27,7 @@ def test_a_paged_tensor_has_the_same_values_and_strides(tmp_path, dtype):
 @linux_only
 def test_dropping_pages_frees_memory_and_keeps_what_was_written(tmp_path):
     with paging.paging(tmp_path) as pager, paging.resident():
-        tensor = paged(torch.zeros(1 << 22)).add_(3)
+        tensor = pager.page(torch.zeros(1 << 22)).add_(3)
         before = paging._resident_nbytes()
         pager.release_memory()
         assert before - paging._resident_nbytes() > 0.9 * tensor.nbytes
@@ -65,3 +66,12 @@ def test_a_paged_copy_is_converted_in_pieces_and_is_never_the_tensor_itself(tmp_
         assert pager.holds(wide) and pager.holds(again)
     assert torch.equal(wide, tensor.float()) and wide.stride() == tensor.stride()
     assert paging.paged_copy(tensor).data_ptr() != tensor.data_ptr()
+
+
+def test_a_large_output_of_a_kernel_is_paged_unless_it_is_being_timed(tmp_path):
+    weight = torch.ones(1 << 12, 1 << 11)
+    with paging.paging(tmp_path) as pager, tsx.use_backend("native"):
+        assert pager.holds(tsx.ops.fake_quantize(weight, 8, 32))
+        with paging.resident():
+            assert not pager.holds(tsx.ops.fake_quantize(weight, 8, 32))
+        assert paging.is_paging()

@@ -49,6 +49,13 @@ def cholesky(gram: Tensor) -> Tensor:
     return factor
 
 
+def solve(gram: Tensor, rhs: Tensor) -> Tensor:
+    """Return x such that `gram @ x = rhs`. Torch 2.8 has no `cholesky_solve` on MPS."""
+    factor = cholesky(gram)
+    half = torch.linalg.solve_triangular(factor, rhs, upper=False)
+    return torch.linalg.solve_triangular(factor.T, half, upper=True)
+
+
 def inverse_of(gram: Tensor) -> Tensor:
     factor = cholesky(gram)
     if not gram.is_mps:  # which torch 2.8 gives no `cholesky_inverse`
@@ -68,9 +75,10 @@ def compensation_factors(gram: Tensor) -> tuple[Tensor, Tensor]:
     upper = cholesky(paged(gram.flip(0, 1))).flip(0, 1)
     pivots = upper.diagonal().clone()
     upper = paged(upper.div_(pivots))
-    moves = torch.eye(len(gram), device=gram.device)
-    torch.linalg.solve_triangular(upper, moves, upper=True, unitriangular=True, out=moves)
-    return paged(moves), pivots.square()
+    identity = torch.eye(len(gram), device=gram.device)
+    out = identity if gram.is_cpu else None  # LAPACK solves in place
+    moves = torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True, out=out)
+    return paged(moves.contiguous()), pivots.square()
 
 
 def compensate_range_(

@@ -71,6 +71,8 @@ class _DirectedDistillation(Distillation):
     ) -> None:
         super().__init__(*models, **options)
         self._directions = directions
+        if not self.logits_weight:  # the model's own output is then a hidden state too
+            self._pairs[""] = ""
 
     def _hidden_error(self, name: str, student: Tensor, teacher: Tensor, tokens: Any) -> Tensor:
         if (directions := self._directions.get(name)) is None:

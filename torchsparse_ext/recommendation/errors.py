@@ -6,7 +6,7 @@ whole plan really loses is measured.
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,8 @@ from ..least_squares.conjugate_gradients import refine_
 from ..least_squares.error_feedback import cholesky
 from ..nn.kind import matrix_of
 from ..quantization import GRIDS
-from .input_statistics import InputStatistics, measure_inputs
+from ..utils.progress import tracked
+from .input_statistics import InputStatistics, measure_inputs, passes_for
 from .roles import Roles
 from .settings import Setting
 
@@ -38,73 +39,82 @@ class _Use(NamedTuple):
         return float(self.outputs @ change.square() @ self.inputs.mean_squares)
 
 
-class ErrorModel:
-    """Measures a model whose layers in `roles` are training layers with nothing applied yet."""
+def estimate_errors(
+    roles: Roles, options: Mapping[str, Sequence[Setting]], batches: Sequence[Batch]
+) -> dict[str, dict[Setting, float]]:
+    """Return the error of each weight's options, in a model of training layers that do nothing."""
+    layers = {name: _measurable(roles.ties[name].layers) for name in options}
+    sensitivity = Sensitivity()
+    sensitivity.measure_(batches, [layer for own in layers.values() for layer in own])
+    products = {n: [m for m in own if not m.kind.takes_indices] for n, own in layers.items()}
+    errors, harms = {}, []
+    for names in passes_for(products):
+        inputs = measure_inputs(batches, [m for n in names for m in products[n]], sensitivity)
+        for name in tracked("Estimating", names):
+            weight, uses = _sample(roles.ties[name].layers, sensitivity, inputs)
+            if uses:
+                errors[name] = _errors(weight, uses, options[name], roles.is_causal_lm)
+                harms.append(sum(use.harm_of(weight) for use in uses))
+        inputs.clear()  # before the next are allocated
 
-    def __init__(self, roles: Roles, names: Sequence[str], batches: Sequence[Batch]) -> None:
-        self._is_causal_lm, self._ties = roles.is_causal_lm, roles.ties
-        layers: list[Any] = [layer for name in names for layer in roles.ties[name].layers]
-        layers = [layer for layer in layers if not (layer.kind.is_stack or layer.is_opaque)]
-        self._sensitivity = Sensitivity()
-        self._sensitivity.measure_(batches, layers)
-        products = [layer for layer in layers if not layer.kind.takes_indices]
-        self._inputs = measure_inputs(batches, products, self._sensitivity)
-        harms = [*filter(None, map(self._harm_of_removal, names))]
-        self._typical_harm = statistics.median(harms or [1.0])
+    # A weight that no gradient has reached is taken to matter as a typical one does.
+    typical = statistics.median([*filter(None, harms)] or [1.0])
+    for name in options.keys() - errors.keys():
+        weight, _ = _sample(roles.ties[name].layers, sensitivity, {})
+        outputs = torch.full((len(weight),), typical / max(float(weight.square().sum()), 1e-30))
+        use = _Use(outputs, InputStatistics(torch.ones(weight.shape[1]), squared_range=64.0))
+        errors[name] = _errors(weight, [use], options[name], roles.is_causal_lm)
+    return {name: errors[name] for name in options}
 
-    @torch.no_grad()
-    def errors(self, name: str, settings: Sequence[Setting]) -> dict[Setting, float]:
-        weight, uses = self._sample(name)
-        if not uses:  # no gradient reached it, so it is taken to matter as a typical layer does
-            level = self._typical_harm / max(float(weight.square().sum()), 1e-30)
-            inputs = InputStatistics(torch.ones(weight.shape[1]), squared_range=64.0)
-            uses = [_Use(torch.full((len(weight),), level), inputs)]
-        errors = dict.fromkeys(settings, 0.0)
-        for use in uses:
-            fit = _Fit(weight, use, {setting.sparsity for setting in settings})
-            for setting in settings:
-                kept, error = fit.pruned[setting.sparsity]
-                errors[setting] += error + self._rounding_error(kept, setting, fit)
-        return errors
 
-    def _rounding_error(self, weight: Tensor, setting: Setting, fit: "_Fit") -> float:
-        """Return the error of rounding a pruned or whole weight, and its inputs."""
-        error, use = 0.0, fit.use
-        if setting.bits:
-            rule = setting.quantize_rule(self._is_causal_lm)
-            options = {"group_size": rule.group_size, "symmetric": rule.symmetric}
-            grid = GRIDS.parse(rule.grid or "default", **options)
-            change = grid.fake_quantize(weight, setting.bits, weight != 0, None) - weight
-            # A sparse row has too few weights left to make up for one another.
-            is_compensated = setting.is_calibrated and not setting.sparsity
-            error += use.harm_of(change * fit.uncancelled if is_compensated else change)
-        if setting.activation_bits:
-            noise = use.inputs.squared_range / (2**setting.activation_bits - 1) ** 2 / 12
-            error += float(use.outputs @ weight.square().sum(1)) * noise
-        return error
+def _measurable(layers: Sequence[Any]) -> list[Any]:
+    return [layer for layer in layers if not (layer.kind.is_stack or layer.is_opaque)]
 
-    def _harm_of_removal(self, name: str) -> float:
-        weight, uses = self._sample(name)
-        return sum(use.harm_of(weight) for use in uses)
 
-    def _sample(self, name: str) -> tuple[Tensor, list[_Use]]:
-        """Return some rows of a weight, and its uses, scaled so that those rows stand for all."""
-        layers: list[Any] = self._ties[name].layers
-        matrix, uses = matrix_of(layers[0]).detach(), []
-        stride = -(-len(matrix) // _ROWS)
-        weight = matrix[::stride].float().cpu().contiguous()
-        for layer in layers:
-            if (outputs := self._sensitivity.of_outputs(layer)) is None:
-                continue
-            outputs = (outputs * (self._sensitivity.of_layer(layer) or 0.0)).cpu()
-            if layer.kind.takes_indices:  # its outputs are the columns, of any one row
-                shares = torch.full((len(weight),), 1 / len(weight))
-                uses.append(_Use(shares, InputStatistics(outputs)))
-            elif layer in self._inputs:
-                # The sum over each stretch of rows, since a few rows may hold all the sensitivity.
-                sums = torch.stack([part.sum() for part in outputs.split(stride)])
-                uses.append(_Use(sums, self._inputs[layer]))
-        return weight, uses
+def _sample(
+    layers: Sequence[Any], sensitivity: Sensitivity, inputs: Mapping[Any, InputStatistics]
+) -> tuple[Tensor, list[_Use]]:
+    """Return some rows of a weight, and its uses, scaled so that those rows stand for all."""
+    matrix, uses = matrix_of(layers[0]).detach(), []
+    stride = -(-len(matrix) // _ROWS)
+    weight = matrix[::stride].float().cpu().contiguous()
+    for layer in layers:
+        if (outputs := sensitivity.of_outputs(layer)) is None:
+            continue
+        outputs = (outputs * (sensitivity.of_layer(layer) or 0.0)).cpu()
+        if layer.kind.takes_indices:  # its outputs are the columns, of any one row
+            uses.append(_Use(torch.full((len(weight),), 1 / len(weight)), InputStatistics(outputs)))
+        elif layer in inputs:
+            # The sum over each stretch of rows, since a few rows may hold all the sensitivity.
+            sums = torch.stack([part.sum() for part in outputs.split(stride)])
+            uses.append(_Use(sums, inputs[layer]))
+    return weight, uses
+
+
+def _errors(
+    weight: Tensor, uses: Sequence[_Use], settings: Sequence[Setting], is_causal_lm: bool
+) -> dict[Setting, float]:
+    errors = dict.fromkeys(settings, 0.0)
+    for use in uses:
+        fit = _Fit(weight, use, {setting.sparsity for setting in settings})
+        for setting in settings:
+            kept, error = fit.pruned[setting.sparsity]
+            if setting.bits:
+                change = _rounded(kept, setting, is_causal_lm) - kept
+                # A sparse row has too few weights left to make up for one another.
+                is_compensated = setting.is_calibrated and not setting.sparsity
+                error += use.harm_of(change * fit.uncancelled if is_compensated else change)
+            if setting.activation_bits:
+                noise = use.inputs.squared_range / (2**setting.activation_bits - 1) ** 2 / 12
+                error += float(use.outputs @ kept.square().sum(1)) * noise
+            errors[setting] += error
+    return errors
+
+
+def _rounded(weight: Tensor, setting: Setting, is_causal_lm: bool) -> Tensor:
+    rule = setting.quantize_rule(is_causal_lm)
+    grid = GRIDS.parse(rule.grid or "default", group_size=rule.group_size, symmetric=rule.symmetric)
+    return grid.fake_quantize(weight, setting.bits, weight != 0, None)
 
 
 class _Fit:
@@ -115,7 +125,7 @@ class _Fit:
     """
 
     def __init__(self, weight: Tensor, use: _Use, sparsities: set[float]) -> None:
-        self.use, self.pruned = use, {0.0: (weight, 0.0)}
+        self.pruned = {0.0: (weight, 0.0)}
         sizes, gram = use.inputs.mean_squares, use.inputs.gram
         norms = (sizes + 1e-10 * (float(sizes.mean()) or 1.0)).sqrt()
         gram = torch.eye(len(norms)) if gram is None else gram / norms / norms[:, None]

@@ -1,10 +1,10 @@
-"""Measures the inputs of all layers in one pass, counting each token as far as it matters.
+"""Measures the inputs of many layers in one pass, counting each token as far as it matters.
 
 A language model's first token may be a thousand times as large as the rest, and hardly reach the
 output. Counted like them, it would make one layer seem to cause most of the error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from ..model.batches import only_input
 from ..utils.progress import tracked
 
 _ROWS_OF_A_CALL = 1024  # at most; a convolution has one for each pixel
+_NBYTES_OF_A_PASS, _MOST_PASSES = 1 << 30, 8
 
 
 class InputStatistics(NamedTuple):
@@ -27,6 +28,20 @@ class InputStatistics(NamedTuple):
     mean_squares: Tensor
     gram: Tensor | None = None  # None if the inputs are taken to be uncorrelated
     squared_range: float = 0.0  # of a token's inputs, over which they would be rounded
+
+
+def passes_for(layers: Mapping[str, Sequence[Any]]) -> Iterator[list[str]]:
+    """Yield the names in a few runs, since all their Gram matrices may outweigh the model."""
+    sizes = {name: sum(4 * m.matrix().shape[1] ** 2 for m in own) for name, own in layers.items()}
+    limit = max(_NBYTES_OF_A_PASS, sum(sizes.values()) / _MOST_PASSES)
+    names, nbytes = [], 0
+    for name, size in sizes.items():
+        names.append(name)
+        if (nbytes := nbytes + size) >= limit:
+            yield names
+            names, nbytes = [], 0
+    if names:
+        yield names
 
 
 @torch.no_grad()

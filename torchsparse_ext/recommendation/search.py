@@ -22,12 +22,11 @@ from ..model.batches import Forward, call_with_batch
 from ..nn.kind import matrix_of
 from ..rules import Quantize
 from ..utils.paging import is_paging, resident
-from ..utils.progress import tracked
 from . import training
 from .costs import size_of, times_of
 from .defaults import Choices, default_plan
 from .distilling import Lessons
-from .errors import ErrorModel
+from .errors import estimate_errors
 from .frontier import Frontier
 from .options import Goal, gains_by_data, options_by_layer
 from .recipe import Recipe
@@ -128,8 +127,7 @@ class Search:
         roles = replace(self._roles, ties=find_roles(model).ties)
         with torch.inference_mode(False):
             batches = read_batches(model, task.calibration, task.forward)
-            estimates = ErrorModel(roles, list(options), batches)
-        errors = {n: estimates.errors(n, options[n]) for n in tracked("Estimating", list(options))}
+            errors = estimate_errors(roles, options, batches)
         costs = {
             name: {setting: size_of(roles.ties[name].layers[0], setting) for setting in settings}
             for name, settings in options.items()

@@ -116,12 +116,16 @@ def paging(folder: Path) -> Iterator[Pager]:
 
 @contextmanager
 def resident() -> Iterator[None]:
-    """Let paged tensors stay in memory for a while, as they must to be timed."""
+    """Let paged tensors stay in memory for a while, and make no more, so that work can be timed."""
     if (pager := _ACTIVE.get()) is None:
         yield
         return
-    with pager._lock:
-        yield
+    token = _ACTIVE.set(None)
+    try:
+        with pager._lock:
+            yield
+    finally:
+        _ACTIVE.reset(token)
 
 
 def is_paging() -> bool:

@@ -89,7 +89,7 @@ def _best_fit(weight: Tensor, mask: Tensor, gram: Tensor, cross: Tensor, ridge: 
     if not mask.all():
         return refine_(weight, gram, rhs, mask).div_(norms)
     # Solved for the change, which is small, so that float error is small too.
-    change = torch.cholesky_solve((rhs - weight @ gram).T, error_feedback.cholesky(gram))
+    change = error_feedback.solve(gram, (rhs - weight @ gram).T)
     return weight.add_(change.T).div_(norms)
 
 

@@ -10,7 +10,7 @@ from .. import extension
 
 # glibc may map an allocation this large afresh each time, so that every page of it faults.
 HUGE_PAGES_FROM = 4 << 20
-_PAGED_FROM = 32 << 20  # as a language model's rounded head or its logits are
+_PAGED_FROM = 32 << 20  # as a language model's rounded head is
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
