@@ -25,13 +25,12 @@ from .settings import Setting
 
 Costs = dict[str, dict[Setting, float]]
 
-_MEMORY_SHARE = 0.25  # of a size; the rest is the size in the file
 _MAX_WEIGHTS = 1 << 23  # a larger layer is timed on some of its rows
 _ROUNDS = 7
 
 
 def size_of(layer: nn.Module, setting: Setting) -> float:
-    """Return a weighted mean of a weight's bytes in a file and in memory.
+    """Return the mean of a weight's bytes in a file and in memory.
 
     They differ, since kernels hold codes of 5 to 7 bits in 8, and index the sparse ones.
     """
@@ -46,7 +45,7 @@ def size_of(layer: nn.Module, setting: Setting) -> float:
     held_dense = stored if bits <= 3 else held
     in_file = min(count * stored, kept * stored + count / 8)
     in_memory = kept * (held + 1) if setting.sparsity >= SPARSE_FROM else count * held_dense
-    return in_file + _MEMORY_SHARE * (in_memory - in_file) + 2 * groups * bool(bits)
+    return (in_file + in_memory) / 2 + 2 * groups * bool(bits)
 
 
 class _Shape(NamedTuple):

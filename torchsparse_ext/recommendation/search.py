@@ -36,7 +36,7 @@ from .settings import Plan, Setting, patterns_for, rules_of
 _TRIALS, _TRIALS_BEFORE_DISTILLING = 4, 2  # after the default; more only until one passes
 _LONGEST_JUMP = 0.75  # of the savings that are left; a small loss says little about a large one
 _LEFT_BY_DISTILLING = 0.85  # the share of the loss that distillation is expected to leave
-_TIME_SHARES = (0.8, 0.2)  # for a first distillation, and for a gentler plan if that one misses
+_TIME_SHARES = (0.8, 0.2)  # for a first distillation, and for one that corrects its aim
 # A plan must cost less than this share of the best so far. Closer times may differ by chance.
 _WORTHWHILE = {"speed": 0.95, "size": 0.99}
 _LEAST_LOSS = 1e-9  # so that ratios of losses exist
@@ -110,7 +110,7 @@ class Search:
         if task.lessons is None:
             self._narrow(allowed, _TRIALS)
         else:
-            self._narrow(allowed / _LEFT_BY_DISTILLING, _TRIALS_BEFORE_DISTILLING, near=1.5)
+            self._narrow(allowed / _LEFT_BY_DISTILLING, _TRIALS_BEFORE_DISTILLING, near=1.15)
             if not self._distil(allowed, task.lessons):
                 self._narrow(allowed, 1)
         self._back_off(allowed)
@@ -151,18 +151,17 @@ class Search:
                 return
 
     def _distil(self, allowed: float, lessons: Lessons) -> bool:
-        """Distil a plan that needs it to pass, and then a gentler one if it misses."""
-        error = self._error_for(allowed / _LEFT_BY_DISTILLING)
+        """Distil a plan that needs it, then a gentler or bolder one. Return if either passed."""
+        error, tried, has_passed = self._error_for(allowed / _LEFT_BY_DISTILLING), None, False
         for share in _TIME_SHARES:
-            if not self._is_worth_trying(plan := self._frontier.plan_within(error)):
+            plan = self._frontier.plan_within(error)
+            if not self._is_worth_trying(plan) or plan == tried:
                 break
             own = lessons._replace(teacher=self._teacher, minutes=share * lessons.minutes)
-            if self._passes(trial := self._try(plan, own)):
-                return True
-            error = self._frontier.error_of(plan) * self._scaling(trial, 0.9 * allowed)
-            if self._frontier.plan_within(error) == plan:
-                break
-        return False
+            has_passed |= self._passes(trial := self._try(tried := plan, own))
+            # The next has less time, and a small loss says little about a large one.
+            error = self._frontier.error_of(plan) * min(self._scaling(trial, 0.85 * allowed), 1.5)
+        return has_passed
 
     def _back_off(self, allowed: float) -> None:
         """Until a plan passes, try ever gentler ones. Raise if the gentlest misses too."""
