@@ -269,6 +269,6 @@ class Search:
 
 
 def _without_noise(times: dict[Setting, float], default: Setting) -> dict[Setting, float]:
-    """Take times near the default's as equal to it, so that no fidelity is spent on chance."""
+    """Take a time just under the default's as equal, so that no fidelity is spent on chance."""
     usual = times[default]
-    return {s: usual if abs(t - usual) < _TIMING_NOISE * usual else t for s, t in times.items()}
+    return {s: usual if 0 < usual - t < _TIMING_NOISE * usual else t for s, t in times.items()}
