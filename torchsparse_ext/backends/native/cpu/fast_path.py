@@ -70,14 +70,15 @@ def try_linear(
 
 
 def try_lookup(key: str, data: Any, indices: Tensor) -> Tensor | None:
-    """Return a few rows of a packed weight, or None for a call that needs the op."""
+    """Return rows of a packed weight, or None for a call that needs the op."""
     if _needs_dispatcher(indices) or type(data) is not Tensor or not data.is_cpu:
         return None
-    if indices.dtype is not torch.int64 or indices.numel() > _FEW_ROWS:
+    if indices.dtype is not torch.int64 or not indices.numel():
         return None
     layout, flat = parse_layout(key), indices.flatten()
     rows, cols = layout.encoding.rows, layout.encoding.cols
-    if "lookup" not in layout.cpu_kernels or not all(0 <= row < rows for row in flat.tolist()):
+    checked = flat.tolist() if len(flat) <= _FEW_ROWS else map(int, flat.aminmax())
+    if "lookup" not in layout.cpu_kernels or not all(0 <= row < rows for row in checked):
         return None
     return lookup(layout, data, flat).view(*indices.shape, cols)
 
