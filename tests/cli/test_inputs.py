@@ -62,12 +62,14 @@ def test_a_chat_that_the_template_refuses_is_used_as_text_with_a_warning():
     assert texts_in(data.calibration) == ["a ? b"]
 
 
-def test_an_encoder_gets_an_example_a_row_and_more_of_them_if_they_are_short():
+@pytest.mark.parametrize(("samples", "passages"), [(None, 32), (5, 5)])
+def test_an_encoder_gets_an_example_a_row_and_more_of_them_if_they_are_short(samples, passages):
     hub.publish(hub.distilbert(), "encoder")
     Path("text").write_text(hub.prose(400))
-    data = data_for("encoder", samples=None, length=128)
+    data = data_for("encoder", samples=samples, length=128)
     seen = texts_in(data.calibration)
-    assert {*seen} < {*hub.prose(400).splitlines()} and 0 <= len("".join(seen)) - 32 * 128 < 40
+    assert {*seen} < {*hub.prose(400).splitlines()}
+    assert 0 <= len("".join(seen)) - passages * 128 < 40
     assert all(batch.keys() == {"input_ids", "attention_mask"} for batch in data.calibration)
 
 
