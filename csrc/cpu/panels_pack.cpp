@@ -38,19 +38,26 @@ TSX_INLINE void put_word(int64_t narrow_bits, int64_t index, uint32_t word, uint
   }
 }
 
+template <int kCodes>
+struct WordOfCode {
+  static constexpr int lane(int i) { return i / kCodes; }
+};
+
+// The row's words are first put side by side in `room`, which has a vector to spare. Each lies in a
+// cache line of its own, and a loop that does nothing else waits for many of those at once.
 template <int kBits, class T>
-void decode_row(const Panels& layout, const PanelRow row, T* out) {
+void decode_row(const Panels& layout, const PanelRow row, uint32_t* room, T* out) {
   constexpr int kCodes = 32 / kBits;
+  for (int64_t word = 0; word < layout.row_words; ++word)
+    room[word] = row.words[word * kPanelHeight];
   for (int64_t group = 0; group < layout.groups; ++group) {
     const GroupSpan span(layout, group);
     const float scale = to_float(row.scales[group * kPanelHeight]);
     const int zero = row.zero_points ? row.zero_points[group * kPanelHeight] : row.zero_code;
     for_each_vector(span.columns, [&](int64_t at, int64_t count) TSX_LAMBDA {
-      const Words words = from_lanes<Words>([&](int lane) TSX_LAMBDA {
-        const int64_t word = at / kCodes + lane / kCodes;
-        return row.words[(span.first_word + std::min(word, span.words - 1)) * kPanelHeight];
-      });
-      const Words shifts = Words((lane_numbers() + int32_t(at % kCodes)) % kCodes * kBits);
+      const Words next = load<Words>(room + span.first_word + at / kCodes);
+      const Words words = shuffle<WordOfCode<kCodes>>(next, next);
+      const Words shifts = Words((lane_numbers() + int32_t(at % kCodes)) & (kCodes - 1)) * kBits;
       const Ints codes = Ints(words >> shifts) & ((1 << kBits) - 1);
       store_floats(out + span.first_column + at, saturate<T>(to_floats(codes - zero) * scale),
                    count);
@@ -91,6 +98,7 @@ void panels_lookup(const Panels& layout, const uint8_t* data, const int64_t* ind
   const int64_t cols = layout.encoding.cols;
   parallel_for(count, threads_for(count * cols, threads), [&](int64_t begin, int64_t end) {
     const Scratch room(RowBlock<1>::words_of_room(layout) * sizeof(uint32_t));
+    const Scratch row_room((layout.row_words + kLanes) * sizeof(uint32_t));
     with_code_bits(layout.encoding, [&](auto kBits) {
       with_dtype(layout.encoding.dtype, [&](auto type) {
         for (int64_t i = begin; i < end; ++i) {
@@ -98,7 +106,8 @@ void panels_lookup(const Panels& layout, const uint8_t* data, const int64_t* ind
           const RowBlock<1> neighbours(layout, data, indices[i] / kLanes);
           row.words = neighbours.widened(layout, room.data<uint32_t>()).vectors->words +
                       indices[i] % kLanes;
-          decode_row<kBits>(layout, row, static_cast<decltype(type)*>(out) + i * cols);
+          decode_row<kBits>(layout, row, row_room.data<uint32_t>(),
+                            static_cast<decltype(type)*>(out) + i * cols);
         }
       });
     });
