@@ -7,6 +7,7 @@
 //
 // and only its product with the two scales is float. The lanes are rows of the weight, which is
 // read as it is packed. A few tokens are bound by memory, and many by the multipliers.
+#include "panels_strips.h"
 #include "panels_tiles.h"
 #include "panels_tokens.h"
 
@@ -183,6 +184,9 @@ struct ManyTokens : Tokens<Method, kLanes> {
 
   Activations multiply(int64_t block) const {
     const Rows stored(this->layout, this->product.data, block);
+    if constexpr (kLanes == 16 && Method::kParts == 1) {
+      if (prefers_strips()) return StripProduct<Method, ManyTokens>(stored, *this).run();
+    }
     const Rows rows = stored.widened(this->layout, room);
     if (this->may_pass_a_byte) sum_codes<Method, 0>(rows, *this);
     for (int64_t at = 0; this->has_short_groups && at < this->layout.groups * kVectors; ++at) {
@@ -200,6 +204,12 @@ struct ManyTokens : Tokens<Method, kLanes> {
       multiply_tile<Method, 0, kTokens>(rows, *this, token, this->may_pass_a_byte, ahead);
     });
     return {this->sums, Rows::kRows};
+  }
+
+  // A strip multiplies the empty lanes of its last vector too.
+  bool prefers_strips() const {
+    const int64_t empty_lanes = round_up(this->tokens, kLanes) - this->tokens;
+    return this->y.is_feature_major && this->layout.groups == 1 && 10 * empty_lanes <= this->tokens;
   }
 };
 

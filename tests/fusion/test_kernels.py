@@ -88,6 +88,23 @@ def test_inputs_are_quantized_where_a_rule_says(weights, options):
         assert torch.stack(errors).amin(0).max() < 2e-5, shape
 
 
+@pytest.mark.parametrize("symmetric_inputs", [False, True])
+@pytest.mark.parametrize("grid", [{}, {"symmetric": False}, {"bits": 6}], ids=str)
+@torch.no_grad()
+def test_whole_vectors_of_tokens_give_what_ragged_ones_do(set_threads, grid, symmetric_inputs):
+    """With AVX-512 and VNNI, they take different kernels."""
+    rules = [
+        tsx.Quantize(BLOCKS, **{"bits": 8, "group_size": None} | grid),
+        tsx.QuantizeActivations(BLOCKS, symmetric=symmetric_inputs),
+    ]
+    model, x = torch_encoder(42, 2, 101, depth=1, rules=rules), torch.randn(28, 5, 42)
+    set_threads(1)
+    ragged = torch.cat([model(part) for part in x.split(4)])
+    for sequences in (3, 6, 9, 22, 28):
+        with native_calls() as calls:
+            assert torch.equal(model(x[:sequences]), ragged[:sequences]) and calls == [1]
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "gpt2"])
 @pytest.mark.parametrize("weights", ["sparse 4 bits", "dense 4 bits", "dense 8 bits"])
 @torch.no_grad()
