@@ -5,8 +5,9 @@
 //
 //     sum((code - zero) * level) = sum(code * s) - zero * sum(level) - offset * sum(code)
 //
-// and only its product with the two scales is float. The lanes are rows of the weight, which is
-// read as it is packed. A few tokens are bound by memory, and many by the multipliers.
+// and only its product with the two scales is float. The weight is read as it is packed, and its
+// rows are the lanes, except in panels_strips.h. A few tokens are bound by memory, and many by the
+// multipliers.
 #include "panels_strips.h"
 #include "panels_tiles.h"
 #include "panels_tokens.h"

@@ -43,8 +43,8 @@ struct WordOfCode {
   static constexpr int lane(int i) { return i / kCodes; }
 };
 
-// The row's words are first put side by side in `room`, which has a vector to spare. Each lies in a
-// cache line of its own, and a loop that does nothing else waits for many of those at once.
+// A row's stored words lie in as many cache lines. So that those misses overlap, a loop that does
+// nothing else first copies the words to `room`, which has a vector to spare.
 template <int kBits, class T>
 void decode_row(const Panels& layout, const PanelRow row, uint32_t* room, T* out) {
   constexpr int kCodes = 32 / kBits;

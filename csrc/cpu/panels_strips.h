@@ -3,7 +3,7 @@
 //
 // It reads the same tokens as the tiles in panels_tiles.h, and gives the same results. But its sums
 // are feature-major, as encoders and convolutions hold them, so they need no transposition. It is
-// for AVX-512 with VNNI: with half the registers, it is slower than the tiles (Zen 5).
+// for AVX-512 with VNNI and no AMX. With AVX-VNNI's 16 registers, the tiles are faster (Zen 5).
 #pragma once
 
 #include "float_tiles.h"

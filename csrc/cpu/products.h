@@ -6,7 +6,7 @@
 //     product.run({x, y, {bias}, tokens_now, scratch.data()}, first_row, end_row);
 //
 // Every product reads and writes both orders of activations. Slices compute feature-major (past two
-// tokens) and panels mostly token-major; the other order costs a transposition.
+// tokens) and panels token-major, except in panels_strips.h. The other order costs a transposition.
 #pragma once
 
 #include <tuple>

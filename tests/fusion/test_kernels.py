@@ -91,18 +91,19 @@ def test_inputs_are_quantized_where_a_rule_says(weights, options):
 @pytest.mark.parametrize("symmetric_inputs", [False, True])
 @pytest.mark.parametrize("grid", [{}, {"symmetric": False}, {"bits": 6}], ids=str)
 @torch.no_grad()
-def test_whole_vectors_of_tokens_give_what_ragged_ones_do(set_threads, grid, symmetric_inputs):
-    """With AVX-512 and VNNI, they take different kernels."""
+def test_a_sequence_has_the_same_result_in_any_batch(set_threads, grid, symmetric_inputs):
+    """With AVX-512 and VNNI, 20 tokens leave so many lanes empty that they take tiles. The other
+    batches nearly fill their vectors, and take strips of one, two and three."""
     rules = [
         tsx.Quantize(BLOCKS, **{"bits": 8, "group_size": None} | grid),
         tsx.QuantizeActivations(BLOCKS, symmetric=symmetric_inputs),
     ]
     model, x = torch_encoder(42, 2, 101, depth=1, rules=rules), torch.randn(28, 5, 42)
     set_threads(1)
-    ragged = torch.cat([model(part) for part in x.split(4)])
+    expected = torch.cat([model(part) for part in x.split(4)])
     for sequences in (3, 6, 9, 22, 28):
         with native_calls() as calls:
-            assert torch.equal(model(x[:sequences]), ragged[:sequences]) and calls == [1]
+            assert torch.equal(model(x[:sequences]), expected[:sequences]) and calls == [1]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "gpt2"])
