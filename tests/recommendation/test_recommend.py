@@ -2,6 +2,7 @@ import copy
 import itertools
 import random
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import torchsparse_ext as tsx
 from tests import models
-from torchsparse_ext.recommendation import costs
+from torchsparse_ext.recommendation import costs, search
 from torchsparse_ext.recommendation.frontier import Frontier
 from torchsparse_ext.recommendation.settings import Setting, patterns_for
 from torchsparse_ext.rules.recipe import read_recipe
@@ -123,6 +124,26 @@ def test_for_speed_a_layer_is_pruned_only_where_this_machine_gains_by_it(
     rules = tsx.recommend(Branches(), random_batches(), fidelity=0.99)
     pruned = [rule.targets for rule in rules if isinstance(rule, tsx.Prune)]
     assert pruned == [["^quiet$"]] * is_sparse_faster
+
+
+@pytest.mark.parametrize(
+    ("fidelity", "speedup", "wins"),
+    [
+        (0.98, 1.0, True),
+        (0.965, 0.97, True),
+        (0.98, 0.9, False),
+        (0.95, 1.03, False),
+        (0.95, 1.1, True),
+    ],
+)
+def test_a_tie_in_speed_goes_to_the_later_trial_unless_it_keeps_less(
+    monkeypatch, fidelity, speedup, wins
+):
+    monkeypatch.setattr(search, "seconds_in_turns", lambda _: [1.0, speedup])
+    model, batches = Branches(), random_batches(2)
+    found = search.Search(search.Task(model, Branches, batches, batches, batches[0], "speed"))
+    found.best, found._model = search.Trial({}, 0.97, 0.01, 100, 0.6, 10.0, 0.0), model
+    assert found._beats_best(replace(found.best, fidelity=fidelity), Branches()) == wins
 
 
 def test_the_batches_that_measure_are_not_calibrated_on(monkeypatch):

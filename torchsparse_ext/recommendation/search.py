@@ -222,7 +222,7 @@ class Search:
         # With no answer changed, the loss is only known to be less than one of them.
         self._least_loss = 1 / found.count if self._reference.metric == "agreement" else _LEAST_LOSS
         nbytes = sum(tensor.nbytes for tensor in model.state_dict().values())
-        speedup, is_faster = self._time(model)
+        speedup = None if is_paging() else self._speedup(model, task.original)
         minutes = lessons.minutes if lessons else 0.0
         trial = Trial(
             plan,
@@ -240,9 +240,7 @@ class Search:
             trial = trial if kept >= self.target else replace(trial, failed_check=kept)
         self.trials.append(trial)
         if self._passes(trial):
-            if self.best is None or (
-                is_faster if task.goal == "speed" else nbytes < self.best.nbytes
-            ):
+            if self._beats_best(trial, model):
                 self.best, self._model = trial, model
             if 1 - trial.fidelity < (1 - self.target) / 5 and len(self.trials) == 1:
                 self._teacher = model  # as good as the original for teaching, and far faster
@@ -257,15 +255,27 @@ class Search:
             sum(sizes.values()), 1
         )
 
-    def _time(self, model: nn.Module) -> tuple[float | None, bool]:
-        """Return the speed over the original, and whether it clearly beats the best so far."""
+    def _beats_best(self, trial: Trial, model: nn.Module) -> bool:
+        """Return whether a trial that passes should take the place of the best so far.
+
+        Every plan after the first is expected to be faster. So where whole models' times are too
+        close to tell, it does, unless it keeps clearly less fidelity.
+        """
+        if self.best is None:
+            return True
+        if self._task.goal == "size":
+            return trial.nbytes < self.best.nbytes
+        speedup, margin = self._speedup(model, self._model), _WORTHWHILE["speed"]
+        return speedup > (margin if trial.fidelity >= self.best.assured else 1 / margin)
+
+    def _speedup(self, model: nn.Module, other: nn.Module) -> float:
+        """Time just these two, since a third would leave the caches cold for one of them."""
         task = self._task
-        models = [model] if self.best is None else [model, self._model]
-        models += [] if is_paging() else [task.original]
-        with evaluating(*models), resident():
-            times = seconds_in_turns([partial(task.forward, m, task.served) for m in models])
-        is_faster = self.best is None or times[0] < _WORTHWHILE["speed"] * times[1]
-        return None if is_paging() else times[-1] / times[0], is_faster
+        with evaluating(model, other), resident():
+            own, others = seconds_in_turns(
+                [partial(task.forward, m, task.served) for m in (model, other)]
+            )
+        return others / own
 
 
 def _without_noise(times: dict[Setting, float], default: Setting) -> dict[Setting, float]:
