@@ -118,7 +118,7 @@ def test_for_speed_a_layer_is_pruned_only_where_this_machine_gains_by_it(
 
     monkeypatch.setattr(costs, "_seconds", seconds)
     monkeypatch.setattr(
-        "torchsparse_ext.recommendation.search.seconds_in_turns",
+        "torchsparse_ext.comparison.comparing.seconds_in_turns",
         lambda calls: [seconds(call.args[0].quiet, None) for call in calls],
     )
     rules = tsx.recommend(Branches(), random_batches(), fidelity=0.99)
@@ -139,7 +139,7 @@ def test_for_speed_a_layer_is_pruned_only_where_this_machine_gains_by_it(
 def test_a_tie_in_speed_goes_to_the_later_trial_unless_it_keeps_less(
     monkeypatch, fidelity, speedup, wins
 ):
-    monkeypatch.setattr(search, "seconds_in_turns", lambda _: [1.0, speedup])
+    monkeypatch.setattr(search, "speedup_over", lambda *_: speedup)
     model, batches = Branches(), random_batches(2)
     found = search.Search(search.Task(model, Branches, batches, batches, batches[0], "speed"))
     found.best, found._model = search.Trial({}, 0.97, 0.01, 100, 0.6, 10.0, 0.0), model

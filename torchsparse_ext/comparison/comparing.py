@@ -39,10 +39,17 @@ def compare(
 
     with located("compare"):
         found = compare_outputs(original, compressed, map(noting_the_largest, batches), forward)
-    with evaluating(original, compressed):
-        calls = [partial(forward, model, largest[0]) for model in (original, compressed)]
-        before, after = seconds_in_turns(calls)
-    return replace(found, speedup=before / after)
+    return replace(found, speedup=speedup_over(original, compressed, largest[0], forward))
+
+
+def speedup_over(baseline: nn.Module, model: nn.Module, batch: Any, forward: Forward) -> float:
+    """Return the baseline's time on a batch over the model's.
+
+    Models are timed in pairs, since a third would leave the caches cold for only one of the others.
+    """
+    with evaluating(baseline, model):
+        before, after = seconds_in_turns([partial(forward, m, batch) for m in (baseline, model)])
+    return before / after
 
 
 def compare_outputs(

@@ -14,9 +14,7 @@ import torch
 from torch import nn
 
 from ..calibration.batch import read_batches
-from ..comparison.comparing import Reference
-from ..comparison.outputs import evaluating
-from ..comparison.timing import seconds_in_turns
+from ..comparison.comparing import Reference, speedup_over
 from ..compressor import compress
 from ..model.batches import Forward, call_with_batch
 from ..nn.kind import matrix_of
@@ -258,8 +256,8 @@ class Search:
     def _beats_best(self, trial: Trial, model: nn.Module) -> bool:
         """Return whether a trial that passes should take the place of the best so far.
 
-        Every plan after the first is expected to be faster. So where whole models' times are too
-        close to tell, it does, unless it keeps clearly less fidelity.
+        Every plan after the first is expected to be faster. So a tie in speed goes to the new
+        trial, unless it keeps clearly less fidelity.
         """
         if self.best is None:
             return True
@@ -268,14 +266,9 @@ class Search:
         speedup, margin = self._speedup(model, self._model), _WORTHWHILE["speed"]
         return speedup > (margin if trial.fidelity >= self.best.assured else 1 / margin)
 
-    def _speedup(self, model: nn.Module, other: nn.Module) -> float:
-        """Time just these two, since a third would leave the caches cold for one of them."""
-        task = self._task
-        with evaluating(model, other), resident():
-            own, others = seconds_in_turns(
-                [partial(task.forward, m, task.served) for m in (model, other)]
-            )
-        return others / own
+    def _speedup(self, model: nn.Module, baseline: nn.Module) -> float:
+        with resident():
+            return speedup_over(baseline, model, self._task.served, self._task.forward)
 
 
 def _without_noise(times: dict[Setting, float], default: Setting) -> dict[Setting, float]:
